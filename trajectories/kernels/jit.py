@@ -1,0 +1,69 @@
+"""How kernels are compiled, cached on disk and called."""
+
+import functools
+import hashlib
+import inspect
+import typing
+from collections.abc import Callable
+from importlib import resources
+from typing import Any, TypeVar, cast
+
+import numba
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+#: With NUMBA_BOUNDSCHECK=1, raw copies check their ranges as array indexing does.
+CHECKED = bool(numba.config.BOUNDSCHECK)  # type: ignore[attr-defined]
+
+
+def _fingerprint() -> str:
+    files = sorted(resources.files(__package__).iterdir(), key=lambda file: file.name)
+    sources = b"".join(file.read_bytes() for file in files if file.name.endswith(".py"))
+    return hashlib.sha256(sources + bytes([CHECKED])).hexdigest()[:12]
+
+
+# numba's cache notices neither a change to a callee in another file nor the bounds-check
+# switch, so both go into the name that each kernel is cached under.
+_FINGERPRINT = _fingerprint()
+
+# No kernel allocates, so numba's reference counting (`_nrt`) would be pure overhead.
+_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+def inline(function: F) -> F:
+    """Compile a helper that only other kernels call."""
+    options = _OPTIONS | {"forceinline": True, "no_cpython_wrapper": True}
+    return cast(F, numba.njit(function, **options))
+
+
+def kernel(function: F) -> F:
+    """Compile a function that Python calls, through `entry`. It releases the GIL."""
+    function.__qualname__ += f"_{_FINGERPRINT}"
+    try:
+        return cast(F, numba.njit(function, nogil=True, cache=True, **_OPTIONS))
+    except RuntimeError:  # no writable cache folder: compile once per process instead
+        return cast(F, numba.njit(function, nogil=True, **_OPTIONS))
+
+
+def entry(kernel: F) -> F:
+    """The machine code of `kernel`, for the argument types in its annotations.
+
+    numba's own dispatch spends over a microsecond a call on finding those types, which is
+    more than a push costs. This skips it, so the arguments must match the annotations.
+    """
+    return cast(F, _compile(kernel))
+
+
+@functools.cache
+def _compile(kernel: Any) -> Any:
+    parameters = inspect.signature(kernel.py_func).parameters.values()
+    return kernel.compile(tuple(_numba_type(parameter.annotation) for parameter in parameters))
+
+
+def _numba_type(annotation: Any) -> Any:
+    if typing.get_origin(annotation) is typing.Annotated:
+        return annotation.__metadata__[0]
+    if hasattr(annotation, "_fields"):
+        members = [_numba_type(member) for member in annotation.__annotations__.values()]
+        return numba.types.BaseTuple.from_types(members, annotation)
+    return {int: numba.int64, float: numba.float64, bool: numba.boolean}[annotation]

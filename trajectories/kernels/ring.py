@@ -1,0 +1,98 @@
+"""Where a stream's rows are, and the boundary rule: how far forward and back an episode goes.
+
+Each stream numbers the rows that it writes with ever-growing positions. An episode of T steps
+takes T + 1 of them, because its last next_state needs a row too:
+
+    position   0  1  2  3  4  5  6
+    state      a  b  c  d  x  y  z      two episodes, a→b→c→d and x→y→z
+    STEP       1  1  1  .  1  1  .      "." holds only the next_x of the row before
+    FIRST      1  .  .  .  1  .  .
+
+An open episode looks like a finished one, so the write head needs no rule of its own.
+"""
+
+from typing import Any
+
+from .jit import inline
+from .tables import FIRST, STEP, Ring
+
+Stream = Any  # one record of `Ring.streams`
+
+
+@inline
+def oldest(stream: Stream) -> int:
+    """The oldest position that is still stored."""
+    return max(stream.start, stream.end - stream.size)
+
+
+@inline
+def row_of(stream: Stream, position: int) -> int:
+    return stream.base + (position - stream.start) % stream.size
+
+
+@inline
+def position_of(stream: Stream, row: int) -> int:
+    first = oldest(stream)
+    return first + (row - stream.base - (first - stream.start)) % stream.size
+
+
+@inline
+def following(stream: Stream, row: int) -> int:
+    return row + 1 if row + 1 < stream.base + stream.size else stream.base
+
+
+@inline
+def preceding(stream: Stream, row: int) -> int:
+    return row - 1 if row > stream.base else stream.base + stream.size - 1
+
+
+@inline
+def key_of(ring: Ring, owner: int, position: int) -> int:
+    return position * len(ring.streams) + owner
+
+
+@inline
+def split_key(ring: Ring, key: int) -> tuple[int, int]:
+    """The stream and the position that a key names."""
+    count = len(ring.streams)
+    return (0, key) if count == 1 else (key % count, key // count)
+
+
+@inline
+def walk_forward(ring: Ring, stream: Stream, row: int, n: int) -> tuple[int, int]:
+    """The steps from `row` to its episode's end, at most `n`, and the last one's row.
+
+    step    0 1 2 3 . 0 1 .
+    n = 3   3 3 2 1   2 1
+    """
+    length = 1
+    while length < n and ring.marks[following(stream, row)] & STEP:
+        row = following(stream, row)
+        length += 1
+    return length, row
+
+
+@inline
+def walk_back(ring: Ring, stream: Stream, row: int, stack: int) -> tuple[int, int]:
+    """The frames of its episode up to `row`, at most `stack`, and the first one's row.
+
+    step        0 1 2 3 . 0 1 .
+    stack = 3   1 2 3 3 3 1 2 3
+    """
+    frames = 1
+    while frames < stack and not ring.marks[row] & FIRST:
+        row = preceding(stream, row)
+        frames += 1
+    return frames, row
+
+
+@inline
+def first_eligible(ring: Ring, stream: Stream, stack: int) -> int:
+    """The oldest step whose stack is whole, or `stream.end`. Later steps all have theirs."""
+    first = position = oldest(stream)
+    while position < stream.end:
+        mark = ring.marks[row_of(stream, position)]
+        if mark & STEP and (mark & FIRST or position - first >= stack - 1):
+            break
+        position += 1
+    return position

@@ -1,0 +1,112 @@
+"""The arrays and tables that steer the kernels, so that one compiled kernel serves every schema."""
+
+from typing import Annotated, Any, NamedTuple
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+Bytes = Annotated[NDArray[np.uint8], numba.uint8[::1]]
+Bools = Annotated[NDArray[np.bool_], numba.boolean[::1]]
+Ints = Annotated[NDArray[np.int64], numba.int64[::1]]
+Floats = Annotated[NDArray[np.float64], numba.float64[::1]]
+Random = Annotated[NDArray[np.uint64], numba.uint64[::1]]
+
+
+def _table(*fields: str) -> np.dtype[Any]:
+    return np.dtype([(field, np.int64) for field in fields], align=True)
+
+
+#: The dtypes that a trace can hold. Tables name one by its index here.
+DTYPES = tuple(np.dtype(code) for code in "f2 f4 f8 i1 i2 i4 i8 u1 u2 u4 u8 ?".split())  # noqa: SIM905
+FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64 = range(11)
+
+STREAM = _table(
+    "base",  # the first of this stream's rows in the ring
+    "size",  # how many rows it owns
+    "start",  # the position that was written to row `base` when the stream was last empty
+    "end",  # one past the newest position
+    "episodes",  # how many episodes it has begun
+    "status",  # of the newest episode
+    "cuts",  # how many episodes were cut because a step did not follow the one before
+)
+CLOSED, OPEN, FLAGGED = range(3)  # FLAGGED: closed by `terminated` or `truncated`
+
+# A row's mark: the number of its episode within the stream, above two flags.
+STEP, FIRST, EPISODE_SHIFT = 1, 2, 2
+
+
+class Tree(NamedTuple):
+    """A sum tree with a leaf for every row. Without priorities its arrays are empty."""
+
+    sums: Floats  # every level, the leaves first
+    levels: Ints  # where each level begins in `sums`
+    settings: Floats  # indexed by the names below
+
+
+ALPHA, EPS, LARGEST = range(3)
+
+
+class Ring(NamedTuple):
+    """All that a buffer stores."""
+
+    memory: Bytes
+    marks: Annotated[NDArray[np.int64], numba.int64[:]]  # a view into `memory`, one per row
+    streams: Annotated[NDArray[Any], numba.from_dtype(STREAM)[::1]]
+    tree: Tree
+
+
+# Row r of a leaf is the `width` bytes at memory[offset + r * stride].
+_PLACE = ("offset", "stride", "width", "dtype")
+
+#: A leaf to write. `source` and `next_source` are the addresses of the arrays that hold the
+#: new steps' x and next_x (0 for a leaf that is not shifted); `nbytes` is their size.
+INPUT = _table(*_PLACE, "source", "next_source", "nbytes")
+
+
+class Inputs(NamedTuple):
+    """The steps to write. Shifted leaves come first, and the two flags last."""
+
+    leaves: Annotated[NDArray[Any], numba.from_dtype(INPUT)[::1]]
+    shifted: int  # how many leaves are shifted
+    state: int  # how many of those belong to `state`
+    reward: int  # which leaf is the scalar reward, or -1
+    grows: bool  # whether to ask for more room rather than overwrite
+
+
+#: A leaf to gather, into the output block at `target`. `row` is START, LAST or AFTER.
+OUTPUT = _table(*_PLACE, "target", "row", "action")
+COPY, STACK, SUM = range(3)
+
+#: One column per window. START is the row of its first step, LAST that of its last, and
+#: AFTER the one that holds the last step's next_x.
+Windows = Annotated[NDArray[np.int64], numba.int64[:, ::1]]
+WINDOW_FIELDS = 6
+OWNER, KEY, LENGTH, START, LAST, AFTER = range(WINDOW_FIELDS)
+
+
+class Draw(NamedTuple):
+    """What choosing windows needs."""
+
+    windows: Windows
+    stack: int  # frames of history that a start must have, its own included
+    shifted_bytes: int  # how much of a record to fetch for its mark and shifted leaves
+    lows: Ints  # scratch: one per stream
+    totals: Ints  # scratch: one per stream
+    masses: Floats  # scratch: one per window, and one per start that may lack history
+
+
+class Outputs(NamedTuple):
+    """What to gather, and where in the output block each array goes (-1: nowhere)."""
+
+    leaves: Annotated[NDArray[Any], numba.from_dtype(OUTPUT)[::1]]
+    stack: int
+    zero_padding: bool
+    chunk: int  # how many windows to finish at a time, so that their rows stay in cache
+    terminated: int  # the offset of that flag in the ring
+    terminated_stride: int
+    key: int
+    steps: int
+    discount: int
+    weight: int
+    offsets: int

@@ -1,0 +1,115 @@
+"""A sum tree whose nodes have eight children: one cache line of float64.
+
+A leaf holds its row's mass, (|priority| + eps) ** alpha, or 0 if the row is no step. A parent is
+always recomputed from its children, never adjusted, so rounding errors cannot build up.
+"""
+
+import numpy as np
+
+from .jit import inline, kernel
+from .raw import prefetch_line
+from .ring import oldest, row_of, split_key
+from .tables import ALPHA, EPS, LARGEST, STEP, Floats, Ints, Ring, Tree
+
+WIDTH = 8
+
+#: Priorities and masses stay below this, so that no sum of them overflows.
+LIMIT = 1e280
+
+
+@inline
+def mass_of(tree: Tree, priority: float) -> float:
+    return (abs(priority) + tree.settings[EPS]) ** tree.settings[ALPHA]
+
+
+@inline
+def _sum_of(sums: Floats, i: int) -> float:
+    low = (sums[i] + sums[i + 1]) + (sums[i + 2] + sums[i + 3])
+    return low + ((sums[i + 4] + sums[i + 5]) + (sums[i + 6] + sums[i + 7]))
+
+
+@inline
+def total_mass(tree: Tree) -> float:
+    return _sum_of(tree.sums, tree.levels[-1])
+
+
+@inline
+def _recompute(tree: Tree, level: int, node: int) -> None:
+    children = tree.levels[level - 1] + WIDTH * node
+    tree.sums[tree.levels[level] + node] = _sum_of(tree.sums, children)
+
+
+@inline
+def refresh(tree: Tree, first: int, last: int) -> None:
+    """Recompute all that lies above the leaves `first` to `last`."""
+    for level in range(1, len(tree.levels)):
+        first, last = first // WIDTH, last // WIDTH
+        for node in range(first, last + 1):
+            _recompute(tree, level, node)
+
+
+@kernel
+def rebuild(tree: Tree, first: int, last: int) -> None:
+    refresh(tree, first, last)
+
+
+@inline
+def descend(tree: Tree, targets: Floats, rows: Ints) -> None:
+    """For each target in [0, total), find the row where the running sum of masses passes it.
+
+    All go down together, level by level, so that their cache misses overlap.
+    """
+    sums = tree.sums
+    for i in range(len(rows)):
+        rows[i] = 0
+    for level in range(len(tree.levels) - 1, -1, -1):
+        begin = tree.levels[level]
+        below = np.int64(sums.ctypes.data) + 8 * tree.levels[max(level - 1, 0)]
+        for i in range(len(rows)):
+            children = begin + WIDTH * rows[i]
+            target, running, passed, child = targets[i], 0.0, 0.0, 0
+            for sibling in range(WIDTH - 1):
+                running += sums[children + sibling]
+                passed = running if running <= target else passed
+                child += running <= target
+            while child and sums[children + child] == 0:  # rounding carried it past the end
+                child -= 1
+            targets[i] = target - passed
+            rows[i] = WIDTH * rows[i] + child
+            if level:
+                prefetch_line(below + 8 * WIDTH * rows[i])
+
+
+@kernel
+def update_priorities(ring: Ring, keys: Ints, priorities: Floats, limit: float, rows: Ints) -> int:
+    """Apply priorities to the keys that are still stored, with `rows` as scratch.
+
+    Returns -1, or changes nothing and returns the index of a bad key or priority.
+    """
+    tree = ring.tree
+    for i in range(len(keys)):
+        owner, position = split_key(ring, keys[i])
+        stream = ring.streams[owner]
+        if not abs(priorities[i]) < limit or not 0 <= position < stream.end:
+            return i
+        rows[i] = row_of(stream, position) if position >= oldest(stream) else -1
+    for i in range(len(keys)):
+        if rows[i] >= 0 and not ring.marks[rows[i]] & STEP:
+            return i
+
+    # Going backwards, the last of duplicates claims its leaf first.
+    for i in range(len(keys) - 1, -1, -1):
+        if rows[i] >= 0 and tree.sums[rows[i]] < 0:
+            rows[i] = -1
+        elif rows[i] >= 0:
+            tree.sums[rows[i]] = -1.0
+    for i in range(len(keys)):
+        if rows[i] >= 0:
+            tree.sums[rows[i]] = mass_of(tree, priorities[i])
+            tree.settings[LARGEST] = max(tree.settings[LARGEST], abs(priorities[i]))
+    for level in range(1, len(tree.levels)):
+        for i in range(len(keys)):
+            if rows[i] >= 0:
+                rows[i] //= WIDTH
+                _recompute(tree, level, rows[i])
+    return -1
