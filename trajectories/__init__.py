@@ -1,0 +1,43 @@
+"""Experience replay for reinforcement learning: fast, and never wrong at an episode's end."""
+
+from .batch import Batch
+from .controllers import (
+    AsyncInsertSampleRatioController,
+    EpisodeSampleRatioController,
+    InsertSampleRatioController,
+)
+from .errors import BoundaryWarning, NotEnoughData, SchemaError, TrajectoryClosed
+from .ragged import Ragged
+from .samplers.combined import MetaSampler, MultiBatchSampler
+from .samplers.episodes import EpisodesSampler
+from .samplers.multistep import MultiStepSampler
+from .samplers.nstep import NStepBatchSampler
+from .samplers.single import BatchSampler
+from .traces.circular import CircularTraces
+from .traces.prioritized import CircularPrioritizedTraces
+from .traces.schema import Trace
+from .trajectory import Trajectory
+from .transforms.device import ToDevice
+
+__all__ = [
+    "AsyncInsertSampleRatioController",
+    "Batch",
+    "BatchSampler",
+    "BoundaryWarning",
+    "CircularPrioritizedTraces",
+    "CircularTraces",
+    "EpisodeSampleRatioController",
+    "EpisodesSampler",
+    "InsertSampleRatioController",
+    "MetaSampler",
+    "MultiBatchSampler",
+    "MultiStepSampler",
+    "NStepBatchSampler",
+    "NotEnoughData",
+    "Ragged",
+    "SchemaError",
+    "ToDevice",
+    "Trace",
+    "Trajectory",
+    "TrajectoryClosed",
+]

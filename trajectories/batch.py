@@ -1,0 +1,74 @@
+"""What a sampler returns."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from .arrays import Array
+from .nested import leaves, map_leaves
+from .ragged import Ragged
+
+
+class Batch(Mapping[str, Any]):
+    """A read-only mapping from trace names to arrays, with attribute access.
+
+    `batch.reward` is `batch["reward"]`. The arrays are the batch's own: while you hold one, or
+    any view or tensor of it, no push or sample changes it. `Batch(batch, reward=r)` makes a
+    batch with one trace added or replaced.
+    """
+
+    # The traces are the instance's attributes, which makes both kinds of access fast.
+
+    def __init__(self, traces: Any = (), /, **more: Any) -> None:
+        self.__dict__.update(traces, **more)
+
+    def __getitem__(self, name: str) -> Any:
+        try:
+            return self.__dict__[name]
+        except KeyError:
+            raise KeyError(self.__missing(name)) from None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.__dict__)
+
+    def __len__(self) -> int:
+        return len(self.__dict__)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.__dict__
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(self.__missing(name))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"a Batch is read-only. Make a new one: Batch(batch, {name}=...).")
+
+    def __missing(self, name: str) -> str:
+        return f"this batch has no {name!r}. It has {', '.join(map(repr, self.__dict__))}."
+
+    def __repr__(self) -> str:
+        described = (f"{name}={map_leaves(_Summary, value)!r}" for name, value in self.items())
+        return f"Batch({', '.join(described)})"
+
+    def padded(self, length: int | None = None, fill: float = 0) -> tuple["Batch", Array]:
+        """A batch with every ragged trace padded as by `Ragged.padded`, and the mask."""
+        if not any(isinstance(leaf, Ragged) for _, leaf in leaves(self)):
+            raise TypeError("this batch has no ragged traces to pad. MultiStepSampler gives those.")
+        mask = None
+
+        def pad(leaf: Any) -> Any:
+            nonlocal mask
+            if isinstance(leaf, Ragged):
+                leaf, mask = leaf.padded(length, fill)
+            return leaf
+
+        batch = Batch(map_leaves(pad, self))
+        return batch, mask
+
+
+class _Summary:
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __repr__(self) -> str:
+        value = self.value
+        return f"{value.dtype}{list(value.shape)}" if hasattr(value, "shape") else repr(value)

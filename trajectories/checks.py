@@ -1,0 +1,42 @@
+"""Checks of arguments, each with an error that names the argument and its value."""
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+
+
+def integer(name: str, value: Any, least: int = 1, most: int = 2**62) -> int:
+    """`value` as an int, if it is an integer from `least` to `most`. Kernels count in int64."""
+    rule = "a positive integer" if least == 1 else f"an integer of at least {least}"
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be {rule}, but got {value!r}.")
+    if not least <= int(value) <= most:
+        rule = rule if int(value) < least else f"at most {most}"
+        raise ValueError(f"{name} must be {rule}, but got {value!r}.")
+    return int(value)
+
+
+def number(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> float:
+    """`value` as a float, if it is a finite number in [low, high]."""
+    rule = f"in [{low:g}, {high:g}]" if high < math.inf else f"finite and at least {low:g}"
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, {rule}, but got {value!r}.")
+    if not (low <= float(value) <= high and math.isfinite(value)):
+        raise ValueError(f"{name} must be {rule}, but got {value!r}.")
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, but got {value!r}.")
+    return bool(value)
+
+
+def names(name: str, value: Any) -> tuple[str, ...]:
+    """One trace name or several, as a tuple without repeats."""
+    listed = [value] if isinstance(value, str) or not np.iterable(value) else list(value)
+    if not all(isinstance(item, str) for item in listed):
+        raise TypeError(f"{name} must be a trace name or a list of them, but got {value!r}.")
+    return tuple(dict.fromkeys(listed))

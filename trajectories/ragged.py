@@ -1,0 +1,133 @@
+"""Windows of different lengths, in one flat array."""
+
+import operator
+import weakref
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any, Self
+
+import numpy as np
+
+from . import checks
+from .arrays import Array, as_numpy, is_tensor, like
+
+
+class Ragged(Sequence[Array]):
+    """A sequence whose item `i` is `values[offsets[i] : offsets[i + 1]]`.
+
+        values    1 2 3 2 3 3
+        offsets   0     3   5 6      →  [1, 2, 3], [2, 3], [3]
+
+    `values` is a numpy array or a tensor, and gradients flow through every method.
+    """
+
+    __slots__ = ("offsets", "values")
+    values: Array
+    offsets: Array
+
+    def __init__(self, values: Array, offsets: Array) -> None:
+        values = values if is_tensor(values) else np.asarray(values)
+        bounds = as_numpy(offsets)
+        if not (
+            values.ndim >= 1
+            and bounds.ndim == 1
+            and bounds.dtype.kind in "iu"
+            and bounds[:1].tolist() == [0]
+            and bounds[-1] == len(values)
+            and (bounds[1:] >= bounds[:-1]).all()
+        ):
+            raise ValueError(
+                "offsets must be integers that rise from 0 to the number of values, but got "
+                f"{bounds} for values of shape {tuple(values.shape)}."
+            )
+        self.values = values
+        self.offsets = like(offsets if is_tensor(offsets) else bounds.astype(np.int64), values)
+
+    @classmethod
+    def _trusted(cls, values: Array, offsets: Array) -> Self:
+        """Skips the checks, which would cost a microsecond or a wait for the GPU."""
+        ragged = object.__new__(cls)
+        ragged.values = values
+        ragged.offsets = offsets
+        return ragged
+
+    def __len__(self) -> int:
+        return self.offsets.shape[0] - 1
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return [self[i] for i in range(len(self))[index]]
+        i = operator.index(index)
+        if not -len(self) <= i < len(self):
+            raise IndexError(f"index {i} is out of range for {len(self)} windows.")
+        i %= len(self)
+        return self.values[int(self.offsets[i]) : int(self.offsets[i + 1])]
+
+    def __iter__(self) -> Iterator[Array]:
+        return (self.values[begin:end] for begin, end in pairwise(self.offsets.tolist()))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self)._trusted, (self.values, self.offsets)
+
+    def __repr__(self) -> str:
+        shape = tuple(self.values.shape)
+        return f"Ragged({len(self)} windows, values {self.values.dtype}{list(shape)})"
+
+    @property
+    def lengths(self) -> Array:
+        """The number of steps in each window."""
+        return self.offsets[1:] - self.offsets[:-1]
+
+    def tolist(self) -> list[Any]:
+        """Plain nested lists."""
+        return [window.tolist() for window in self]
+
+    def with_values(self, values: Array) -> "Ragged":
+        """The same windows over other values, such as a network's output for `self.values`."""
+        shape = tuple(getattr(values, "shape", ()))
+        if shape[:1] != (self.values.shape[0],):
+            raise ValueError(
+                f"expected an array with {self.values.shape[0]} steps on axis 0, but got "
+                f"{type(values).__name__} of shape {shape}."
+            )
+        return self._trusted(values, like(self.offsets, values))
+
+    def padded(self, length: int | None = None, fill: float = 0) -> tuple[Array, Array]:
+        """A `(windows, length, ...)` array, filled at the end, and a mask of its real steps.
+
+        `length` defaults to that of the longest window. A shorter one is an error.
+        """
+        lengths = self.lengths
+        longest = int(lengths.max()) if len(self) else 0
+        length = longest if length is None else checks.integer("length", length)
+        if length < longest:
+            raise ValueError(f"length is {length}, but the longest window has {longest} steps.")
+        mask = like(np.arange(length), lengths) < lengths[:, None]
+        shape = (len(self), length, *self.values.shape[1:])
+        if is_tensor(self.values):
+            array = self.values.new_full(shape, fill)
+        else:
+            array = np.full(shape, fill, self.values.dtype)
+        array[mask] = self.values
+        return array, mask
+
+    def nested(self) -> Any:
+        """A torch jagged tensor. Those of one batch share their offsets, so they combine."""
+        import torch
+
+        values = torch.as_tensor(self.values)
+        offsets = self.offsets if is_tensor(self.offsets) else _as_tensor(self.offsets)
+        return torch.nested.nested_tensor_from_jagged(values, offsets)
+
+
+_tensors: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def _as_tensor(offsets: Array) -> Any:
+    """The one tensor that stands for a numpy array of offsets, since torch compares identities.
+
+    The tensor keeps its array alive, so the array's id is not reused while the entry lasts.
+    """
+    import torch
+
+    return _tensors.setdefault(id(offsets), torch.from_numpy(offsets))

@@ -1,0 +1,1 @@
+"""What a batch means. The loops over rows are in `kernels`."""

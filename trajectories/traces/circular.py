@@ -1,0 +1,299 @@
+"""The buffer that users push steps into."""
+
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import checks
+from ..errors import BoundaryWarning, NotEnoughData, SchemaError
+from ..kernels import choose
+from ..kernels.jit import entry
+from ..kernels.tables import CLOSED, OPEN
+from ..kernels.write import NO_ROOM
+from ..nested import label, leaves, map_leaves
+from . import forks
+from .convert import Lead, convert, convert_step, count_times, infer
+from .reader import Reader, Request
+from .schema import Schema, Trace, check_shifted, twin
+from .storage import Storage
+from .writer import Writer
+
+#: Told how many steps were written and how many episodes ended, while the lock is held.
+Report = Callable[[int, int], None] | None
+
+_EVERY_STREAM, _NO_PRIORITIES = np.zeros(0, bool), np.zeros(0)
+_FLAG = Trace((), "bool")
+_MOST_READERS = 16
+
+
+class _Bound(NamedTuple):
+    """A storage and all that points into it, so that one assignment replaces them together."""
+
+    storage: Storage
+    writer: Writer | None  # None if the storage is read-only
+    readers: dict[Request, Reader]
+
+
+class CircularTraces:
+    """Steps in order, a ring of them for each stream. The oldest go first.
+
+    Raw steps are stored once; windows, returns and frame stacks are derived when sampling. Every
+    step has `state`, `next_state`, `terminated` and `truncated`, and any other traces you like.
+    Calls from several threads are serialized.
+
+    Args:
+        capacity: rows in all, shared evenly among the streams. An episode spends one row more
+            than it has steps, and each stream has one spare. None grows without bound.
+        schema: maps names to `Trace`s, or to dicts and tuples of them. By default the first
+            push fixes it.
+        num_envs: the number of streams. If given, every push has them on axis 0.
+        shifted: the traces that are stored once and read as both `x` and `next_x`. `state`
+            always is.
+        directory: keep the rows in a memory-mapped file there, not in RAM. The file is working
+            space that goes when the traces do; use `save` to keep the steps.
+    """
+
+    # Samplers and `Trajectory` use the underscored methods too. Users don't.
+
+    _beta = 0.0
+    _priority_settings: tuple[float, ...] = ()
+
+    def __init__(
+        self,
+        capacity: int | None,
+        schema: Mapping[str, Any] | None = None,
+        *,
+        num_envs: int | None = None,
+        shifted: str | Iterable[str] = ("state",),
+        directory: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._capacity = None if capacity is None else checks.integer("capacity", capacity)
+        self._num_envs = None if num_envs is None else checks.integer("num_envs", num_envs)
+        self._shifted = check_shifted(shifted)
+        self._directory = None if directory is None else Path(directory).absolute()
+        self._lead: Lead = () if self._num_envs is None else (self._num_envs,)
+        self._lock = threading.RLock()
+        self._bound: _Bound | None = None
+        self._warned: set[str] = set()
+        self._clears = 0
+        if schema is not None:
+            self._bind(self._allocate(Schema(schema, self._shifted)))
+        forks.watch(self)
+
+    @property
+    def capacity(self) -> int | None:
+        """As given."""
+        return self._capacity
+
+    @property
+    def num_envs(self) -> int | None:
+        """As given."""
+        return self._num_envs
+
+    @property
+    def shifted(self) -> tuple[str, ...]:
+        """The traces that have a `next_` twin."""
+        return self._shifted
+
+    @property
+    def schema(self) -> dict[str, Any] | None:
+        """The schema as it would be declared, or None until the first push fixes it."""
+        return map_leaves(lambda x: x, self._bound.storage.schema.traces) if self._bound else None
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes set aside for rows and priorities. Unused rows take no real memory yet."""
+        return self._bound.storage.nbytes if self._bound else 0
+
+    @property
+    def full(self) -> bool:
+        """Whether the oldest steps have begun to go."""
+        with self._lock:
+            if self._bound is None:
+                return False
+            streams = self._bound.storage.ring.streams
+            return bool((streams["end"] - streams["start"] > streams["size"]).any())
+
+    @property
+    def cuts(self) -> int:
+        """How often an episode was cut because a step did not follow the one before."""
+        with self._lock:
+            return int(self._bound.storage.ring.streams["cuts"].sum()) if self._bound else 0
+
+    def __len__(self) -> int:
+        with self._lock:
+            return self._bound.storage.count_steps() if self._bound else 0
+
+    def __getitem__(self, name: str) -> Any:
+        """A copy of one trace: oldest step first, stream after stream."""
+        with self._lock:
+            if name not in self:
+                known = list(self._bound.storage.schema.step) if self._bound else "nothing yet"
+                raise KeyError(f"there is no trace {name!r}. A step has {known}.")
+            keys = self._eligible(None)
+            reader = Reader(self._storage(), Request("step", len(keys), (name,), weighted=False))
+            return reader.batch(reader.find(keys, 1), 1.0, 0.0)[name]
+
+    def __contains__(self, name: object) -> bool:
+        return self._bound is not None and name in self._bound.storage.schema.step
+
+    __iter__ = None  # `len` counts steps while `[]` takes names, so iterating would mislead
+
+    def __repr__(self) -> str:
+        fill = f"{len(self):,} steps, capacity={self._capacity}"
+        streams = "" if self._num_envs is None else f", num_envs={self._num_envs}"
+        shifted = "" if len(self._shifted) == 1 else f", shifted={self._shifted}"
+        return f"{type(self).__name__}({fill}{streams}{shifted}, schema={self.schema})"
+
+    def push(self, /, *, where: Any = None, priority: Any = None, **step: Any) -> None:
+        """Copy one step in, or with `num_envs` one step of each stream. It is all or nothing.
+
+        Args:
+            where: a bool for each stream, to push into only some.
+            priority: the step's priority, for prioritized traces.
+            **step: a value for every trace. The two flags default to False.
+        """
+        self._add(step, where, priority, False, None)
+
+    def extend(self, /, *, where: Any = None, priority: Any = None, **steps: Any) -> None:
+        """Do what many pushes would, all or nothing. Each argument has time on a further axis 0."""
+        self._add(steps, where, priority, True, None)
+
+    def end_episode(self, where: Any = None) -> None:
+        """Cut the open episode of each stream, or of those in `where`. Its last step bootstraps."""
+        self._end_episode(where, None)
+
+    def clear(self) -> None:
+        """Forget every step. The schema and the memory stay, and no key is used again."""
+        with self._lock:
+            if self._bound is not None:
+                self._clears += 1
+                self._bind(self._bound.storage.cleared())
+
+    def _add(
+        self, step: dict[str, Any], where: Any, priority: Any, many: bool, report: Report
+    ) -> None:
+        with self._lock:
+            steps = NO_ROOM
+            writer = self._bound and self._bound.writer
+            if not many and writer and writer.stage(step):
+                lead = self._lead
+                mask = _EVERY_STREAM if where is None else self._mask(where, lead)
+                given = _NO_PRIORITIES if priority is None else self._given(priority, lead, mask)
+                steps, episodes, cut, reset = writer.write(
+                    writer.ring, writer.staged, 1, mask, given
+                )
+            if steps == NO_ROOM:
+                steps, episodes, cut, reset = self._convert_and_write(step, where, priority, many)
+            if report is not None:
+                report(steps, episodes)
+        if cut >= 0 or reset:
+            self._warn(cut, reset and where is None and self._num_envs is not None)
+
+    def _convert_and_write(
+        self, step: dict[str, Any], where: Any, priority: Any, many: bool
+    ) -> tuple[int, int, int, bool]:
+        """The general way in. Nothing changes until every value has passed."""
+        times = count_times(step) if many else 1
+        if times == 0 and not any(np.size(leaf) for _, leaf in leaves(step)):
+            return 0, 0, -1, False
+        lead = (times, *self._lead) if many else self._lead
+        mask = _EVERY_STREAM if where is None else self._mask(where, lead)
+        given = _NO_PRIORITIES if priority is None else self._given(priority, lead, mask)
+        schema = self._bound.storage.schema if self._bound else infer(step, self._shifted, lead)
+        arrays = convert_step(schema, step, lead, None if where is None else mask)
+
+        bound = self._bound or self._bind(self._allocate(schema))
+        while (writer := bound.writer) is not None:
+            outcome = writer.write(writer.ring, writer.inputs(arrays), times, mask, given)
+            if outcome[0] != NO_ROOM:
+                return outcome
+            bound = self._bind(bound.storage.grown(times, self._directory))
+        raise RuntimeError(
+            "these traces are a read-only view of a checkpoint. To push, load it without "
+            "mmap=True, and with directory= if it is larger than memory."
+        )
+
+    def _mask(self, where: Any, lead: Lead) -> NDArray[np.bool_]:
+        if self._num_envs is None:
+            raise SchemaError("where= selects streams, but these traces have no num_envs.")
+        if type(where) is np.ndarray and where.dtype == bool and where.shape == lead:
+            return where.flatten()
+        return convert(where, _FLAG, ("where",), lead).flatten()
+
+    def _given(self, priority: Any, lead: Lead, mask: NDArray[np.bool_]) -> NDArray[np.float64]:
+        raise SchemaError(
+            "priority= needs CircularPrioritizedTraces, but these have no priorities."
+        )
+
+    def _end_episode(self, where: Any, report: Report) -> None:
+        with self._lock:
+            chosen = True if where is None else self._mask(where, self._lead)
+            if self._bound is not None:
+                status = self._bound.storage.ring.streams["status"]
+                ending = (status == OPEN) & chosen
+                status[ending] = CLOSED
+                if report is not None:
+                    report(0, int(ending.sum()))
+
+    def _warn(self, cut: int, reset: bool) -> None:
+        messages = {}
+        if cut >= 0 and "cut" not in self._warned:
+            path = self._storage().schema.leaves[cut].path
+            messages["cut"] = (
+                f"trace {label(path)} is not the {twin(str(path[0]))!r} of the step before, which "
+                "was neither terminated nor truncated, so that episode was cut there. Set a flag "
+                "or call end_episode() when you reset. `traces.cuts` counts further cuts."
+            )
+        if reset and "reset" not in self._warned:
+            messages["reset"] = (
+                "a step with reward 0 starts from the last state of the episode that just ended. "
+                "It was stored, but it looks like a vector environment's reset step, which is no "
+                "transition. Leave those out with where=, or let "
+                "trajectories.integrations.gymnasium.Record do the pushing."
+            )
+        self._warned.update(messages)
+        for message in messages.values():
+            warnings.warn(message, BoundaryWarning, stacklevel=4)
+
+    def _allocate(self, schema: Schema) -> Storage:
+        count = self._num_envs or 1
+        size = 2 if self._capacity is None else -(-self._capacity // count) + 1
+        return Storage.allocate(schema, count, size, self._priority_settings, self._directory)
+
+    def _bind(self, storage: Storage) -> _Bound:
+        writable = storage.ring.memory.flags.writeable
+        writer = Writer(storage, self._lead, self._capacity is None) if writable else None
+        self._bound = _Bound(storage, writer, {})
+        return self._bound
+
+    def _storage(self) -> Storage:
+        if self._bound is None:
+            raise NotEnoughData("nothing has been pushed yet.")
+        return self._bound.storage
+
+    def _reader(self, request: Request) -> Reader:
+        """The reader for a request that will come again. The caller holds the lock."""
+        bound = self._bound
+        reader = bound and bound.readers.get(request)
+        if not reader:
+            reader = Reader(self._storage(), request)
+            assert bound is not None
+            if len(bound.readers) == _MOST_READERS:
+                del bound.readers[next(iter(bound.readers))]
+            bound.readers[request] = reader
+        return reader
+
+    def _eligible(self, stack: int | None) -> NDArray[np.int64]:
+        with self._lock:
+            if self._bound is None:
+                return np.zeros(0, np.int64)
+            storage = self._bound.storage
+            keys = np.empty(storage.used().sum(), np.int64)
+            return keys[: entry(choose.list_eligible)(storage.ring, stack or 1, keys)]

@@ -1,0 +1,53 @@
+"""Keeping traces whole across `os.fork`, which copies locks but not the threads that hold them."""
+
+import os
+import threading
+import weakref
+from typing import Any
+
+_registering = threading.RLock()
+_alive: weakref.WeakSet[Any] = weakref.WeakSet()
+_held: list[Any] = []
+
+
+def watch(traces: Any) -> None:
+    with _registering:
+        _alive.add(traces)
+
+
+class _Refusal:
+    """Stands in for the lock of traces that this process must not touch."""
+
+    def __enter__(self) -> None:
+        raise RuntimeError(
+            "these traces keep their rows in a file that the parent process may be writing, so a "
+            "forked process cannot use them. Save them, and open that with load(path, mmap=True)."
+        )
+
+    def __exit__(self, *error: object) -> None: ...
+
+
+def _hold() -> None:
+    """Wait for every call in progress, so that the child sees no half-done one."""
+    _registering.acquire()
+    for traces in list(_alive):
+        traces._lock.acquire()
+        _held.append(traces)
+
+
+def _release() -> None:
+    while _held:
+        _held.pop()._lock.release()
+    _registering.release()
+
+
+def _release_in_child() -> None:
+    shared = [traces for traces in _held if traces._directory is not None]
+    _release()
+    for traces in shared:
+        traces._lock = _Refusal()
+        _alive.discard(traces)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_hold, after_in_parent=_release, after_in_child=_release_in_child)

@@ -1,0 +1,86 @@
+"""Getting memory for rows, in RAM or in a mapped file, and refusing what cannot fit."""
+
+import contextlib
+import mmap
+import os
+import shutil
+import tempfile
+import weakref
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..kernels.raw import CACHE_LINE
+
+
+def round_up(nbytes: int, unit: int = CACHE_LINE) -> int:
+    return -(-nbytes // unit) * unit
+
+
+def zeros(nbytes: int) -> NDArray[np.uint8]:
+    """Zeroed bytes that begin on a cache line. The system supplies each page when first used."""
+    block = np.zeros(nbytes + CACHE_LINE, np.uint8)
+    begin = -block.ctypes.data % CACHE_LINE
+    return block[begin : begin + nbytes]
+
+
+def require(nbytes: int, purpose: str, fix: str) -> None:
+    """Raise MemoryError now, rather than be killed hours later when the pages are used."""
+    if nbytes < 1 << 24:
+        return
+    there = available()
+    if there is not None and nbytes > there:
+        raise MemoryError(
+            f"{purpose} needs {nbytes:,} bytes of memory, but {there:,} are available. {fix}"
+        )
+
+
+def available() -> int | None:
+    """The memory that this process could still take, as far as the system tells."""
+    limits = []
+    with contextlib.suppress(AttributeError, ValueError, OSError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    with contextlib.suppress(KeyError, ValueError, OSError):
+        lines = map(str.split, Path("/proc/meminfo").read_text().splitlines())
+        kilobytes = {line[0]: int(line[1]) for line in lines}
+        limits.append(1024 * (kilobytes["MemAvailable:"] + kilobytes["SwapFree:"]))
+    for container_limit in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(ValueError, OSError):
+            limits.append(int(Path("/sys/fs/cgroup", container_limit).read_text()))
+    return min(limits, default=None)
+
+
+def mapped(nbytes: int, directory: Path) -> NDArray[np.uint8]:
+    """Zeroed bytes in a new file under `directory`, which goes when they do."""
+    directory.mkdir(parents=True, exist_ok=True)
+    free = shutil.disk_usage(directory).free
+    if nbytes > free:
+        raise MemoryError(
+            f"this buffer needs {nbytes:,} bytes of disk, but {directory} has {free:,} free."
+        )
+    descriptor, name = tempfile.mkstemp(prefix="traces-", suffix=".rows", dir=directory)
+    try:
+        # Reserved up front: a full disk under a sparse mapping would kill the process.
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(descriptor, 0, nbytes)
+        else:
+            os.ftruncate(descriptor, nbytes)
+        mapping = mmap.mmap(descriptor, nbytes)
+    except BaseException:
+        os.unlink(name)
+        raise
+    finally:
+        os.close(descriptor)
+    weakref.finalize(mapping, _remove, name, os.getpid())
+    return as_bytes(mapping)
+
+
+def as_bytes(mapping: mmap.mmap) -> NDArray[np.uint8]:
+    return np.frombuffer(mapping, np.uint8)
+
+
+def _remove(name: str, creator: int) -> None:
+    if os.getpid() == creator:
+        with contextlib.suppress(OSError):
+            os.unlink(name)

@@ -1,0 +1,153 @@
+"""What a step consists of: its traces, their shapes and dtypes, and which are shifted."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import checks
+from ..errors import SchemaError
+from ..kernels.tables import DTYPES
+from ..nested import Path, label, leaves
+
+FLAGS = ("terminated", "truncated")
+BATCH_FIELDS = ("key", "steps", "discount", "weight")
+_RESERVED = {*BATCH_FIELDS, "priority", "where", "keys", "values", "items", "get", "padded"}
+
+MAX_LEAVES = 10_000
+MAX_DEPTH = 32
+MAX_AXES = 24
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Trace:
+    """The shape and dtype of one step of a trace: bool, an integer, or a float of up to 64 bits."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def __init__(self, shape: int | tuple[int, ...] = (), dtype: Any = "float32") -> None:
+        axes = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
+        try:
+            axes = tuple(checks.integer("each axis", axis) for axis in axes)
+        except (TypeError, ValueError):
+            raise SchemaError(f"a shape must hold positive integers, but got {shape!r}.") from None
+        if len(axes) > MAX_AXES:
+            raise SchemaError(f"a shape may have {MAX_AXES} axes, but got {len(axes)}.")
+        object.__setattr__(self, "shape", axes)
+        object.__setattr__(self, "dtype", _storable(dtype))
+
+    def __repr__(self) -> str:
+        return f"Trace({self.shape}, {self.dtype.name!r})"
+
+
+def _storable(dtype: Any) -> np.dtype[Any]:
+    try:
+        spelled = str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype
+        if dtype is not None:
+            return DTYPES[DTYPES.index(np.dtype(spelled).newbyteorder("="))]
+    except (TypeError, ValueError, SyntaxError):
+        pass
+    raise SchemaError(
+        f"a dtype must be bool, an integer, or a float of up to 64 bits, but got {dtype!r}."
+    )
+
+
+class Leaf(NamedTuple):
+    """One stored array: a whole trace, or a part of a structured one."""
+
+    path: Path
+    trace: Trace
+    shifted: bool
+
+    @property
+    def width(self) -> int:
+        """Bytes a step."""
+        return math.prod(self.trace.shape) * self.trace.dtype.itemsize
+
+
+def twin(name: str) -> str:
+    return f"next_{name}"
+
+
+class Schema:
+    """A checked schema.
+
+    Attributes:
+        traces: the stored traces, without the implied flags and twins.
+        step: every name of a step, with its structure.
+        leaves: the stored arrays: those of `state`, other shifted ones, the rest, the flags.
+    """
+
+    def __init__(self, declared: Mapping[str, Any], shifted: tuple[str, ...]) -> None:
+        if not isinstance(declared, Mapping):
+            raise SchemaError(f"a schema maps names to Trace objects, but got {declared!r}.")
+        for name in declared:
+            check_name(name)
+        given = {name: _structure(node, (name,)) for name, node in declared.items()}
+        for name in shifted:
+            if name not in given:
+                raise SchemaError(f"trace {name!r} is missing. Got only {list(given)}.")
+
+        flags = dict.fromkeys(FLAGS, Trace((), "bool"))
+        implied = {twin(name): given[name] for name in shifted} | flags
+        for name, node in implied.items():
+            if given.pop(name, node) != node:
+                raise SchemaError(f"trace {name!r} is always {node}. Leave it out of the schema.")
+
+        self.shifted = shifted
+        self.traces = given
+        self.step = given | implied
+        self.leaves = [
+            Leaf(path, trace, name in shifted)
+            for name in dict.fromkeys([*shifted, *given, *flags])
+            for path, trace in leaves(self.step[name], (name,))
+        ]
+        if len(self.leaves) > MAX_LEAVES:
+            raise SchemaError(f"a step may have {MAX_LEAVES} arrays, but got {len(self.leaves)}.")
+
+    def stored_name(self, name: str) -> str:
+        """The trace whose rows hold `name`: `state` for `next_state`."""
+        return next((stored for stored in self.shifted if twin(stored) == name), name)
+
+
+def check_name(name: Any) -> None:
+    if not isinstance(name, str):
+        raise SchemaError(f"a trace name must be a string, but got {name!r}.")
+    if name in _RESERVED or name.startswith(("__", "_Batch__")):
+        raise SchemaError(
+            f"{name!r} cannot name a trace, because batches or push use it. "
+            f"Avoid {', '.join(sorted(_RESERVED))} and names that begin with '__'."
+        )
+
+
+def check_shifted(shifted: Any) -> tuple[str, ...]:
+    """The shifted traces' names, `state` first."""
+    names = tuple(dict.fromkeys(("state", *checks.names("shifted", shifted))))
+    for name in names:
+        check_name(name)
+        if name in FLAGS or name in map(twin, names):
+            raise SchemaError(f"trace {name!r} cannot be shifted: it is implied by the others.")
+    return names
+
+
+def check_depth(path: Path) -> None:
+    if len(path) > MAX_DEPTH:
+        raise SchemaError(f"trace {path[0]!r} is nested more than {MAX_DEPTH} levels deep.")
+
+
+def _structure(node: Any, path: Path) -> Any:
+    """A copy of a declared trace, in plain dicts and tuples."""
+    check_depth(path)
+    if isinstance(node, Trace):
+        return node
+    if isinstance(node, Mapping) and node and all(isinstance(key, str) for key in node):
+        return {key: _structure(child, (*path, key)) for key, child in node.items()}
+    if isinstance(node, tuple) and node:
+        return tuple(_structure(child, (*path, i)) for i, child in enumerate(node))
+    raise SchemaError(
+        f"trace {label(path)} must be a Trace, or a non-empty tuple or dict of them with string "
+        f"keys, but got {node!r}."
+    )
