@@ -32,7 +32,7 @@ _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wra
 
 def inline(function: F) -> F:
     """Compile a helper that only other kernels call."""
-    options = _OPTIONS | {"forceinline": True, "no_cpython_wrapper": True}
+    options: dict[str, Any] = _OPTIONS | {"forceinline": True, "no_cpython_wrapper": True}
     return cast(F, numba.njit(function, **options))
 
 

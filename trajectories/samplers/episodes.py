@@ -53,9 +53,12 @@ class EpisodesSampler(WindowSampler):
             count, size = self._count(traces), self._request.size
             if count == 0:
                 raise NotEnoughData(self._why_none(traces))
-            indices = np.arange(size or count, dtype=np.int64)
             if size:
+                traces._reader(self._request)  # which refuses a batch that cannot fit
+                indices = np.empty(size, np.int64)
                 entry(random.fill_below)(self._random, count, indices)
+            else:
+                indices = np.arange(count, dtype=np.int64)
             return super().gather(traces, self._first_keys(traces, indices))
 
     def eligible(self, traces: CircularTraces) -> NDArray[np.int64]:

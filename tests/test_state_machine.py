@@ -1,0 +1,212 @@
+"""Anything a user can do to tiny traces, in any order, leaves what the list-based model has."""
+
+import itertools
+import warnings
+
+import numpy as np
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+import trajectories as tj
+
+from . import model
+from .helpers import assert_same
+from .model import stacked, tree_map
+
+ALPHA, BETA, EPS, GAMMA = 0.5, 0.7, 0.01, 0.5
+NS, STACKS, PADDINGS = (1, 2, 3, 4, 20), (None, 1, 2, 3, 5), ("repeat", "zero")
+
+# What a step does to its episode. "jump" breaks the chain of states, "swerve" that of actions.
+EVENTS = st.sampled_from(["go"] * 6 + ["terminated", "truncated", "both", "jump", "swerve"])
+MOVES = st.lists(st.tuples(EVENTS, st.sampled_from([True, True, False])), min_size=3, max_size=3)
+PRIORITIES = st.sampled_from([0.0, 0.25, 1.0, -3.0, 100.0])
+
+
+def observation(number, structured):
+    if not structured:
+        return np.int64(number)
+    return {
+        "id": np.int64(number),
+        "frame": (np.arange(1100) * 7 + number).astype(np.uint8).reshape(20, 55),
+        "pair": (np.float32([number, np.nan, -number]), np.int16([number] * 7)),
+    }
+
+
+class Machine(RuleBasedStateMachine):
+    @initialize(
+        capacity=st.integers(1, 12) | st.sampled_from([None, 24]),
+        num_envs=st.sampled_from([None, None, 1, 2, 3]),
+        structured=st.booleans(),
+        sarsa=st.booleans(),
+        prioritized=st.booleans(),
+    )
+    def create(self, capacity, num_envs, structured, sarsa, prioritized):
+        shifted = ("state", "action") if sarsa else ("state",)
+        options = {"num_envs": num_envs, "shifted": shifted}
+        if prioritized:
+            options |= {"alpha": ALPHA, "beta": BETA, "eps": EPS}
+        kind = tj.CircularPrioritizedTraces if prioritized else tj.CircularTraces
+        self.trajectory = tj.Trajectory(
+            kind(capacity, **options),
+            tj.BatchSampler(batch_size=1),
+            tj.EpisodeSampleRatioController(),
+        )
+        self.count = num_envs or 1
+        self.model = model.Model(capacity, self.count, shifted)
+        self.structured, self.sarsa, self.prioritized = structured, sarsa, prioritized
+        self.numbers = itertools.count(1)
+        self.latest = [0] * self.count
+        self.seen = {}  # every key so far, with the start that it named
+
+    @property
+    def traces(self):
+        return self.trajectory.traces
+
+    def make_step(self, stream, event, selected):
+        previous, number = self.latest[stream], next(self.numbers)
+        if selected:
+            self.latest[stream] = number
+        step = {
+            "state": observation(-number if event == "jump" else previous, self.structured),
+            "action": np.int32(-number if event == "swerve" else previous),
+            "reward": np.float32(number),
+            "next_hint": np.float64(number / 3),  # not shifted, yet taken from a window's end
+            "next_state": observation(number, self.structured),
+            "terminated": np.bool_(event in ("terminated", "both")),
+            "truncated": np.bool_(event in ("truncated", "both")),
+        }
+        return step | {"next_action": np.int32(number)} if self.sarsa else step
+
+    def play(self, moves, use_where, priority):
+        """Apply one push to the model, and return its arguments."""
+        use_where = use_where and self.traces.num_envs is not None
+        priority = priority if self.prioritized else None
+        steps = []
+        for stream, (event, selected) in enumerate(moves[: self.count]):
+            step = self.make_step(stream, event, selected or not use_where)
+            given = None if priority is None else priority * (stream + 1)
+            if selected or not use_where:
+                self.model.push(stream, step, given)
+            step = step | ({"where": selected} if use_where else {})
+            steps.append(step | ({} if given is None else {"priority": given}))
+        return steps[0] if self.traces.num_envs is None else stacked(steps)
+
+    @rule(moves=MOVES, use_where=st.booleans(), priority=st.none() | PRIORITIES)
+    def push(self, moves, use_where, priority):
+        with warnings.catch_warnings(action="ignore", category=tj.BoundaryWarning):
+            self.trajectory.push(**self.play(moves, use_where, priority))
+
+    @rule(
+        times=st.lists(MOVES, min_size=1, max_size=14),
+        use_where=st.booleans(),
+        priority=st.none() | PRIORITIES,
+    )
+    def extend(self, times, use_where, priority):
+        with warnings.catch_warnings(action="ignore", category=tj.BoundaryWarning):
+            self.trajectory.extend(**stacked([self.play(m, use_where, priority) for m in times]))
+
+    @precondition(lambda self: self.traces.schema)
+    @rule(many=st.booleans())
+    def fail_on_the_last_field(self, many):
+        step = self.make_step(0, "go", False) | {"truncated": 2}
+        step = step if self.traces.num_envs is None else stacked([step] * self.count)
+        with pytest.raises(tj.SchemaError, match="truncated"):
+            self.trajectory.extend(**stacked([step] * 3)) if many else self.trajectory.push(**step)
+
+    @rule(where=st.none() | st.lists(st.booleans(), min_size=3, max_size=3))
+    def end_episode(self, where):
+        where = where and self.traces.num_envs and where[: self.count]
+        self.trajectory.end_episode(where)
+        for stream in range(self.count):
+            if where is None or where[stream]:
+                self.model.end_episode(stream)
+
+    @precondition(lambda self: self.model.pushed % 5 == 0)
+    @rule()
+    def clear(self):
+        self.traces.clear()
+        self.model.clear()
+
+    @precondition(lambda self: self.prioritized and self.seen)
+    @rule(updates=st.lists(st.tuples(st.integers(0, 30), PRIORITIES), max_size=6))
+    def update_priorities(self, updates):
+        newest_first = list(self.seen)[::-1]
+        keys = [newest_first[age % len(newest_first)] for age, _ in updates]
+        priorities = [priority for _, priority in updates]
+        self.traces.update_priorities(keys, priorities)
+        self.model.update_priorities([self.seen[key] for key in keys], priorities)
+
+    @rule(n=st.sampled_from(NS), stack=st.sampled_from(STACKS), padding=st.sampled_from(PADDINGS))
+    def sample(self, n, stack, padding):
+        self.check_samplers([n], stack, padding)
+
+    @invariant()
+    def stores_what_the_model_stores(self):
+        starts = self.model.starts()
+        assert len(self.traces) == len(starts)
+        assert (self.traces.full, self.traces.cuts) == (self.model.full, self.model.cuts)
+        assert self.trajectory.controller.inserted == self.model.finished
+        keys = tj.BatchSampler(batch_size=1).eligible(self.traces).tolist()
+        for key, (episode, t) in zip(keys, starts, strict=True):
+            named = self.seen.setdefault(key, (episode, t))
+            assert named[0] is episode, "a key was reused"
+            assert named[1] == t, "a key was reused"
+        if starts:
+            expected = stacked([episode.steps[t] for episode, t in starts])
+            assert_same({name: self.traces[name] for name in expected}, expected)
+
+    def teardown(self):
+        if hasattr(self, "model"):
+            for stack, padding in itertools.product(STACKS, PADDINGS):
+                if stack or padding == "repeat":
+                    self.check_samplers(NS, stack, padding)
+
+    def check_samplers(self, ns, stack, padding):
+        stacking = {"stack": stack, "padding": padding}
+        options = stacking | {"batch_size": 7, "seed": 0}
+        starts = self.model.starts(stack)
+        longest = [model.window(*start, max(ns), **stacking) for start in starts]
+        self.check(tj.BatchSampler(**options), starts, [w[0] for w in longest])
+        for n in ns:
+            folded = [model.fold(w[:n], GAMMA) for w in longest]
+            self.check(tj.NStepBatchSampler(n=n, gamma=GAMMA, **options), starts, folded)
+            self.check(tj.MultiStepSampler(n=n, **options), starts, [w[:n] for w in longest])
+        for partial in (False, True):
+            firsts = self.model.episode_starts(partial, stack)
+            episodes = [model.window(*start, 10**9, **stacking) for start in firsts]
+            self.check(tj.EpisodesSampler(partial=partial, **options), firsts, episodes)
+
+    def check(self, sampler, starts, samples):
+        """`samples` has a step for each start, or for a ragged batch a list of steps."""
+        keys = sampler.eligible(self.traces)
+        named = [self.seen[key] for key in keys.tolist()]
+        assert [(id(e), t) for e, t in named] == [(id(e), t) for e, t in starts]
+        for key in sorted(set(self.seen) - set(keys.tolist()))[-3:]:
+            with pytest.raises(KeyError):
+                sampler.gather(self.traces, [key])
+        if not starts:
+            with pytest.raises(tj.NotEnoughData):
+                sampler.sample(self.traces)
+            return
+
+        if isinstance(samples[0], list):
+            lengths = np.array([len(steps) for steps in samples])
+            offsets = np.cumsum([0, *lengths])
+            flat = stacked([step for steps in samples for step in steps])
+            expected = tree_map(lambda v: tj.Ragged(v, offsets), flat) | {"steps": lengths}
+        else:
+            expected = stacked(samples)
+        batch = dict(sampler.gather(self.traces, keys))
+        if self.prioritized and not isinstance(sampler, tj.EpisodesSampler):
+            masses = np.array([(abs(e.priorities[t]) + EPS) ** ALPHA for e, t in starts])
+            assert np.allclose(batch.pop("weight"), (masses.min() / masses) ** BETA, rtol=1e-6)
+        assert_same(batch, expected | {"key": keys})
+
+        drawn = sampler.sample(self.traces)
+        assert_same(drawn, sampler.gather(self.traces, drawn.key))
+
+
+TestMachine = Machine.TestCase
+TestMachine.settings = settings(stateful_step_count=20)

@@ -1,0 +1,289 @@
+import collections
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as hnp
+
+import trajectories as tj
+from trajectories import Trace
+
+from ..helpers import assert_same, everything, play
+from ..model import stacked
+
+SCHEMA = {
+    "state": Trace(4),
+    "action": Trace((), "int64"),
+    "reward": Trace(),
+    "byte": Trace((), "u1"),
+}
+DTYPES = ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]
+
+
+def step(t=0, **changes):
+    state = np.arange(4, dtype=np.float32) + t
+    return {
+        "state": state,
+        "action": t,
+        "reward": 1.0,
+        "byte": 1,
+        "next_state": state + 1,
+    } | changes
+
+
+def contents(traces):
+    return dict(everything(tj.BatchSampler(batch_size=1), traces))
+
+
+def read_only(array):
+    array.flags.writeable = False
+    return array
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"state": 7}, r"'state' takes shape \(4,\), but got shape \(\)"),
+        ({"next_state": np.zeros((1, 4), "f4")}, r"'next_state' takes shape \(4,\).*\(1, 4\)"),
+        ({"next_state": np.zeros(1, "f4")}, r"'next_state' takes shape \(4,\).*\(1,\)"),
+        ({"next_state": [1, [2, 3], 4, 5]}, "'next_state' takes bools, integers or floats"),
+        ({"next_state": np.full(4, 1e300)}, r"'next_state' holds float32, but got 1e\+300"),
+        ({"next_state": np.zeros(4, "c8")}, "complex64"),
+        ({"next_state": np.zeros(4, "M8[s]")}, "datetime64"),
+        ({"action": 0.5}, "'action' holds int64, but got 0.5.*float32"),
+        ({"action": float("nan")}, "'action' holds int64, but got nan"),
+        ({"action": 2.0**63}, "'action' holds int64"),
+        ({"action": 2**63}, "'action' holds int64"),
+        ({"action": 10**30}, "'action'"),
+        ({"action": "1"}, "'action' takes bools, integers or floats.*'1'"),
+        ({"action": None}, "'action'.*None"),
+        ({"action": [1, 2]}, r"'action' takes shape \(\)"),
+        ({"byte": 300}, "'byte' holds uint8, but got 300"),
+        ({"byte": np.int8(-1)}, "'byte' holds uint8, but got -1"),
+        ({"reward": 1e39}, "'reward' holds float32"),
+        ({"reward": {"a": 1}}, "'reward'"),
+        ({"terminated": 2}, "'terminated' holds bool, but got 2"),
+        ({"truncated": "False"}, "'truncated'"),
+        ({"done": True}, "no trace 'done'.*'terminated'"),
+        ({"terminated": False, "done": True}, "no trace 'done'"),
+        ({"where": True}, "no num_envs"),
+        ({"priority": 1.0}, "CircularPrioritizedTraces"),
+    ],
+)
+def test_a_bad_step_is_refused_by_name_and_changes_nothing(change, message):
+    traces = tj.CircularTraces(2, SCHEMA)
+    for t in range(3):
+        traces.push(**step(t))
+    before = contents(traces)
+    with pytest.raises(tj.SchemaError, match=message):
+        traces.push(**step(3, **change))
+    assert_same(contents(traces), before)
+    traces.push(**step(3))
+    assert (traces["action"].tolist(), traces.cuts) == ([2, 3], 0)
+
+
+@pytest.mark.parametrize("name", ["state", "next_state", "action"])
+@pytest.mark.parametrize("flags", [{}, {"terminated": False, "truncated": False}])
+def test_a_missing_trace_is_refused(name, flags):
+    arguments = step(**flags)
+    del arguments[name]
+    with pytest.raises(tj.SchemaError, match=f"'{name}' is missing"):
+        tj.CircularTraces(2, SCHEMA).push(**arguments)
+
+
+def test_an_extend_that_fails_on_its_last_value_changes_nothing():
+    traces = tj.CircularTraces(2, SCHEMA)
+    traces.push(**step())
+    with pytest.raises(tj.SchemaError, match="300"):
+        traces.extend(**stacked([step(1), step(2), step(3, byte=300)]))
+    assert traces["action"].tolist() == [0]
+
+
+def test_extend_needs_one_time_axis_for_all_traces():
+    traces = tj.CircularTraces(9)
+    with pytest.raises(tj.SchemaError, match="time on axis 0"):
+        traces.extend(state=1, next_state=2)
+    with pytest.raises(tj.SchemaError, match="'next_state'"):
+        traces.extend(state=[1, 2], next_state=[2, 3, 4])
+    with pytest.raises(tj.SchemaError, match="'next_state'"):
+        traces.extend(state=[], next_state=[2])
+    traces.extend(state=[], next_state=[])
+    assert (len(traces), traces.schema) == (0, None)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"state": [0, 1, 2, 3]},
+        {"state": (0.0, 1.0, 2.0, 3.0)},
+        {"state": np.arange(4.0)},
+        {"state": np.arange(4, dtype=">f4")},
+        {"state": np.repeat(np.arange(4, dtype="f4"), 2)[::2]},
+        {"state": np.float32([3, 2, 1, 0])[::-1]},
+        {"state": read_only(np.arange(4, dtype="f4"))},
+        {"state": torch.arange(4.0, requires_grad=True)},
+        {"state": torch.arange(4, dtype=torch.bfloat16)},
+        {"state": list(torch.arange(4.0, requires_grad=True))},
+        {"action": np.int8(0), "byte": np.uint64(1), "reward": np.float16(1)},
+        {"action": 0.0, "byte": True, "reward": 1},
+        {"action": torch.tensor([0]), "reward": np.ones(1), "byte": np.array(1)},
+        {"terminated": 0, "truncated": np.float32(0)},
+    ],
+)
+def test_ordinary_spellings_store_the_same_step(change):
+    plain, spelled = tj.CircularTraces(2, SCHEMA), tj.CircularTraces(2, SCHEMA)
+    plain.push(**step())
+    spelled.push(**step(**change))
+    assert_same(contents(spelled), contents(plain))
+
+
+@pytest.mark.cuda
+def test_cuda_tensors_can_be_pushed():
+    traces = tj.CircularTraces(2, SCHEMA)
+    traces.push(**step(state=torch.arange(4.0, device="cuda", requires_grad=True)))
+    assert traces["state"].tolist() == [[0, 1, 2, 3]]
+
+
+@given(
+    st.data(), st.sampled_from(DTYPES), st.sampled_from(DTYPES), st.sampled_from([(), (2,), (1, 2)])
+)
+def test_a_value_is_stored_faithfully_or_refused(data, source, target, shape):
+    value = data.draw(hnp.arrays(source, shape))
+    spelled = data.draw(st.sampled_from([value, value[()], value.tolist()]))
+    with np.errstate(all="ignore"):
+        cast = value.astype(target)
+    if cast.dtype.kind == "f":
+        faithful = (np.isinf(cast) == np.isinf(value)).all()
+    else:
+        faithful = cast.tolist() == value.tolist()  # Python compares ints and floats exactly
+    traces = tj.CircularTraces(1, {"state": Trace(), "x": Trace(shape, target)})
+    if faithful:
+        traces.push(state=0, next_state=0, x=spelled)
+        np.testing.assert_allclose(traces["x"][0], cast, rtol=2e-7 if target == "f4" else 0)
+    else:
+        with pytest.raises(tj.SchemaError, match="'x' holds"):
+            traces.push(state=0, next_state=0, x=spelled)
+
+
+@pytest.mark.parametrize("num_envs", [None, 2, 300])
+def test_traces_of_every_width_keep_every_byte(num_envs):
+    widths = [*range(1, 140), 1023, 1024, 1025]
+    lead = (3,) if num_envs is None else (3, num_envs)
+    rng = np.random.default_rng(0)
+    values = {f"x{width}": rng.integers(256, size=(*lead, width), dtype="u1") for width in widths}
+    traces = tj.CircularTraces(9000, num_envs=num_envs)
+    for t in range(3):
+        state = np.full(lead[1:], t)
+        traces.push(state=state, next_state=state + 1, **{k: v[t] for k, v in values.items()})
+    for name, value in values.items():
+        assert_same(traces[name], np.moveaxis(value, 0, -2).reshape(-1, value.shape[-1]))
+
+
+def test_what_is_stored_is_what_the_array_held_at_the_time():
+    traces, observation = tj.CircularTraces(4), np.zeros(2)
+    for _ in range(3):
+        traces.push(state=observation, next_state=observation + 1)
+        observation += 1
+    traces["state"][:] = -1
+    assert traces["state"][:, 0].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"a": 1},
+        {"a": 1, "b": (2, 3), "c": 4},
+        {"a": 1, "c": (2, 3)},
+        {"a": 1, "b": [2, 3]},
+        {"a": 1, "b": (2,)},
+        collections.defaultdict(int, b=(2, 3), c=1),
+        5,
+    ],
+)
+def test_a_structure_must_match_the_schema(wrong):
+    traces, right = tj.CircularTraces(4), {"a": 1, "b": (2, 3)}
+    traces.push(state=right, next_state=collections.OrderedDict(b=(2, 3), a=1))
+    with pytest.raises(tj.SchemaError, match=r"'next_state'.* takes"):
+        traces.push(state=right, next_state=wrong)
+    assert len(traces) == 1
+
+
+def test_streams_that_where_leaves_out_may_hold_junk():
+    traces = tj.CircularTraces(4, {"state": Trace((), "int8")}, num_envs=2)
+    traces.push(state=[np.nan, 1], next_state=[300, 2], where=[False, True])
+    assert traces["next_state"].tolist() == [2]
+    with pytest.raises(tj.SchemaError, match=r"'where' takes shape \(2,\)"):
+        traces.push(state=[0, 2], next_state=[1, 3], where=[True])
+
+
+def test_one_long_episode_holds_exactly_the_capacity():
+    traces = play(tj.CircularTraces(4), range(5))
+    assert (len(traces), traces.full) == (4, False)
+    play(traces, [4, 5])
+    assert (traces["state"].tolist(), traces.full) == ([1, 2, 3, 4], True)
+
+
+def test_a_reset_without_a_flag_cuts_the_episode_and_warns_once():
+    traces = play(tj.CircularTraces(20), [1, 2, 3])
+    with pytest.warns(tj.BoundaryWarning, match="'state' is not the 'next_state'") as caught:
+        play(traces, [10, 11])
+    assert caught[0].filename.endswith("helpers.py")
+    play(traces, [20, 21])
+    batch = everything(tj.NStepBatchSampler(n=9, gamma=0.5, batch_size=1), traces)
+    assert batch.next_state.tolist() == [3, 3, 11, 21]
+    assert batch.discount.tolist() == [0.25, 0.5, 0.5, 0.5]
+    assert (traces.cuts, batch.truncated.any()) == (2, False)
+
+
+def test_a_cut_names_the_shifted_trace_that_broke():
+    traces = tj.CircularTraces(9, shifted="action")
+    traces.push(state=0, action=0, next_state=1, next_action=1)
+    with pytest.warns(tj.BoundaryWarning, match="'action' is not the 'next_action'"):
+        traces.push(state=1, action=2, next_state=2, next_action=0)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+def test_states_are_compared_as_stored_numbers(dtype):
+    traces = tj.CircularTraces(9, {"state": Trace(3, dtype)})
+    traces.push(state=[1, 1, 1], next_state=[0.0, np.nan, 0.1])
+    traces.push(state=np.array([-0.0, -np.nan, 0.1], dtype), next_state=[0.0, np.nan, np.inf])
+    assert traces.cuts == 0
+    with pytest.warns(tj.BoundaryWarning):
+        traces.push(state=[0.0, np.nan, np.nan], next_state=[1, 1, 1])
+
+
+@pytest.mark.parametrize("width", [1, 7, 8, 9, 17, 31, 32, 33, 67, 1100])
+def test_a_difference_in_any_one_byte_cuts(width):
+    traces, zeros = tj.CircularTraces(9), np.zeros(width, "u1")
+    with warnings.catch_warnings(action="ignore"):
+        for state in (zeros, *np.eye(width, dtype="u1")):
+            traces.push(state=state, next_state=zeros)
+    assert traces.cuts == width
+
+
+@pytest.mark.parametrize(
+    ("change", "warns"),
+    [({}, True), ({"reward": [1]}, False), ({"state": [7]}, False), ({"where": [True]}, False)],
+)
+def test_a_vector_environments_reset_step_is_stored_with_a_warning(change, warns):
+    traces = tj.CircularTraces(9, num_envs=1)
+    traces.push(state=[1], reward=[1], next_state=[2], terminated=[True])
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(2):
+            traces.push(**{"state": [2], "reward": [0], "next_state": [2]} | change, truncated=[1])
+    assert ["Record" in str(warning.message) for warning in caught] == [True] * warns
+    assert len(traces) == 3
+
+
+def test_unbounded_traces_keep_everything_however_unevenly_they_grow():
+    traces = tj.CircularPrioritizedTraces(None, num_envs=2, alpha=1, beta=1, eps=0)
+    for t in range(1, 2001):
+        where = [True, t <= 100]
+        traces.push(state=[t, -t], next_state=[t + 1, -t - 1], where=where, priority=[t, t])
+    batch = everything(tj.BatchSampler(batch_size=1), traces)
+    assert batch.state.tolist() == [*range(1, 2001), *range(-1, -101, -1)]
+    np.testing.assert_allclose(batch.weight, 1 / abs(batch.state), rtol=1e-6)
+    assert not traces.full
