@@ -15,3 +15,7 @@ class BoundaryWarning(UserWarning):
 
 class TrajectoryClosed(RuntimeError):
     """A push came to, or was waiting in, a closed trajectory with a blocking controller."""
+
+
+class CheckpointError(ValueError):
+    """A file could not be loaded. The message names it and the cause."""

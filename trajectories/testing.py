@@ -47,7 +47,7 @@ def episode_streams(
 
 
 def _stream(stream: int, shapes: list[Any], leave_open: bool) -> list[Episode]:
-    episodes = []
+    episodes: list[Episode] = []
     for number, (length, end) in enumerate(shapes):
         end = "open" if leave_open and number == len(shapes) - 1 else end
         first = 1_000_000 * stream + 1_000 * number
@@ -82,7 +82,7 @@ def filled_traces(
 def _fill(streams: list[list[Episode]], share: int) -> tuple[CircularTraces, list[Episode]]:
     count = len(streams)
     traces = CircularTraces(share * count, num_envs=count)
-    stored = []
+    stored: list[Episode] = []
     for index, episodes in enumerate(streams):
         where = [other == index for other in range(count)]
         for episode in episodes:

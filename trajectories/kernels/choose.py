@@ -22,19 +22,16 @@ from .tree import descend, refresh, total_mass
 
 NOTHING_ELIGIBLE = -1
 
-_MOST_PREFETCHED = 2048  # bytes of a window; the processor notices longer runs by itself
 _REJECTION_ROUNDS = 3
 
 
 @inline
-def _place(ring: Ring, draw: Draw, i: int, owner: int, position: int, row: int, n: int) -> None:
-    """Begin window `i` at `row`, and start fetching what it will read."""
+def _place(ring: Ring, draw: Draw, i: int, owner: int, position: int, row: int) -> None:
+    """Begin window `i` at `row`, and start fetching its marks."""
     draw.windows[OWNER, i] = owner
     draw.windows[KEY, i] = key_of(ring, owner, position)
     draw.windows[START, i] = row
-    record = ring.marks.strides[0]
-    size = min(min(n, _MOST_PREFETCHED) * record + draw.shifted_bytes, _MOST_PREFETCHED)
-    prefetch(at(ring.memory, 0, 0) + row * record, size)
+    prefetch(at(ring.marks, row, 1), 1)
 
 
 @inline
@@ -84,7 +81,7 @@ def uniformly(ring: Ring, draw: Draw, random: Random, n: int) -> int:
             index = below(random, total)
             owner = _stream_at(draw.totals, index)
             position = draw.lows[owner] + index
-            _place(ring, draw, i, owner, position, row_of(ring.streams[owner], position), n)
+            _place(ring, draw, i, owner, position, row_of(ring.streams[owner], position))
         for i in range(done, count):
             row = windows[START, i]
             windows[OWNER, done], windows[KEY, done] = windows[OWNER, i], windows[KEY, i]
@@ -129,7 +126,7 @@ def by_priority(ring: Ring, draw: Draw, random: Random, n: int) -> int:
                 owner = _stream_at(draw.totals, row)
                 stream = streams[owner]
                 position = position_of(stream, row)
-                _place(ring, draw, done, owner, position, row, n)
+                _place(ring, draw, done, owner, position, row)
                 near_oldest = position - oldest(stream) < draw.stack - 1
                 done += not near_oldest or position >= first_eligible(ring, stream, draw.stack)
         if attempt == _REJECTION_ROUNDS:
@@ -150,7 +147,7 @@ def by_key(ring: Ring, draw: Draw, keys: Ints, n: int) -> int:
         row = row_of(stream, position)
         if not (draw.lows[owner] <= position < stream.end and ring.marks[row] & STEP):
             return -1 - i
-        _place(ring, draw, i, owner, position, row, n)
+        _place(ring, draw, i, owner, position, row)
     return _cut(ring, draw, n)
 
 

@@ -1,8 +1,8 @@
-"""Finding whole episodes. Marks number them in order, so each is a binary search away."""
+"""Finding whole episodes. Rows number them in order, so each is a binary search away."""
 
 from .jit import inline, kernel
 from .ring import Stream, first_eligible, key_of, row_of
-from .tables import EPISODE_SHIFT, FIRST, OPEN, Ints, Ring
+from .tables import FIRST, OPEN, Ints, Ring
 
 
 @inline
@@ -11,10 +11,10 @@ def _admitted(ring: Ring, stream: Stream, stack: int, partial: bool) -> tuple[in
     low = first_eligible(ring, stream, stack)
     if low == stream.end:
         return low, 0, 0
-    mark = ring.marks[row_of(stream, low)]
-    first, last = mark >> EPISODE_SHIFT, stream.episodes
+    row = row_of(stream, low)
+    first, last = ring.episodes[row], stream.episodes
     if not partial:
-        first += not mark & FIRST
+        first += not ring.marks[row] & FIRST
         last -= stream.status == OPEN
     return low, first, max(last - first + 1, 0)
 
@@ -38,8 +38,7 @@ def find_episodes(ring: Ring, stack: int, partial: bool, indices: Ints, keys: In
             low, high = oldest, stream.end
             while low < high:
                 middle = (low + high) >> 1
-                episode = ring.marks[row_of(stream, middle)] >> EPISODE_SHIFT
-                if episode < first + indices[i] - passed:
+                if ring.episodes[row_of(stream, middle)] < first + indices[i] - passed:
                     low = middle + 1
                 else:
                     high = middle

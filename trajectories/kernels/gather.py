@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from .jit import inline, kernel
-from .raw import at, copy, itemsize, memcpy, read_number, store
+from .raw import at, copy, itemsize, memcpy, prefetch, read_number, store
 from .ring import following, walk_back
 from .tables import (
     AFTER,
@@ -26,11 +26,17 @@ from .tables import (
 
 
 @inline
-def _copy_rows(ring: Ring, leaf: Any, width: int, rows: Ints, out: Bytes, target: int) -> None:
-    offset, stride = leaf.offset, leaf.stride
-    for row in rows:
-        copy(at(out, target, width), at(ring.memory, offset + row * stride, width), width)
-        target += width
+def _copy_rows(
+    ring: Ring, leaf: Any, width: int, rows: Ints, low: int, high: int, out: Bytes
+) -> None:
+    """Copy `rows[low:high]`. Each copy fetches a row of the next chunk, so the two overlap."""
+    offset, stride, target = leaf.offset, leaf.stride, leaf.target
+    now, ahead = rows[low:high], rows[high:]
+    for i in range(len(now)):
+        if i < len(ahead):
+            prefetch(at(ring.memory, offset + ahead[i] * stride, width), width)
+        source = at(ring.memory, offset + now[i] * stride, width)
+        copy(at(out, target + (low + i) * width, width), source, width)
 
 
 @inline
@@ -63,6 +69,11 @@ def _sum_rewards(
         offset = leaf.offset + element * size
         for i in range(low, high):
             stream, row = ring.streams[windows[OWNER, i]], windows[START, i]
+            ahead = i + high - low
+            if ahead < windows.shape[1]:
+                first = at(ring.memory, offset + windows[START, ahead] * stride, size)
+                for step in range(windows[LENGTH, ahead]):
+                    prefetch(first + step * stride, 1)
             total, factor = 0.0, 1.0
             for _ in range(windows[LENGTH, i]):
                 total += factor * read_number(at(ring.memory, offset + row * stride, size), dtype)
@@ -79,19 +90,23 @@ def copy_traces(
     ring: Ring, outputs: Outputs, windows: Windows, low: int, high: int, gamma: float, out: Bytes
 ) -> None:
     """Gather every leaf for the windows `low` to `high`. Threads may share a batch this way."""
+    for index in range(len(outputs.leaves)):
+        leaf = outputs.leaves[index]
+        for row in windows[leaf.row, low : min(low + outputs.chunk, high)]:
+            prefetch(at(ring.memory, leaf.offset + row * leaf.stride, leaf.width), leaf.width)
     for begin in range(low, high, outputs.chunk):
         end = min(begin + outputs.chunk, high)
         for index in range(len(outputs.leaves)):
             leaf = outputs.leaves[index]
             if leaf.action == COPY:
-                rows, target = windows[leaf.row, begin:end], leaf.target + begin * leaf.width
+                rows = windows[leaf.row, :high]
                 # A constant width turns the copy into a single move.
                 if leaf.width == 1:
-                    _copy_rows(ring, leaf, 1, rows, out, target)
+                    _copy_rows(ring, leaf, 1, rows, begin, end, out)
                 elif leaf.width == 4:
-                    _copy_rows(ring, leaf, 4, rows, out, target)
+                    _copy_rows(ring, leaf, 4, rows, begin, end, out)
                 else:
-                    _copy_rows(ring, leaf, leaf.width, rows, out, target)
+                    _copy_rows(ring, leaf, leaf.width, rows, begin, end, out)
             elif leaf.action == STACK:
                 for i in range(begin, end):
                     _copy_stack(ring, outputs, leaf, windows, i, out)

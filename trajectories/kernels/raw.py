@@ -44,7 +44,7 @@ def _store(typing_context: Any, address: Any, value: Any) -> Any:
 
 
 @intrinsic
-def _prefetch(typing_context: Any, address: Any) -> Any:
+def _prefetch_line(typing_context: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         i32 = ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [_POINTER, i32, i32, i32])
@@ -59,7 +59,7 @@ def _prefetch(typing_context: Any, address: Any) -> Any:
 memcpy: Any = _memcpy
 load: Any = _load
 store: Any = _store
-prefetch_line: Any = _prefetch
+prefetch_line: Any = _prefetch_line
 
 
 @inline
@@ -78,11 +78,15 @@ def at(array: Bytes, offset: int, size: int) -> int:
 
 @inline
 def prefetch(address: int, size: int) -> None:
-    """Ask for these bytes to be brought into cache. Any address is harmless."""
-    line = address & -CACHE_LINE
-    while line < address + size:
-        prefetch_line(line)
-        line += CACHE_LINE
+    """Ask for these bytes to be brought into cache. Any address is harmless.
+
+    Of a long run it asks for only the beginning: the processor notices the rest by itself.
+    """
+    prefetch_line(address)
+    if size > 8:
+        for offset in range(CACHE_LINE, min(size, 8 * CACHE_LINE), CACHE_LINE):
+            prefetch_line(address + offset)
+        prefetch_line(address + size - 1)
 
 
 @inline

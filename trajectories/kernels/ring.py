@@ -27,13 +27,15 @@ def oldest(stream: Stream) -> int:
 
 @inline
 def row_of(stream: Stream, position: int) -> int:
-    return stream.base + (position - stream.start) % stream.size
+    """The row of a position that is still stored."""
+    slot = position - stream.lap
+    return stream.base + slot + (stream.size if slot < 0 else 0)
 
 
 @inline
 def position_of(stream: Stream, row: int) -> int:
-    first = oldest(stream)
-    return first + (row - stream.base - (first - stream.start)) % stream.size
+    position = stream.lap + row - stream.base
+    return position if position < stream.end else position - stream.size
 
 
 @inline

@@ -25,6 +25,7 @@ STREAM = _table(
     "base",  # the first of this stream's rows in the ring
     "size",  # how many rows it owns
     "start",  # the position that was written to row `base` when the stream was last empty
+    "lap",  # the position that was written there most recently, which saves a division
     "end",  # one past the newest position
     "episodes",  # how many episodes it has begun
     "status",  # of the newest episode
@@ -32,8 +33,7 @@ STREAM = _table(
 )
 CLOSED, OPEN, FLAGGED = range(3)  # FLAGGED: closed by `terminated` or `truncated`
 
-# A row's mark: the number of its episode within the stream, above two flags.
-STEP, FIRST, EPISODE_SHIFT = 1, 2, 2
+STEP, FIRST = 1, 2  # the bits of a row's mark
 
 
 class Tree(NamedTuple):
@@ -51,7 +51,8 @@ class Ring(NamedTuple):
     """All that a buffer stores."""
 
     memory: Bytes
-    marks: Annotated[NDArray[np.int64], numba.int64[:]]  # a view into `memory`, one per row
+    marks: Bytes  # one per row, side by side, so that those of a million rows stay in cache
+    episodes: Ints  # the number of each row's episode within its stream
     streams: Annotated[NDArray[Any], numba.from_dtype(STREAM)[::1]]
     tree: Tree
 
@@ -90,7 +91,6 @@ class Draw(NamedTuple):
 
     windows: Windows
     stack: int  # frames of history that a start must have, its own included
-    shifted_bytes: int  # how much of a record to fetch for its mark and shifted leaves
     lows: Ints  # scratch: one per stream
     totals: Ints  # scratch: one per stream
     masses: Floats  # scratch: one per window, and one per start that may lack history
@@ -102,7 +102,7 @@ class Outputs(NamedTuple):
     leaves: Annotated[NDArray[Any], numba.from_dtype(OUTPUT)[::1]]
     stack: int
     zero_padding: bool
-    chunk: int  # how many windows to finish at a time, so that their rows stay in cache
+    chunk: int  # how many windows are copied while the next so many are fetched
     terminated: int  # the offset of that flag in the ring
     terminated_stride: int
     key: int

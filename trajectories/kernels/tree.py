@@ -69,8 +69,9 @@ def descend(tree: Tree, targets: Floats, rows: Ints) -> None:
             children = begin + WIDTH * rows[i]
             target, running, passed, child = targets[i], 0.0, 0.0, 0
             for sibling in range(WIDTH - 1):
-                running += sums[children + sibling]
-                passed = running if running <= target else passed
+                mass = sums[children + sibling]
+                running += mass
+                passed += mass * (running <= target)  # a branch here would be a coin toss
                 child += running <= target
             while child and sums[children + child] == 0:  # rounding carried it past the end
                 child -= 1

@@ -7,7 +7,6 @@ from .raw import at, copy, prefetch, read_number, same, within
 from .ring import Stream, following, row_of
 from .tables import (
     CLOSED,
-    EPISODE_SHIFT,
     FIRST,
     FLAGGED,
     LARGEST,
@@ -60,13 +59,15 @@ def _append(ring: Ring, stream: Stream, inputs: Inputs, item: int, row: int, beg
             if begins:
                 copy(_stored(ring, leaf, row), _given(leaf, leaf.source, item), leaf.width)
             copy(_stored(ring, leaf, after), _given(leaf, leaf.next_source, item), leaf.width)
+            prefetch(_stored(ring, leaf, after) + leaf.stride, leaf.stride)  # for the next push
         else:
             copy(_stored(ring, leaf, row), _given(leaf, leaf.source, item), leaf.width)
     stream.episodes += begins
     stream.end += 1 + begins
-    episode = stream.episodes << EPISODE_SHIFT
-    ring.marks[row] = episode | STEP | (FIRST if begins else 0)
-    ring.marks[after] = episode
+    if stream.end > stream.lap + stream.size:
+        stream.lap += stream.size
+    ring.marks[row], ring.marks[after] = (STEP | FIRST if begins else STEP), 0
+    ring.episodes[row] = ring.episodes[after] = stream.episodes
     return after
 
 
@@ -87,7 +88,6 @@ def write(
                 return NO_ROOM, 0, -1, False
     default_mass = mass_of(tree, tree.settings[LARGEST]) if len(tree.levels) else 0.0
     terminated, truncated = inputs.leaves[-2], inputs.leaves[-1]
-    record = ring.marks.strides[0]
     steps, episodes, cut, saw_reset = 0, 0, -1, False
 
     for time in range(times):
@@ -112,7 +112,6 @@ def write(
             if begins:
                 row = following(stream, row)
             after = _append(ring, stream, inputs, item, row, begins)
-            prefetch(at(ring.memory, 0, 0) + (after + 1) * record, min(record, 256))
 
             ends = _number(terminated, item, UINT8) + _number(truncated, item, UINT8) > 0
             stream.status = FLAGGED if ends else OPEN

@@ -1,11 +1,12 @@
 """The buffer that users push steps into."""
 
+import io
 import os
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +18,7 @@ from ..kernels.jit import entry
 from ..kernels.tables import CLOSED, OPEN
 from ..kernels.write import NO_ROOM
 from ..nested import label, leaves, map_leaves
-from . import forks
+from . import container, display, forks, saving
 from .convert import Lead, convert, convert_step, count_times, infer
 from .reader import Reader, Request
 from .schema import Schema, Trace, check_shifted, twin
@@ -151,6 +152,9 @@ class CircularTraces:
         shifted = "" if len(self._shifted) == 1 else f", shifted={self._shifted}"
         return f"{type(self).__name__}({fill}{streams}{shifted}, schema={self.schema})"
 
+    def _repr_html_(self) -> str:
+        return display.as_html(self)
+
     def push(self, /, *, where: Any = None, priority: Any = None, **step: Any) -> None:
         """Copy one step in, or with `num_envs` one step of each stream. It is all or nothing.
 
@@ -175,6 +179,57 @@ class CircularTraces:
             if self._bound is not None:
                 self._clears += 1
                 self._bind(self._bound.storage.cleared())
+
+    def save(self, path: str | os.PathLike[str], *, progress: bool = False) -> None:
+        """Write one file that `trajectories.load` opens. Other threads wait meanwhile.
+
+        It replaces an older checkpoint atomically, and refuses to replace anything else.
+        `progress` shows a bar, which needs the `progress` extra.
+        """
+        with saving.creating(path) as file:
+            self._write(file, None, progress)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds a checkpoint, so it does not depend on how the rows lie in memory."""
+        self._write(file := io.BytesIO(), None, False)
+        public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        return public | {"_checkpoint": file.getvalue()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        with saving.blaming("the pickled traces"):
+            reader = container.Reader(io.BytesIO(vars(self).pop("_checkpoint")))
+            self._restore(reader, False, None, False)
+
+    def _write(self, file: BinaryIO, trajectory: Any, progress: bool) -> None:
+        with self._lock:
+            settings = {
+                "capacity": self._capacity,
+                "num_envs": self._num_envs,
+                "shifted": self._shifted,
+                "schema": saving.encode_schema(self.schema),
+                "priorities": self._describe_priorities(),
+            }
+            manifest = {"traces": settings, "trajectory": trajectory}
+            saving.write(file, manifest, self._bound and self._bound.storage, progress)
+
+    def _restore(
+        self, reader: container.Reader, mmap: bool, directory: Any, progress: bool
+    ) -> None:
+        """Initialize a new object from a checkpoint."""
+        saved = reader.manifest["traces"]
+        layout = {"num_envs": saved["num_envs"], "shifted": saved["shifted"]}
+        CircularTraces.__init__(self, saved["capacity"], directory=directory, **layout)
+        if saved["schema"] is None:
+            reader.expect({})
+            return
+        schema = Schema(saving.decode_schema(saved["schema"]), self._shifted)
+        place = reader.file if mmap else self._directory
+        count, priorities = self._num_envs or 1, self._priority_settings
+        self._bind(saving.read(reader, schema, count, self._size(), priorities, place, progress))
+
+    def _describe_priorities(self) -> dict[str, float] | None:
+        return None
 
     def _add(
         self, step: dict[str, Any], where: Any, priority: Any, many: bool, report: Report
@@ -262,9 +317,12 @@ class CircularTraces:
         for message in messages.values():
             warnings.warn(message, BoundaryWarning, stacklevel=4)
 
+    def _size(self) -> int | None:
+        """The rows that each stream owns, or None if they grow."""
+        return self._capacity and -(-self._capacity // (self._num_envs or 1)) + 1
+
     def _allocate(self, schema: Schema) -> Storage:
-        count = self._num_envs or 1
-        size = 2 if self._capacity is None else -(-self._capacity // count) + 1
+        count, size = self._num_envs or 1, self._size() or 2
         return Storage.allocate(schema, count, size, self._priority_settings, self._directory)
 
     def _bind(self, storage: Storage) -> _Bound:

@@ -11,7 +11,9 @@ from .. import checks
 from ..errors import SchemaError
 from ..kernels import tree
 from ..kernels.jit import entry
+from ..kernels.tables import LARGEST
 from .circular import CircularTraces
+from .container import Reader
 from .convert import Lead, convert, convert_keys, numbers
 from .schema import Trace
 
@@ -38,10 +40,7 @@ class CircularPrioritizedTraces(CircularTraces):
         shifted: str | Iterable[str] = ("state",),
         directory: str | os.PathLike[str] | None = None,
     ) -> None:
-        alpha, eps = checks.number("alpha", alpha, high=100), checks.number("eps", eps, high=1)
-        self._priority_settings = (alpha, eps, 1.0)
-        self._limit = tree.LIMIT ** (1 / max(alpha, 1.0)) - eps
-        self.beta = beta
+        self._configure(alpha, beta, eps, largest=1.0)
         super().__init__(capacity, schema, num_envs=num_envs, shifted=shifted, directory=directory)
 
     @property
@@ -83,6 +82,23 @@ class CircularPrioritizedTraces(CircularTraces):
         if bad >= 0:
             self._check(values)
             raise KeyError(f"key {keys[bad]} never named a step of these traces.")
+
+    def _configure(self, alpha: float, beta: float, eps: float, largest: float) -> None:
+        alpha, eps = checks.number("alpha", alpha, high=100), checks.number("eps", eps, high=1)
+        self._limit = tree.LIMIT ** (1 / max(alpha, 1.0)) - eps
+        self._priority_settings = (alpha, eps, checks.number("largest", largest, 1, self._limit))
+        self.beta = beta
+
+    def _describe_priorities(self) -> dict[str, float]:
+        settings = (
+            self._bound.storage.ring.tree.settings if self._bound else self._priority_settings
+        )
+        largest = float(settings[LARGEST])
+        return {"alpha": self.alpha, "beta": self.beta, "eps": self.eps, "largest": largest}
+
+    def _restore(self, reader: Reader, mmap: bool, directory: Any, progress: bool) -> None:
+        self._configure(**reader.manifest["traces"]["priorities"])
+        super()._restore(reader, mmap, directory, progress)
 
     def _given(self, priority: Any, lead: Lead, mask: NDArray[np.bool_]) -> NDArray[np.float64]:
         values = convert(priority, _PRIORITY, ("priority",), lead).flatten()

@@ -1,6 +1,5 @@
 """Turning a sampler's request into kernel tables, and the kernels' output into a batch."""
 
-import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -16,11 +15,11 @@ from ..ragged import Ragged
 from . import memory, threads
 from .blocks import Blocks, Slot
 from .schema import BATCH_FIELDS, FLAGS, Trace
-from .storage import MARK_BYTES, Storage
+from .storage import Storage
 
-_CHUNK_BYTES = 1 << 14  # of output; with the rows that it comes from, this fits the L1 cache
+_CHUNK_BYTES = 3 << 10  # of output: about what the processor can be fetching at once
 _INDEX, _FACTOR = Trace((), "int64"), Trace((), "float32")
-_view = np.ndarray.view
+_view, _ragged = np.ndarray.view, Ragged._trusted
 _set_traces = vars(Batch)["__dict__"].__set__
 
 
@@ -90,16 +89,16 @@ class Reader:
             items, count = windows, self._room
         block, outputs = self._blocks.take(), self._outputs
         out = block.bytes
-        self._describe(ring, outputs, windows, gamma, beta, out)
         if count * self._item_bytes < threads.WORTHWHILE:
             self._copy_traces(ring, outputs, items, 0, count, gamma, out)
         else:
             self._copy_in_threads(items, count, gamma, out)
+        self._describe(ring, outputs, windows, gamma, beta, out)
 
         arrays: Any = map(_view, block.arrays)
         if self._ragged:
             offsets, split = block.arrays[-1].view(), len(outputs.leaves)
-            arrays = [Ragged._trusted(array[:steps], offsets) for array in block.arrays[:split]]
+            arrays = [_ragged(array[:steps], offsets) for array in block.arrays[:split]]
             arrays += map(_view, block.arrays[split:-1])
         batch = object.__new__(Batch)
         _set_traces(batch, dict(zip(self._names, arrays)) if self._flat else self._nest(arrays))  # noqa: B905
@@ -151,7 +150,7 @@ class Reader:
         def reserve(count: int, trace: Trace) -> int:
             nonlocal nbytes
             slots.append(Slot(nbytes, count, trace))
-            nbytes += memory.round_up(count * math.prod(trace.shape) * trace.dtype.itemsize)
+            nbytes += memory.round_up(count * trace.nbytes)
             return slots[-1].offset
 
         table = []
@@ -159,7 +158,7 @@ class Reader:
             row, action, result = self._source(str(name), trace)
             index = index_of[(storage.schema.stored_name(str(name)), *rest)]
             table.append((*storage.place(index), reserve(room, result), row, action))
-            item_bytes += math.prod(result.shape) * result.dtype.itemsize
+            item_bytes += result.nbytes
         targets = dict.fromkeys(BATCH_FIELDS, -1)
         targets |= {name: reserve(request.size, trace) for name, trace in self._fields.items()}
         offsets = reserve(request.size + 1, _INDEX) if self._ragged else -1
@@ -182,16 +181,11 @@ class Reader:
 
     def _prepare_draw(self) -> tables.Draw:
         storage, size, stack = self._storage, self._request.size, self._request.stack or 1
-        count, record = len(self._ring.streams), self._ring.marks.strides[0]
-        in_record = zip(storage.schema.leaves, storage.places, strict=True)
-        shifted = [
-            leaf.width for leaf, place in in_record if leaf.shifted and place.offset < record
-        ]
+        count = len(self._ring.streams)
         parked = min(count * stack, len(self._ring.marks))
         return tables.Draw(
             windows=np.zeros((tables.WINDOW_FIELDS, size), np.int64),
             stack=stack,
-            shifted_bytes=MARK_BYTES + sum(shifted),
             lows=np.zeros(count, np.int64),
             totals=np.zeros(count, np.int64),
             masses=np.zeros(size + parked if storage.prioritized else 0),

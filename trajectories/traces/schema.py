@@ -19,6 +19,7 @@ _RESERVED = {*BATCH_FIELDS, "priority", "where", "keys", "values", "items", "get
 MAX_LEAVES = 10_000
 MAX_DEPTH = 32
 MAX_AXES = 24
+MAX_WIDTH = 2**31 - 1
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -38,6 +39,11 @@ class Trace:
             raise SchemaError(f"a shape may have {MAX_AXES} axes, but got {len(axes)}.")
         object.__setattr__(self, "shape", axes)
         object.__setattr__(self, "dtype", _storable(dtype))
+
+    @property
+    def nbytes(self) -> int:
+        """Bytes a step."""
+        return math.prod(self.shape) * self.dtype.itemsize
 
     def __repr__(self) -> str:
         return f"Trace({self.shape}, {self.dtype.name!r})"
@@ -64,8 +70,7 @@ class Leaf(NamedTuple):
 
     @property
     def width(self) -> int:
-        """Bytes a step."""
-        return math.prod(self.trace.shape) * self.trace.dtype.itemsize
+        return self.trace.nbytes
 
 
 def twin(name: str) -> str:
@@ -105,6 +110,12 @@ class Schema:
             for name in dict.fromkeys([*shifted, *given, *flags])
             for path, trace in leaves(self.step[name], (name,))
         ]
+        for leaf in self.leaves:
+            if leaf.width > MAX_WIDTH:
+                raise SchemaError(
+                    f"trace {label(leaf.path)} has {leaf.width:,} bytes a step, but an array may "
+                    f"have {MAX_WIDTH:,}."
+                )
         if len(self.leaves) > MAX_LEAVES:
             raise SchemaError(f"a step may have {MAX_LEAVES} arrays, but got {len(self.leaves)}.")
 

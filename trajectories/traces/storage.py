@@ -1,10 +1,9 @@
 """Where each leaf's rows lie in the ring's memory.
 
-A row's mark and small leaves share a record, so that a draw costs few cache misses. Each large
-leaf has a column of its own, so that a stack of frames is one run of bytes.
+A row's small leaves share a record, so that a draw costs few cache misses. Each large leaf has a
+column of its own, so that a stack of frames is one run of bytes.
 
-    | record 0 | record 1 | ...        | frame 0 | frame 1 | ...
-      mark, shifted leaves, others
+    | marks | episode numbers | record 0 | record 1 | ... | frame 0 | frame 1 | ...
 """
 
 from collections.abc import Sequence
@@ -16,11 +15,12 @@ from numpy.typing import NDArray
 
 from ..kernels import tree as sum_tree
 from ..kernels.jit import entry
-from ..kernels.tables import CLOSED, DTYPES, EPISODE_SHIFT, STREAM, Ring, Tree
+from ..kernels.tables import CLOSED, DTYPES, STREAM, Ring, Tree
 from . import memory
 from .schema import Leaf, Schema
 
-MARK_BYTES = 8
+#: The fields of a stream that do not depend on where its rows lie.
+COUNTERS = ("start", "end", "episodes", "status", "cuts")
 _LARGE = 1024  # bytes a step, from which a leaf gets its own column
 
 
@@ -50,7 +50,8 @@ class Storage:
     ) -> Self:
         """Empty storage for `count` streams of `sizes` rows, with a tree's settings or none."""
         rows = sizes * count if isinstance(sizes, int) else sum(sizes.tolist())
-        places, record, nbytes = _lay_out(schema.leaves, rows)
+        episodes = memory.round_up(rows)
+        places, nbytes = _lay_out(schema.leaves, rows, episodes + 8 * rows)
         in_ram = (0 if directory else nbytes) + count * STREAM.itemsize
         memory.require(
             in_ram + (8 * sum(_level_sizes(rows)) if priorities else 0),
@@ -58,11 +59,7 @@ class Storage:
             "Lower the capacity, use smaller dtypes, or pass directory= to keep the rows on disk.",
         )
         block = memory.mapped(nbytes, directory) if directory else memory.zeros(nbytes)
-        streams = np.zeros(count, STREAM)
-        streams["size"] = sizes
-        streams["base"] = np.cumsum(streams["size"]) - streams["size"]
-        marks = np.ndarray((rows,), np.int64, block, 0, (record,))
-        return cls(schema, places, Ring(block, marks, streams, make_tree(rows, priorities)))
+        return cls(schema, places, make_ring(block, 0, episodes, count, sizes, priorities))
 
     def place(self, index: int) -> tuple[int, int, int, int]:
         """A leaf's offset, stride, width and dtype, as the kernels' tables begin."""
@@ -70,9 +67,9 @@ class Storage:
         return (*self.places[index], leaf.width, DTYPES.index(leaf.trace.dtype))
 
     def columns(self) -> list[NDArray[Any]]:
-        """Views of all that is kept per row: the marks, each leaf, and any masses."""
+        """Views of all that is kept per row: marks, episode numbers, each leaf, and any masses."""
         ring, rows = self.ring, len(self.ring.marks)
-        views: list[NDArray[Any]] = [ring.marks]
+        views: list[NDArray[Any]] = [ring.marks, ring.episodes]
         for leaf, (offset, stride) in zip(self.schema.leaves, self.places, strict=True):
             views.append(np.ndarray((rows,), f"V{leaf.width}", ring.memory, offset, (stride,)))
         return [*views, ring.tree.sums[:rows]] if self.prioritized else views
@@ -100,16 +97,19 @@ class Storage:
         used = self.used()
         streams, used = self.ring.streams[used > 0], used[used > 0]
         oldest = streams["base"] + (streams["end"] - used - streams["start"]) % streams["size"]
-        episodes = streams["episodes"] - (self.ring.marks[oldest] >> EPISODE_SHIFT) + 1
+        episodes = streams["episodes"] - self.ring.episodes[oldest] + 1
         return int((used - episodes).sum())
 
-    def adopt(self, streams: NDArray[Any]) -> None:
+    def adopt(self, streams: Any) -> None:
         """Take on the counters of `streams`, whose rows have been copied in, and sum the masses."""
-        for field in ("start", "end", "episodes", "status", "cuts"):
+        for field in COUNTERS:
             self.ring.streams[field] = streams[field]
+        sizes, written = np.maximum(self.ring.streams["size"], 1), streams["end"] - streams["start"]
+        self.ring.streams["lap"] = streams["start"] + np.maximum(written - 1, 0) // sizes * sizes
         if self.prioritized:
             for run in self.runs():
-                entry(sum_tree.rebuild)(self.ring.tree, run.start, run.stop - 1)
+                if run.stop > run.start:
+                    entry(sum_tree.rebuild)(self.ring.tree, run.start, run.stop - 1)
 
     def grown(self, times: int, directory: Path | None) -> "Storage":
         """A copy with room for `times` more steps in every stream, and about as many as it has."""
@@ -128,15 +128,17 @@ class Storage:
     def cleared(self) -> "Storage":
         """Empty storage in the same memory. Positions go on, so no key is used twice."""
         streams = self.ring.streams.copy()
-        streams["start"], streams["status"] = streams["end"], CLOSED
-        tree = make_tree(len(self.ring.marks), self.ring.tree.settings.tolist())
+        streams["start"] = streams["lap"] = streams["end"]
+        streams["status"] = CLOSED
+        tree = _make_tree(len(self.ring.marks), self.ring.tree.settings.tolist())
         return Storage(self.schema, self.places, self.ring._replace(streams=streams, tree=tree))
 
 
-def _lay_out(leaves: Sequence[Leaf], rows: int) -> tuple[list[Place], int, int]:
-    """Each leaf's place, the size of a record, and the bytes of all."""
-    record = memory.round_up(MARK_BYTES + sum(x.width for x in leaves if x.width < _LARGE), 8)
-    places, in_record, end = [], MARK_BYTES, rows * record
+def _lay_out(leaves: Sequence[Leaf], rows: int, begin: int) -> tuple[list[Place], int]:
+    """Each leaf's place, from byte `begin` on, and where the last one ends."""
+    record = memory.round_up(sum(leaf.width for leaf in leaves if leaf.width < _LARGE), 4)
+    places, in_record = [], memory.round_up(begin)
+    end = in_record + rows * record
     for leaf in leaves:
         if leaf.width < _LARGE:
             places.append(Place(in_record, record))
@@ -144,7 +146,24 @@ def _lay_out(leaves: Sequence[Leaf], rows: int) -> tuple[list[Place], int, int]:
         else:
             places.append(Place(memory.round_up(end), leaf.width))
             end = places[-1].offset + rows * leaf.width
-    return places, record, end
+    return places, end
+
+
+def make_ring(
+    block: NDArray[np.uint8],
+    marks: int,
+    episodes: int,
+    count: int,
+    sizes: int | NDArray[np.int64],
+    priorities: Sequence[float],
+) -> Ring:
+    """Empty streams over `block`, whose marks and episode numbers begin at the given bytes."""
+    streams = np.zeros(count, STREAM)
+    streams["size"] = sizes
+    streams["base"] = np.cumsum(streams["size"]) - streams["size"]
+    rows = int(streams["size"].sum())
+    numbers = block[episodes : episodes + 8 * rows].view(np.int64)
+    return Ring(block, block[marks : marks + rows], numbers, streams, _make_tree(rows, priorities))
 
 
 def _level_sizes(rows: int) -> list[int]:
@@ -154,7 +173,7 @@ def _level_sizes(rows: int) -> list[int]:
     return sizes
 
 
-def make_tree(rows: int, settings: Sequence[float]) -> Tree:
+def _make_tree(rows: int, settings: Sequence[float]) -> Tree:
     """A tree of zero masses, or an empty one if there are no `settings`."""
     sizes = np.array(_level_sizes(rows) if settings else [], np.int64)
     sums = memory.zeros(8 * int(sizes.sum())).view(np.float64)

@@ -22,16 +22,15 @@ class Writer:
     """What pushing into one storage needs, worked out once."""
 
     def __init__(self, storage: Storage, lead: Lead, grows: bool) -> None:
-        leaves = self._leaves = storage.schema.leaves
-        table = np.array([(*storage.place(i), 0, 0, 0) for i in range(len(leaves))], INPUT)
+        leaves = storage.schema.leaves
+        self._leaves = [
+            (storage.place(i), path, (twin(str(path[0])), *path[1:]) if shifted else None)
+            for i, (path, _, shifted) in enumerate(leaves)
+        ]
         rewards = [i for i, x in enumerate(leaves) if x.path == ("reward",) and not x.trace.shape]
-        self._inputs = Inputs(
-            leaves=table,
-            shifted=sum(leaf.shifted for leaf in leaves),
-            state=sum(leaf.path[0] == "state" for leaf in leaves),
-            reward=rewards[0] if rewards else -1,
-            grows=grows,
-        )
+        shifted = sum(leaf.shifted for leaf in leaves)
+        state = sum(leaf.path[0] == "state" for leaf in leaves)
+        self._roles = shifted, state, rewards[0] if rewards else -1, grows
         self.ring = storage.ring
         self.write = entry(write)
         #: Copies a step to where `staged` points, and says whether it could.
@@ -42,12 +41,8 @@ class Writer:
 
     def inputs(self, arrays: Mapping[Path, NDArray[Any]]) -> Inputs:
         """A table that points at `arrays`, which the caller must keep alive while it is in use."""
-        table = self._inputs.leaves.copy()
-        table["source"] = [arrays[leaf.path].ctypes.data for leaf in self._leaves]
-        table["nbytes"] = [arrays[leaf.path].nbytes for leaf in self._leaves]
-        table["next_source"][: self._inputs.shifted] = [
-            arrays[(twin(str(leaf.path[0])), *leaf.path[1:])].ctypes.data
-            for leaf in self._leaves
-            if leaf.shifted
-        ]
-        return self._inputs._replace(leaves=table)
+        table = []
+        for place, path, next_path in self._leaves:
+            next_source = arrays[next_path].ctypes.data if next_path else 0
+            table.append((*place, arrays[path].ctypes.data, next_source, arrays[path].nbytes))
+        return Inputs(np.array(table, INPUT), *self._roles)

@@ -1,0 +1,39 @@
+"""Checking that a ring which came from a file is one that pushes could have made."""
+
+from .jit import inline, kernel
+from .ring import Stream, oldest, row_of
+from .tables import CLOSED, FIRST, FLAGGED, STEP, Ring
+from .tree import LIMIT
+
+
+@inline
+def _is_sound(ring: Ring, stream: Stream) -> bool:
+    first = oldest(stream)
+    if stream.end - first < 2:
+        return stream.end == first and stream.status == CLOSED
+    after_step, before = False, 0
+    for position in range(first, stream.end):
+        row = row_of(stream, position)
+        mark, episode = ring.marks[row], ring.episodes[row]
+        begins, goes_on = mark == FIRST | STEP, mark <= STEP
+        if position == first:
+            fits = episode > 0 and (begins or (goes_on and first > stream.start))
+        elif after_step:
+            fits = goes_on and episode == before
+        else:
+            fits = begins and episode == before + 1
+        if not fits:
+            return False
+        if len(ring.tree.levels) and not 0 <= ring.tree.sums[row] <= 2 * LIMIT * (mark & STEP):
+            return False
+        after_step, before = mark & STEP != 0, episode
+    return not after_step and before == stream.episodes and stream.status <= FLAGGED
+
+
+@kernel
+def first_unsound(ring: Ring) -> int:
+    """The first stream whose marks, masses and counters disagree, or -1."""
+    for owner in range(len(ring.streams)):
+        if not _is_sound(ring, ring.streams[owner]):
+            return owner
+    return -1
