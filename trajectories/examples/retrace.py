@@ -1,0 +1,154 @@
+"""Retrace Q-learning on Gymnasium's CartPole: `python -m trajectories.examples.retrace`."""
+
+import argparse
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+import trajectories as tj
+from trajectories.extras import needs
+from trajectories.returns import retrace
+
+with needs("examples"):
+    import gymnasium as gym
+    from tqdm import tqdm
+
+    from trajectories.integrations.gymnasium import Record
+
+ENV = "CartPole-v1"
+GAMMA, LAMBDA = 0.99, 1.0
+LEARNING_RATE = 1e-3  # falls to 0 over the run
+BATCH_SIZE = 32  # windows, and every step of a window is learned from
+UPDATES_PER_STEP = 0.25
+WARM_UP = 1_000  # steps before the first update
+TARGET_EVERY = 50  # updates
+TARGET_EPSILON = 0.05  # of the policy whose values are learned
+FINAL_EPSILON, EXPLORATION_STEPS = 0.1, 5_000  # of the policy that acts
+EVALUATE_EVERY = 2_000  # steps
+SOLVED = 495.0  # training stops once an evaluation averages this
+
+
+def epsilon_greedy(values: torch.Tensor, epsilon: float) -> torch.Tensor:
+    """The probability of each action."""
+    actions = values.shape[-1]
+    return (1 - epsilon) * nn.functional.one_hot(values.argmax(-1), actions) + epsilon / actions
+
+
+class Agent:
+    """A Q-network, its target copy, and the Retrace update."""
+
+    def __init__(self, inputs: int, actions: int, device: torch.device) -> None:
+        self.q = nn.Sequential(
+            nn.Linear(inputs, 128),
+            nn.ReLU(),
+            nn.Linear(128, 128),
+            nn.ReLU(),
+            nn.Linear(128, actions),
+        ).to(device)
+        self.target = copy.deepcopy(self.q)
+        self.optimizer = torch.optim.Adam(self.q.parameters(), LEARNING_RATE, fused=True)
+        self.device = device
+        self.updates = 0
+
+    @torch.no_grad()
+    def values(self, states: Any) -> torch.Tensor:
+        return self.q(torch.as_tensor(states, device=self.device)).cpu()
+
+    def learn(self, batch: tj.Batch) -> None:
+        # The networks see the steps of all windows as one flat batch, with no padding.
+        state, next_state = batch.state.values, batch.next_state.values
+        action = batch.action.values[:, None]
+        values = self.q(state)
+        with torch.no_grad():
+            policy = epsilon_greedy(values, TARGET_EPSILON)
+            next_policy = epsilon_greedy(self.q(next_state), TARGET_EPSILON)
+            targets = retrace(
+                batch,
+                q=self.target(state).gather(1, action)[:, 0],
+                next_values=(next_policy * self.target(next_state)).sum(-1),
+                ratios=policy.gather(1, action)[:, 0] / batch.probability.values,
+                gamma=GAMMA,
+                lam=LAMBDA,
+            )
+        self.optimizer.zero_grad()
+        nn.functional.mse_loss(values.gather(1, action)[:, 0], targets.values).backward()
+        self.optimizer.step()
+        self.updates += 1
+        if self.updates % TARGET_EVERY == 0:
+            self.target.load_state_dict(self.q.state_dict())
+
+
+def evaluate(agent: Agent, episodes: int, seed: int) -> float:
+    """The greedy policy's mean return over fresh episodes, played side by side."""
+    envs = gym.make_vec(ENV, episodes)
+    states, _ = envs.reset(seed=seed)
+    returns, playing = np.zeros(episodes), np.ones(episodes, bool)
+    while playing.any():
+        actions = agent.values(states).argmax(-1).numpy()
+        states, rewards, terminated, truncated, _ = envs.step(actions)
+        returns += rewards * playing
+        playing &= ~(terminated | truncated)
+    return float(returns.mean())
+
+
+def train(agent: Agent, trajectory: tj.Trajectory, steps: int, seed: int) -> None:
+    rng = np.random.default_rng(seed)
+    env = Record(gym.make(ENV), trajectory)
+    state, _ = env.reset(seed=seed)
+    with tqdm(range(1, steps + 1), unit="step", mininterval=0.5) as progress:
+        for step in progress:
+            epsilon = max(FINAL_EPSILON, 1 - (1 - FINAL_EPSILON) * step / EXPLORATION_STEPS)
+            policy = epsilon_greedy(agent.values(state), epsilon)
+            action = int(torch.multinomial(policy, 1))
+            # Retrace corrects for the policy that acted, so its probability is stored too.
+            state, _, terminated, truncated, _ = env.step(action, probability=policy[action])
+            if terminated or truncated:
+                state, _ = env.reset()
+
+            agent.optimizer.param_groups[0]["lr"] = LEARNING_RATE * (1 - step / steps)
+            for batch in trajectory:
+                agent.learn(batch)
+
+            if step % EVALUATE_EVERY == 0:
+                score = evaluate(agent, 30, int(rng.integers(2**31)))
+                progress.set_postfix(greedy=score)
+                if score >= SOLVED:
+                    break
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    parser.add_argument("--steps", type=int, default=50_000, help="the most steps to train for")
+    parser.add_argument("--seed", type=int, default=0, help="of every random stream")
+    parser.add_argument("--n", type=int, default=8, help="steps in a window")
+    parser.add_argument("--device", default="auto", help="a torch device")
+    args = parser.parse_args()
+
+    try:
+        if args.steps < 1:
+            raise ValueError(f"--steps must be positive, but got {args.steps}.")
+        to_device = tj.ToDevice(args.device)
+        trajectory = tj.Trajectory(
+            tj.CircularTraces(100_000),
+            tj.MultiStepSampler(n=args.n, batch_size=BATCH_SIZE, seed=args.seed),
+            tj.InsertSampleRatioController(ratio=UPDATES_PER_STEP, threshold=WARM_UP),
+            to_device,
+        )
+    except ValueError as error:
+        parser.error(str(error))
+
+    torch.manual_seed(args.seed)
+    torch.set_num_threads(1)  # the network is too small for more to help
+    agent = Agent(inputs=4, actions=2, device=to_device.device)
+    train(agent, trajectory, args.steps, args.seed)
+    print(f"steps: {trajectory.controller.inserted}")
+    print(f"greedy mean return: {evaluate(agent, 100, 2**31 + args.seed):.1f}")
+
+
+if __name__ == "__main__":
+    main()

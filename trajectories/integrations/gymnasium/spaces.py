@@ -1,0 +1,71 @@
+"""From Gymnasium's spaces to traces, and from their values to arrays of our own."""
+
+import math
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from ...errors import SchemaError
+from ...nested import Path, label, leaves
+from ...traces.convert import Lead, Mask, convert, numbers
+from ...traces.schema import Trace
+
+
+def trace_of(space: spaces.Space[Any], path: Path) -> Any:
+    """The `Trace`, or the dict or tuple of them, that holds a value of `space`."""
+    if isinstance(space, spaces.Dict):
+        return {key: trace_of(child, (*path, key)) for key, child in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(trace_of(child, (*path, i)) for i, child in enumerate(space.spaces))
+    if isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        return Trace(space.shape or (), space.dtype)
+    raise SchemaError(
+        f"trace {label(path)} cannot hold a {type(space).__name__} space. Record takes Box, "
+        "Discrete, MultiDiscrete, MultiBinary, Dict and Tuple."
+    )
+
+
+def check_declared(declared: Mapping[str, Any], implied: Mapping[str, Any]) -> None:
+    """Traces that have a schema keep their dtypes, but must have the spaces' shapes."""
+    for name, node in implied.items():
+        if name not in declared:
+            raise SchemaError(f"Record pushes {name!r}, but the traces have only {list(declared)}.")
+        if name != "reward" and _shapes(declared[name]) != _shapes(node):
+            raise SchemaError(
+                f"trace {name!r} is {declared[name]}, but the environment gives {node}."
+            )
+
+
+def _shapes(node: Any) -> dict[Path, tuple[int, ...]]:
+    return {path: trace.shape for path, trace in leaves(node)}
+
+
+def snapshot(value: Any, node: Any, path: Path, lead: Lead, where: Mask = None) -> Any:
+    """A checked copy of `value` with the structure, shapes and dtypes of `node`."""
+    if isinstance(node, Trace):
+        array = value if type(value) is np.ndarray else numbers(value, path)
+        if array.shape == lead and math.prod(node.shape) == 1:  # a bare number for a Box of one
+            array = array.reshape(lead + node.shape)
+        if array.dtype != node.dtype or array.shape != lead + node.shape:
+            array = convert(array, node, path, lead, where)
+        return array.copy()[()]
+    if isinstance(node, dict):
+        if isinstance(value, Mapping) and value.keys() == node.keys():
+            return {k: snapshot(value[k], node[k], (*path, k), lead, where) for k in node}
+    elif (isinstance(value, tuple | list) or getattr(value, "ndim", 0)) and len(value) == len(node):
+        return tuple(snapshot(value[i], x, (*path, i), lead, where) for i, x in enumerate(node))
+    raise SchemaError(f"trace {label(path)} takes {node}, but got {reprlib.repr(value)}.")
+
+
+def differs(one: Any, other: Any, lead: Lead) -> Any:
+    """For each stream, whether two snapshots differ. A NaN equals a NaN."""
+    result = np.zeros(lead, bool)
+    for (_, a), (_, b) in zip(leaves(one), leaves(other), strict=True):
+        unequal = a != b
+        if a.dtype.kind == "f":
+            unequal = unequal & ~(np.isnan(a) & np.isnan(b))
+        result |= unequal.any(axis=tuple(range(len(lead), unequal.ndim)))
+    return result

@@ -1,0 +1,82 @@
+"""Storing stacked observations one frame at a time, and checking that nothing is lost by it."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from ...errors import BoundaryWarning, SchemaError
+from ...nested import label, leaves, map_leaves
+from ...traces.convert import Lead, Mask
+from ...traces.schema import Trace
+from .spaces import differs
+
+
+class Stacks:
+    """Observations whose every leaf has frames on its first axis, oldest first.
+
+    Attributes:
+        depth: the frames in a stack.
+        frame: the trace of one frame.
+    """
+
+    def __init__(self, observation: Any, lead: Lead) -> None:
+        shapes = {label(path): trace.shape for path, trace in leaves(observation, ("state",))}
+        depths = {shape[:1] for shape in shapes.values()}
+        if len(depths) != 1 or depths == {()}:
+            raise SchemaError(
+                "stacked=True needs the same number of frames on the first axis of every part of "
+                f"the observation, but their shapes are {shapes}."
+            )
+        [(self.depth,)] = depths
+        self.frame = map_leaves(lambda trace: Trace(trace.shape[1:], trace.dtype), observation)
+        self._lead = lead
+        self._warned = False
+
+    def stack_of(self, frame: Any) -> Any:
+        """The trace of a stack of `frame`."""
+        return map_leaves(lambda trace: Trace((self.depth, *trace.shape), trace.dtype), frame)
+
+    def newest(self, stack: Any) -> Any:
+        return self._frames(stack, -1)
+
+    def check_step(self, before: Any, after: Any, where: Mask) -> None:
+        """A step must drop the oldest frame and add one."""
+        kept, moved = self._frames(before, slice(1, None)), self._frames(after, slice(-1))
+        if _any(differs(kept, moved, self._lead), where):
+            raise ValueError(
+                "stacked=True needs each observation to be the one before, moved on by one frame "
+                "along its first axis, but this one is not. Stack frames last of all wrappers, or "
+                "leave stacked out to store whole observations."
+            )
+
+    def check_start(self, stack: Any, where: Mask, sampler: Any) -> None:
+        """An episode's first stack must be padded in a way that a sampler can, and does."""
+        older = self._frames(stack, slice(-1))
+        fills = {
+            "repeat": self._frames(stack, slice(-1, None)),
+            "zero": map_leaves(np.zeros_like, older),
+        }
+        fits = [k for k, x in fills.items() if not _any(differs(older, x, self._lead), where)]
+        if not fits:
+            raise ValueError(
+                "stacked=True needs an episode's first frame to be padded with itself or with "
+                "zeros, but this stack has other frames, which no sampler could restore. Stack "
+                "frames last of all wrappers, or leave stacked out to store whole observations."
+            )
+        if getattr(sampler, "stack", None) and sampler.padding not in fits and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"the sampler has padding={sampler.padding!r}, so an episode's first stacks will "
+                f"differ from those that this environment shows. Pass padding={fits[0]!r}.",
+                BoundaryWarning,
+                stacklevel=4,
+            )
+
+    def _frames(self, stack: Any, which: int | slice) -> Any:
+        index = (slice(None),) * len(self._lead) + (which,)
+        return map_leaves(lambda array: array[index], stack)
+
+
+def _any(flags: Any, where: Mask) -> bool:
+    return bool((flags if where is None else flags & where).any())
