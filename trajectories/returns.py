@@ -59,7 +59,7 @@ def retrace(
         batch: has ragged `reward` and `terminated`.
         q: Q of each step's own `state` and `action`.
         next_values: the mean of Q at each step's `next_state`, under the target policy π.
-        ratios: π(action | state) / μ(action | state) of each step, where μ is the policy that acted.
+        ratios: π(action | state) / μ(action | state) of each step. μ is the policy that acted.
         gamma: the discount factor.
         lam: λ. 0 gives one-step targets.
     """

@@ -58,7 +58,7 @@ class Record:
         """Reset as the environment does. Recording begins here, so call it before any step."""
         return self._reset(seed, options)
 
-    def step(self, action: Any, /, **extras: Any) -> Outcome:
+    def step(self, action: Any, **extras: Any) -> Outcome:
         """Step as the environment does, and push the step.
 
         Args:

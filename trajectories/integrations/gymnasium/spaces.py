@@ -55,9 +55,14 @@ def snapshot(value: Any, node: Any, path: Path, lead: Lead, where: Mask = None) 
     if isinstance(node, dict):
         if isinstance(value, Mapping) and value.keys() == node.keys():
             return {k: snapshot(value[k], node[k], (*path, k), lead, where) for k in node}
-    elif (isinstance(value, tuple | list) or getattr(value, "ndim", 0)) and len(value) == len(node):
+    elif _is_sequence(value) and len(value) == len(node):
         return tuple(snapshot(value[i], x, (*path, i), lead, where) for i, x in enumerate(node))
     raise SchemaError(f"trace {label(path)} takes {node}, but got {reprlib.repr(value)}.")
+
+
+def _is_sequence(value: Any) -> bool:
+    """A Tuple space takes lists and arrays too."""
+    return isinstance(value, tuple | list) or bool(getattr(value, "shape", ()))
 
 
 def differs(one: Any, other: Any, lead: Lead) -> Any:

@@ -1,0 +1,350 @@
+import copy
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from gymnasium.error import ResetNeeded
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.wrappers import FrameStackObservation
+
+import trajectories as tj
+from trajectories.integrations.gymnasium import Record
+
+from .logs import Counter, Log, assert_stored, moves
+
+NEXT, SAME, DISABLED = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP, AutoresetMode.DISABLED
+MIXED = spaces.Dict(
+    pixels=spaces.Box(0, 255, (2, 3), np.uint8),
+    rest=spaces.Tuple(
+        [
+            spaces.Discrete(5, start=-2),
+            spaces.MultiDiscrete([3, 4]),
+            spaces.MultiBinary(3),
+            spaces.Box(-1, 1, (2,), np.float64),
+        ]
+    ),
+)
+
+
+class Sampled(gym.Env):
+    """Random observations of a space, in episodes of random length."""
+
+    def __init__(self, observations=MIXED, actions=MIXED):
+        self.observation_space, self.action_space = map(copy.deepcopy, (observations, actions))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(int(self.np_random.integers(2**31)))
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        terminated, truncated = self.np_random.random(2) < 0.1
+        return self.observation_space.sample(), 1, terminated, truncated, {}
+
+
+def recorded(env, traces=None, **options):
+    if traces is None:
+        traces = tj.CircularTraces(10_000, num_envs=getattr(env, "num_envs", None))
+    env = Record(env, traces, **options)
+    env.reset(seed=0)
+    return env, traces
+
+
+def counters(mode=NEXT, kind=SyncVectorEnv, **options):
+    return kind([partial(Counter, 2), partial(Counter, 50)], autoreset_mode=mode, **options)
+
+
+def play(envs, mode, steps):
+    """Random actions, and now and then a manual reset of some or all environments."""
+    rng = np.random.default_rng(0)
+    envs.action_space.seed(0)
+    for _ in range(steps):
+        _, _, terminated, truncated, _ = envs.step(envs.action_space.sample())
+        ended = terminated | truncated
+        mask = rng.random(envs.num_envs) < np.where(ended, 0.3, 0.02)
+        mask |= ended & (mode is DISABLED)
+        if rng.random() < 0.01:
+            envs.reset()
+        elif mask.any():
+            envs.reset(options={"reset_mask": mask})
+
+
+def test_a_truncated_episode_ends_on_its_own_last_state():
+    env, traces = recorded(Counter(2, "truncated"))
+    env.step(3), env.step(4), env.reset(), env.step(5)
+    assert moves(traces) == [(0, 1), (1, 2), (100, 101)]
+    assert traces["action"].tolist() == [3, 4, 5]
+    assert traces["terminated"].tolist() == [False, False, False]
+    assert traces["truncated"].tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize("copies", [True, False])
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_a_reset_is_no_step_and_reused_arrays_are_stored_as_they_were(mode, copies):
+    envs, traces = recorded(counters(mode, copy=copies))
+    steps = 4 if mode is NEXT else 3
+    for _ in range(steps):
+        terminated = envs.step([0, 0])[2]
+        if mode is DISABLED and terminated.any():
+            envs.reset(options={"reset_mask": terminated})
+    assert moves(traces) == [(0, 1), (1, 2), (100, 101)] + [(t, t + 1) for t in range(steps)]
+    assert [type(env) for env in envs.unwrapped.envs] == [Counter, Counter]
+
+
+def test_a_manual_reset_after_the_terminal_step_takes_the_place_of_the_autoreset():
+    envs, traces = recorded(counters())
+    envs.step([0, 0]), envs.step([0, 0]), envs.reset(), envs.step([0, 0])
+    assert moves(traces) == [(0, 1), (1, 2), (100, 101)] * 2
+
+
+def test_a_partial_reset_leaves_the_autoreset_of_the_others_due():
+    envs, traces = recorded(counters())
+    envs.step([0, 0]), envs.step([0, 0])
+    envs.reset(options={"reset_mask": np.array([False, True])})
+    envs.step([0, 0])
+    assert moves(traces) == [(0, 1), (1, 2), (0, 1), (1, 2), (100, 101)]
+
+
+def test_the_reset_step_of_a_plain_autoreset_wrapper_is_left_out():
+    env, traces = recorded(gym.wrappers.OrderEnforcing(gym.wrappers.Autoreset(Counter())))
+    for _ in range(4):
+        env.step(0)
+    assert moves(traces) == [(0, 1), (1, 2), (100, 101)]
+
+
+@pytest.mark.parametrize("vector", [False, True])
+def test_a_manual_reset_ends_the_episode_even_if_it_shows_the_same_state(vector):
+    def make():
+        return gym.wrappers.TransformObservation(Counter(), np.zeros_like, None)
+
+    env, traces = recorded(SyncVectorEnv([make]) if vector else make())
+    for _ in range(2):
+        env.step([0] if vector else 0)
+        env.reset(seed=0)
+    assert tj.EpisodesSampler().sample(traces).steps.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [(SyncVectorEnv, {}), (AsyncVectorEnv, {}), (AsyncVectorEnv, {"shared_memory": False})],
+    ids=["sync", "async", "piped"],
+)
+def test_cartpole_is_stored_as_each_environment_logged_it(kind, options, mode):
+    def make():
+        return Log(gym.make("CartPole-v1", max_episode_steps=20))
+
+    envs, traces = recorded(kind([make] * 2, autoreset_mode=mode, **options))
+    play(envs, mode, 300)
+    logs = envs.unwrapped.get_attr("steps")
+    envs.close()
+    assert_stored(traces, logs)
+    assert traces["terminated"].any()
+    assert traces["truncated"].any()
+
+
+def test_cartpoles_own_vector_environment_is_followed_though_it_ignores_the_mask():
+    envs, traces = recorded(gym.make_vec("CartPole-v1", 3))
+    real = 0
+    for _ in range(100):
+        _, rewards, terminated, _, _ = envs.step(np.ones(3, int))
+        real += int(rewards.sum())  # a reset step has reward 0
+        if terminated.any() and not terminated.all():
+            envs.reset(options={"reset_mask": ~terminated})
+    assert (len(traces), traces.cuts) == (real, 0)
+    state, next_state = traces["state"], traces["next_state"]
+    np.testing.assert_allclose(next_state[:, 0], state[:, 0] + 0.02 * state[:, 1], atol=1e-6)
+
+
+def test_a_final_observation_that_a_worker_overwrote_is_reported():
+    envs, _ = recorded(counters(SAME, AsyncVectorEnv))
+    envs.step([0, 0])
+    with pytest.warns(tj.BoundaryWarning, match="reuses one array"):
+        envs.step([0, 0])
+    envs.close()
+
+
+def test_final_observations_are_found_in_a_list_of_infos():
+    envs, traces = recorded(gym.wrappers.vector.DictInfoToList(counters(SAME)))
+    envs.step([0, 0]), envs.step([0, 0])
+    assert moves(traces) == [(0, 1), (1, 2)] * 2
+
+
+@pytest.mark.parametrize("stack", [None, "repeat", "zero"])
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_every_kind_of_space_is_stored_and_stacked_as_the_agent_saw_it(mode, stack):
+    # Gymnasium pads a Discrete with its start, so only one that starts at 0 is padded with zeros.
+    observations = spaces.Dict(pixels=MIXED["pixels"], rest=spaces.Tuple([spaces.Discrete(4)]))
+
+    def make():
+        env = Sampled(observations if stack == "zero" else MIXED)
+        padding = "zero" if stack == "zero" else "reset"
+        return Log(FrameStackObservation(env, 3, padding_type=padding) if stack else env)
+
+    traces = tj.CircularPrioritizedTraces(1000, num_envs=3)
+    envs, _ = recorded(SyncVectorEnv([make] * 3, autoreset_mode=mode), traces, stacked=bool(stack))
+    play(envs, mode, 60)
+    stacking = {"stack": 3, "padding": stack} if stack else {}
+    assert_stored(traces, envs.unwrapped.get_attr("steps"), **stacking)
+    assert traces.schema["state"]["pixels"] == tj.Trace((2, 3), "uint8")
+    dtypes = [trace.dtype for trace in traces.schema["action"]["rest"]]
+    assert dtypes == ["int64", "int64", "int8", "float64"]
+
+
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_the_spaces_fix_the_dtypes_whatever_the_first_step_has(shape):
+    env, traces = recorded(Sampled(spaces.Discrete(3), spaces.Box(-1, 1, shape)))
+    env.step(1), env.reset(), env.step(0.5)
+    expected = {"state": tj.Trace((), "int64"), "action": tj.Trace(shape), "reward": tj.Trace()}
+    assert traces.schema == expected
+    assert traces["action"].ravel().tolist() == [1, 0.5]
+
+
+def test_a_declared_schema_keeps_its_dtypes():
+    schema = {"state": tj.Trace(1, "int16"), "action": tj.Trace((), "uint8")}
+    schema |= {"reward": tj.Trace((), "float64"), "value": tj.Trace()}
+    env, traces = recorded(Counter(), tj.CircularTraces(9, schema))
+    env.step(7, value=1), env.step(8, value=0.5)
+    assert traces.schema == schema
+    assert traces["value"].tolist() == [1, 0.5]
+
+
+def test_an_action_is_stored_as_it_was_before_the_environment_changed_it():
+    def halve(action):
+        action /= 2
+        return action
+
+    box = spaces.Box(-9, 9, (2,))
+    env, traces = recorded(gym.wrappers.TransformAction(Sampled(box, box), halve, box))
+    env.step(np.array([4, 8], np.float32))
+    assert traces["action"].tolist() == [[4, 8]]
+
+
+def test_extra_traces_and_priorities_stay_with_their_steps():
+    traces = tj.CircularPrioritizedTraces(20, num_envs=2, alpha=1, beta=1, eps=0)
+    envs, _ = recorded(counters(), traces)
+    for t in range(1, 5):
+        envs.step(
+            [0, 0], value=torch.tensor([t, 10.0 * t], requires_grad=True), priority=[t, 10 * t]
+        )
+    assert traces["value"].tolist() == [1, 2, 4, 10, 20, 30, 40]
+    batch = tj.BatchSampler(batch_size=50, seed=0).sample(traces)
+    np.testing.assert_allclose(batch.weight, batch.value.min() / batch.value, rtol=1e-6)
+
+
+def test_a_trajectory_counts_real_steps_and_interrupted_episodes():
+    sampler = tj.BatchSampler(batch_size=1)
+    counts = []
+    for controller in (tj.InsertSampleRatioController(), tj.EpisodeSampleRatioController()):
+        envs, _ = recorded(
+            counters(), tj.Trajectory(tj.CircularTraces(20, num_envs=2), sampler, controller)
+        )
+        for _ in range(3):
+            envs.step([0, 0])
+        envs.reset()
+        counts.append(controller.inserted)
+    assert counts == [2 + 3, 2]
+
+
+@pytest.mark.parametrize(
+    ("action", "extras", "message"),
+    [
+        (0.5, {"value": 1.0}, "'action' holds int64"),
+        (0, {}, r"extra traces \['value'\], but got \[\]"),
+        (0, {"value": [1, 2]}, "'value' takes shape"),
+        (0, {"value": 1.0, "reward": 3}, "sets .'reward'. itself"),
+        (0, {"value": 1.0, "priority": 2}, "CircularPrioritizedTraces"),
+    ],
+)
+def test_a_bad_step_is_refused_before_the_environment_takes_it(action, extras, message):
+    env, traces = recorded(Counter())
+    env.step(0, value=0.0)
+    with pytest.raises(tj.SchemaError, match=message):
+        env.step(action, **extras)
+    env.step(0, value=0.0)
+    assert moves(traces) == [(0, 1), (1, 2)]
+
+
+def test_after_a_step_that_could_not_be_stored_recording_goes_on_from_a_reset():
+    env, traces = recorded(
+        gym.wrappers.TransformReward(Counter(9), lambda r: None if r == 2 else r)
+    )
+    env.step(0)
+    with pytest.raises(tj.SchemaError, match="reward"):
+        env.step(0)
+    with pytest.raises(ResetNeeded):
+        env.step(0)
+    env.reset(), env.step(0)
+    assert moves(traces) == [(0, 1), (100, 101)]
+
+
+def test_recording_cannot_begin_in_the_middle_of_an_episode():
+    inner = counters()
+    inner.reset()
+    envs = Record(inner, tj.CircularTraces(9, num_envs=2))
+    with pytest.raises(ResetNeeded, match="before step"):
+        envs.step([0, 0])
+    with pytest.raises(ResetNeeded, match="every environment"):
+        envs.reset(options={"reset_mask": np.array([True, False])})
+
+
+@pytest.mark.parametrize(("make", "action"), [(Counter, 0), (partial(counters, DISABLED), [0, 0])])
+def test_a_step_past_the_end_without_a_reset_is_refused(make, action):
+    env, _ = recorded(make())
+    env.step(action), env.step(action)
+    with pytest.raises(ResetNeeded, match="ended"):
+        env.step(action)
+
+
+@pytest.mark.parametrize(
+    ("env", "traces", "message"),
+    [
+        (Counter(), tj.CircularTraces(9, num_envs=2), "num_envs=None"),
+        (counters(), tj.CircularTraces(9), "num_envs=2"),
+        (Counter(), tj.CircularTraces(9, shifted="action"), "shifted"),
+        (Counter(), tj.CircularTraces(9, {"state": tj.Trace(2)}), "environment gives"),
+        (Counter(), tj.CircularTraces(9, {"state": tj.Trace(1)}), "pushes 'action'"),
+        (Sampled(spaces.Dict(a=spaces.Text(3))), tj.CircularTraces(9), r"\['a'\].*Text"),
+    ],
+)
+def test_traces_that_do_not_fit_the_environment_are_refused_at_once(env, traces, message):
+    with pytest.raises(tj.SchemaError, match=message):
+        Record(env, traces)
+
+
+def test_an_unknown_autoreset_mode_is_refused():
+    envs = gym.make_vec("CartPole-v1", 2)
+    envs.metadata = {}
+    with pytest.raises(ValueError, match="autoreset_mode"):
+        Record(envs, tj.CircularTraces(9, num_envs=2))
+
+
+def test_stacked_refuses_what_a_sampler_could_not_restore():
+    with pytest.raises(tj.SchemaError, match="same number of frames"):
+        recorded(Sampled(), stacked=True)
+    with pytest.raises(ValueError, match="padded with itself or with zeros"):
+        recorded(gym.make("CartPole-v1"), stacked=True)
+    stacks = FrameStackObservation(gym.make("CartPole-v1"), 3)
+    env, traces = recorded(gym.wrappers.RepeatAction(stacks, 2), stacked=True)
+    with pytest.raises(ValueError, match="moved on by one frame"):
+        env.step(0)
+    assert len(traces) == 0
+
+
+def test_a_sampler_whose_padding_is_not_the_environments_is_reported():
+    trajectory = tj.Trajectory(tj.CircularTraces(9), tj.BatchSampler(batch_size=1, stack=2))
+    env = FrameStackObservation(gym.make("CartPole-v1"), 2, padding_type="zero")
+    with pytest.warns(tj.BoundaryWarning, match="Pass padding='zero'"):
+        recorded(env, trajectory, stacked=True)
+
+
+def test_a_record_is_an_ordinary_wrapper():
+    env, traces = recorded(gym.make("CartPole-v1"))
+    assert isinstance(env, Record)
+    assert env.spec.id == "CartPole-v1"
+    gym.wrappers.RecordEpisodeStatistics(env).step(0)
+    gym.wrappers.vector.ClipReward(recorded(counters())[0], 0, 1).step([0, 0])
+    assert len(traces) == 1
