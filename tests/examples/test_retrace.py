@@ -12,7 +12,7 @@ def run(monkeypatch, capsys, *flags):
 
 
 def test_a_short_run_balances_far_longer_than_chance(monkeypatch, capsys):
-    output = run(monkeypatch, capsys, "--steps", "6000")
+    output = run(monkeypatch, capsys, "--steps", "3000")
     assert float(re.search(r"greedy mean return: (.*)", output)[1]) > 100  # chance gets 22
 
 

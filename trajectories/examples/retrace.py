@@ -19,15 +19,15 @@ with needs("examples"):
     from trajectories.integrations.gymnasium import Record
 
 ENV = "CartPole-v1"
-GAMMA, LAMBDA = 0.99, 1.0
+GAMMA, LAMBDA = 0.99, 0.8
 LEARNING_RATE = 1e-3  # falls to 0 over the run
 BATCH_SIZE = 32  # windows, and every step of a window is learned from
 UPDATES_PER_STEP = 0.25
 WARM_UP = 1_000  # steps before the first update
-TARGET_EVERY = 50  # updates
+TARGET_EVERY = 20  # updates
 TARGET_EPSILON = 0.05  # of the policy whose values are learned
 FINAL_EPSILON, EXPLORATION_STEPS = 0.1, 5_000  # of the policy that acts
-EVALUATE_EVERY = 2_000  # steps
+EVALUATE_EVERY = 1_000  # steps
 SOLVED = 495.0  # training stops once an evaluation averages this
 
 
@@ -37,17 +37,26 @@ def epsilon_greedy(values: torch.Tensor, epsilon: float) -> torch.Tensor:
     return (1 - epsilon) * nn.functional.one_hot(values.argmax(-1), actions) + epsilon / actions
 
 
+class Network(nn.Module):
+    """A dueling Q-network, since CartPole's two actions differ little beside a state's value."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.torso = nn.Sequential(nn.Linear(4, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU())
+        self.value, self.advantage = nn.Linear(128, 1), nn.Linear(128, 2)
+        self.scale = nn.Buffer(torch.tensor([1.0, 1.0, 10.0, 1.0]))  # the pole's angle is small
+
+    def forward(self, states: torch.Tensor) -> torch.Tensor:
+        features = self.torso(states * self.scale)
+        advantage = self.advantage(features)
+        return self.value(features) + advantage - advantage.mean(-1, keepdim=True)
+
+
 class Agent:
     """A Q-network, its target copy, and the Retrace update."""
 
-    def __init__(self, inputs: int, actions: int, device: torch.device) -> None:
-        self.q = nn.Sequential(
-            nn.Linear(inputs, 128),
-            nn.ReLU(),
-            nn.Linear(128, 128),
-            nn.ReLU(),
-            nn.Linear(128, actions),
-        ).to(device)
+    def __init__(self, device: torch.device) -> None:
+        self.q = Network().to(device)
         self.target = copy.deepcopy(self.q)
         self.optimizer = torch.optim.Adam(self.q.parameters(), LEARNING_RATE, fused=True)
         self.device = device
@@ -123,7 +132,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
-    parser.add_argument("--steps", type=int, default=50_000, help="the most steps to train for")
+    parser.add_argument("--steps", type=int, default=30_000, help="the most steps to train for")
     parser.add_argument("--seed", type=int, default=0, help="of every random stream")
     parser.add_argument("--n", type=int, default=8, help="steps in a window")
     parser.add_argument("--device", default="auto", help="a torch device")
@@ -144,7 +153,7 @@ def main() -> None:
 
     torch.manual_seed(args.seed)
     torch.set_num_threads(1)  # the network is too small for more to help
-    agent = Agent(inputs=4, actions=2, device=to_device.device)
+    agent = Agent(to_device.device)
     train(agent, trajectory, args.steps, args.seed)
     print(f"steps: {trajectory.controller.inserted}")
     print(f"greedy mean return: {evaluate(agent, 100, 2**31 + args.seed):.1f}")
