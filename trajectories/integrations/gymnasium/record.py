@@ -109,7 +109,7 @@ class RecordPlain(Record, gym.Wrapper[Any, Any, Any, Any]):
         return outcome
 
 
-class RecordVector(Record, VectorWrapper[Any, Any, Any, Any, Any]):
+class RecordVector(Record, VectorWrapper[Any, Any, Any, Any, Any]):  # type: ignore[misc]
     """`Record` of a vector environment."""
 
     def _set_up(self, into: CircularTraces | Trajectory, stacked: bool) -> None:
