@@ -38,11 +38,20 @@ def inline(function: F) -> F:
 
 def kernel(function: F) -> F:
     """Compile a function that Python calls, through `entry`. It releases the GIL."""
+    return _cached(function, nogil=True)
+
+
+def kernel_with_gil(function: F) -> F:
+    """A `kernel` that may touch Python objects."""
+    return _cached(function, nogil=False)
+
+
+def _cached(function: F, nogil: bool) -> F:
     function.__qualname__ += f"_{_FINGERPRINT}"
     try:
-        return cast(F, numba.njit(function, nogil=True, cache=True, **_OPTIONS))
+        return cast(F, numba.njit(function, nogil=nogil, cache=True, **_OPTIONS))
     except RuntimeError:  # no writable cache folder: compile once per process instead
-        return cast(F, numba.njit(function, nogil=True, **_OPTIONS))
+        return cast(F, numba.njit(function, nogil=nogil, **_OPTIONS))
 
 
 def entry(kernel: F) -> F:

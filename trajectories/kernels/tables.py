@@ -60,15 +60,34 @@ class Ring(NamedTuple):
 # Row r of a leaf is the `width` bytes at memory[offset + r * stride].
 _PLACE = ("offset", "stride", "width", "dtype")
 
-#: A leaf to write. `source` and `next_source` are the addresses of the arrays that hold the
-#: new steps' x and next_x (0 for a leaf that is not shifted); `nbytes` is their size.
-INPUT = _table(*_PLACE, "source", "next_source", "nbytes")
+#: The address and the size of each array that holds a leaf of the new steps.
+Sources = Annotated[NDArray[np.int64], numba.int64[:, ::1]]
+
+#: A leaf to write, with the indices in `sources` of its x and, if it is shifted, its next_x.
+INPUT = _table(*_PLACE, "source", "next_source")
+
+#: What a push should hold for a leaf. `key`, `model` (an array of the right shape and dtype) and
+#: `scalar` (the dtype's scalar type, or 0 for a leaf with axes) are addresses of Python objects.
+#: `low` and `high` bound the integers that it takes.
+EXPECTED = _table("key", "model", "scalar", "nbytes", "dtype", "low", "high")
+Expected = Annotated[NDArray[Any], numba.from_dtype(EXPECTED)[::1]]
+
+
+class Kinds(NamedTuple):
+    """The addresses of `numpy.ndarray`, `float`, `numpy.float64`, `int` and `bool`."""
+
+    array: int
+    real: int
+    numpy_real: int
+    integer: int
+    boolean: int
 
 
 class Inputs(NamedTuple):
     """The steps to write. Shifted leaves come first, and the two flags last."""
 
     leaves: Annotated[NDArray[Any], numba.from_dtype(INPUT)[::1]]
+    sources: Sources
     shifted: int  # how many leaves are shifted
     state: int  # how many of those belong to `state`
     reward: int  # which leaf is the scalar reward, or -1

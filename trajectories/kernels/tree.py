@@ -54,6 +54,17 @@ def rebuild(tree: Tree, first: int, last: int) -> None:
 
 
 @inline
+def _pass(child: int, target: float, mass: float, count: int) -> tuple[int, float]:
+    """Move past `count` children if the target lies beyond their `mass`.
+
+    A branch here would be a coin toss, and any choice between floats compiles to one. So it
+    chooses between their bits, which for a negative difference are the larger.
+    """
+    kept, reduced = np.float64(target).view(np.uint64), np.float64(target - mass).view(np.uint64)
+    return child + count * (mass <= target), np.uint64(min(kept, reduced)).view(np.float64)
+
+
+@inline
 def descend(tree: Tree, targets: Floats, rows: Ints) -> None:
     """For each target in [0, total), find the row where the running sum of masses passes it.
 
@@ -66,17 +77,15 @@ def descend(tree: Tree, targets: Floats, rows: Ints) -> None:
         begin = tree.levels[level]
         below = np.int64(sums.ctypes.data) + 8 * tree.levels[max(level - 1, 0)]
         for i in range(len(rows)):
-            children = begin + WIDTH * rows[i]
-            target, running, passed, child = targets[i], 0.0, 0.0, 0
-            for sibling in range(WIDTH - 1):
-                mass = sums[children + sibling]
-                running += mass
-                passed += mass * (running <= target)  # a branch here would be a coin toss
-                child += running <= target
-            while child and sums[children + child] == 0:  # rounding carried it past the end
+            first = child = begin + WIDTH * rows[i]
+            target = targets[i]
+            left = (sums[child] + sums[child + 1]) + (sums[child + 2] + sums[child + 3])
+            child, target = _pass(child, target, left, 4)
+            child, target = _pass(child, target, sums[child] + sums[child + 1], 2)
+            child, target = _pass(child, target, sums[child], 1)
+            while sums[child] == 0 and child > first:  # rounding carried it past the end
                 child -= 1
-            targets[i] = target - passed
-            rows[i] = WIDTH * rows[i] + child
+            targets[i], rows[i] = target, child - begin
             if level:
                 prefetch_line(below + 8 * WIDTH * rows[i])
 

@@ -29,13 +29,13 @@ def _stored(ring: Ring, leaf: Any, row: int) -> int:
 
 
 @inline
-def _given(leaf: Any, source: int, item: int) -> int:
-    return within(source, leaf.nbytes, item * leaf.width, leaf.width)
+def _given(inputs: Inputs, source: int, item: int, width: int) -> int:
+    return within(inputs.sources[source, 0], inputs.sources[source, 1], item * width, width)
 
 
 @inline
-def _number(leaf: Any, item: int, dtype: int) -> float:
-    return read_number(_given(leaf, leaf.source, item), dtype)
+def _number(inputs: Inputs, leaf: Any, item: int, dtype: int) -> float:
+    return read_number(_given(inputs, leaf.source, item, leaf.width), dtype)
 
 
 @inline
@@ -43,7 +43,7 @@ def _first_mismatch(ring: Ring, inputs: Inputs, item: int, row: int) -> int:
     """The first shifted leaf whose x is not the next_x stored in `row`, or `inputs.shifted`."""
     for index in range(inputs.shifted):
         leaf = inputs.leaves[index]
-        given = _given(leaf, leaf.source, item)
+        given = _given(inputs, leaf.source, item, leaf.width)
         if not same(given, _stored(ring, leaf, row), leaf.width, leaf.dtype):
             return index
     return inputs.shifted
@@ -55,13 +55,11 @@ def _append(ring: Ring, stream: Stream, inputs: Inputs, item: int, row: int, beg
     after = following(stream, row)
     for index in range(len(inputs.leaves)):
         leaf = inputs.leaves[index]
+        width = leaf.width
+        if begins or index >= inputs.shifted:
+            copy(_stored(ring, leaf, row), _given(inputs, leaf.source, item, width), width)
         if index < inputs.shifted:
-            if begins:
-                copy(_stored(ring, leaf, row), _given(leaf, leaf.source, item), leaf.width)
-            copy(_stored(ring, leaf, after), _given(leaf, leaf.next_source, item), leaf.width)
-            prefetch(_stored(ring, leaf, after) + leaf.stride, leaf.stride)  # for the next push
-        else:
-            copy(_stored(ring, leaf, row), _given(leaf, leaf.source, item), leaf.width)
+            copy(_stored(ring, leaf, after), _given(inputs, leaf.next_source, item, width), width)
     stream.episodes += begins
     stream.end += 1 + begins
     if stream.end > stream.lap + stream.size:
@@ -108,12 +106,17 @@ def write(
                         cut = mismatch if cut < 0 else cut
                 elif mismatch >= inputs.state and inputs.reward >= 0:
                     reward = inputs.leaves[inputs.reward]
-                    saw_reset |= _number(reward, item, reward.dtype) == 0
+                    saw_reset |= _number(inputs, reward, item, reward.dtype) == 0
             if begins:
                 row = following(stream, row)
             after = _append(ring, stream, inputs, item, row, begins)
 
-            ends = _number(terminated, item, UINT8) + _number(truncated, item, UINT8) > 0
+            # With many streams, their next rows are more than the processor can foresee.
+            record = terminated.stride
+            prefetch(_stored(ring, terminated, after) + 1, record)
+
+            ends = _number(inputs, terminated, item, UINT8) != 0
+            ends |= _number(inputs, truncated, item, UINT8) != 0
             stream.status = FLAGGED if ends else OPEN
             steps += 1
             episodes += ends

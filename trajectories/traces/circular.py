@@ -234,35 +234,35 @@ class CircularTraces:
     def _add(
         self, step: dict[str, Any], where: Any, priority: Any, many: bool, report: Report
     ) -> None:
+        times = count_times(step) if many else 1
+        if times == 0 and not any(np.size(leaf) for _, leaf in leaves(step)):
+            return
+        lead = (times, *self._lead) if many else self._lead
+        mask = _EVERY_STREAM if where is None else self._mask(where, lead)
+        given = _NO_PRIORITIES if priority is None else self._given(priority, lead, mask)
         with self._lock:
             steps = NO_ROOM
             writer = self._bound and self._bound.writer
-            if not many and writer and writer.stage(step):
-                lead = self._lead
-                mask = _EVERY_STREAM if where is None else self._mask(where, lead)
-                given = _NO_PRIORITIES if priority is None else self._given(priority, lead, mask)
-                steps, episodes, cut, reset = writer.write(
-                    writer.ring, writer.staged, 1, mask, given
-                )
+            if writer and times and writer.staging.put(step, many and times):
+                outcome = writer.write(writer.ring, writer.staged, times, mask, given)
+                steps, episodes, cut, reset = outcome
+            if writer:
+                writer.staging.alive = None
             if steps == NO_ROOM:
-                steps, episodes, cut, reset = self._convert_and_write(step, where, priority, many)
+                steps, episodes, cut, reset = self._convert_and_write(
+                    step, times, lead, mask, given
+                )
             if report is not None:
                 report(steps, episodes)
         if cut >= 0 or reset:
             self._warn(cut, reset and where is None and self._num_envs is not None)
 
     def _convert_and_write(
-        self, step: dict[str, Any], where: Any, priority: Any, many: bool
+        self, step: dict[str, Any], times: int, lead: Lead, mask: NDArray[Any], given: NDArray[Any]
     ) -> tuple[int, int, int, bool]:
         """The general way in. Nothing changes until every value has passed."""
-        times = count_times(step) if many else 1
-        if times == 0 and not any(np.size(leaf) for _, leaf in leaves(step)):
-            return 0, 0, -1, False
-        lead = (times, *self._lead) if many else self._lead
-        mask = _EVERY_STREAM if where is None else self._mask(where, lead)
-        given = _NO_PRIORITIES if priority is None else self._given(priority, lead, mask)
         schema = self._bound.storage.schema if self._bound else infer(step, self._shifted, lead)
-        arrays = convert_step(schema, step, lead, None if where is None else mask)
+        arrays = convert_step(schema, step, lead, mask if len(mask) else None)
 
         bound = self._bound or self._bind(self._allocate(schema))
         while (writer := bound.writer) is not None:

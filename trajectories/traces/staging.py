@@ -1,101 +1,76 @@
-"""The quick way in for a push: copy each value into a fixed array that the kernel already knows.
+"""The quick way in: find a step's values where they lie, and convert only those that need it.
 
-It leaves exactly what `convert` would, or gives up. It never explains: after any error the push
-goes the general way, which does.
+It gives the kernel exactly what `convert` would, or gives up. It never explains: after any error
+the push goes the general way, which does.
 """
 
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from ..kernels.jit import entry
+from ..kernels.objects import locate
+from ..kernels.tables import DTYPES, EXPECTED, Kinds
 from ..nested import Path, leaves
 from .convert import Lead, convert
 from .schema import FLAGS, Schema, Trace
 
-_LARGEST_FLOAT = float(np.finfo(np.float32).max)
+_KINDS = Kinds(*map(id, (np.ndarray, float, np.float64, int, bool)))
 
 
 class Staging:
-    """One step's worth of arrays, by path, and the function that fills them."""
+    """Fills `sources`: the address and the size of each leaf of `schema.step`, in order."""
 
     def __init__(self, schema: Schema, lead: Lead) -> None:
-        self.arrays: dict[Path, NDArray[Any]] = {}
-        self._count = len(schema.step)
-        self._no_flags = dict.fromkeys(FLAGS, np.zeros(lead, bool) if lead else False)
+        self._lead, self._count = lead, len(schema.step)
+        self._no_flag = np.zeros(lead, bool)
         self._structured = [(k, v) for k, v in schema.step.items() if not isinstance(v, Trace)]
-        # Each entry: the leaf's key, where it goes, the types that go straight there, the slow way.
-        self._vectors: list[Any] = []
-        self._floats: list[Any] = []
-        self._integers: list[Any] = []
-        self._others: list[Any] = []
+        #: Keeps alive what `sources` points at. The caller clears it, since it may be gigabytes.
+        self.alive: Any = None
+        self._leaves = []
+        table = []
         for path, trace in leaves(schema.step):
-            array = self.arrays[path] = np.zeros(lead + trace.shape, trace.dtype)
-            integers = {int, np.int32, np.int64, trace.dtype.type}
-            if array.ndim > 1 or trace.dtype == np.float16:  # which memoryview cannot write
-                group, types = self._others, {np.ndarray}
-            elif array.ndim == 1:
-                group, types = self._vectors, {np.ndarray}
-            elif trace.dtype.kind == "f":
-                group, types = self._floats, integers | {float, np.float32, np.float64}
-            else:
-                group, types = self._integers, {bool, np.bool_} if trace.dtype == bool else integers
-            target = array if group is self._others else array.reshape(-1).data
-            slowly: Callable[[Any], None] = functools.partial(
-                _put_converted, array, trace, path, lead
+            key, shape = path if len(path) > 1 else path[0], lead + trace.shape
+            # A scalar's model is the start of eight bytes, so that any number can be put there.
+            model = (
+                np.zeros(shape, trace.dtype) if shape else np.ndarray((), trace.dtype, bytearray(8))
             )
-            group.append((path if len(path) > 1 else path[0], target, types, slowly))
+            self._leaves.append((key, model, trace, path))
+            scalar = 0 if shape else id(trace.dtype.type)
+            dtype = DTYPES.index(trace.dtype)
+            table.append((id(key), id(model), scalar, model.nbytes, dtype, *_integers(trace.dtype)))
+        self._expected = np.array(table, EXPECTED)
+        self._locate = entry(locate)
+        self.sources = np.zeros((len(table), 2), np.int64)
 
-    def put(self, step: dict[Any, Any]) -> bool:
-        """Fill the arrays from `step`, and say whether that went well."""
+    def put(self, step: dict[Any, Any], times: int) -> bool:
+        """Whether `sources` now points at all of `step`: a push, or an extend of `times` > 0."""
         if len(step) != self._count:
-            step = self._no_flags | step
+            no_flag = np.zeros((times, *self._lead), bool) if times else self._no_flag
+            step = self.alive = dict.fromkeys(FLAGS, no_flag) | step
             if len(step) != self._count:
                 return False
         try:
             if self._structured:
-                step = step.copy()
+                step = self.alive = step.copy()
                 for name, node in self._structured:
                     _flatten(node, step[name], (name,), step)
-            for key, view, types, slowly in self._vectors:
-                value = step[key]
-                if type(value) in types:
-                    try:
-                        view[:] = value  # a memoryview checks the shape and the dtype itself
-                        continue
-                    except (ValueError, NotImplementedError):
-                        pass
-                slowly(value)
-            for key, view, types, slowly in self._floats:
-                value = step[key]
-                if type(value) in types and -_LARGEST_FLOAT < value < _LARGEST_FLOAT:
-                    view[0] = value
-                else:
-                    slowly(value)
-            for key, view, types, slowly in self._integers:
-                value = step[key]
-                if type(value) in types:
-                    view[0] = value  # which raises if it is out of range
-                else:
-                    slowly(value)
-            for key, array, types, slowly in self._others:
-                value = step[key]
-                if type(value) in types and (value.dtype, value.shape) == (
-                    array.dtype,
-                    array.shape,
-                ):
-                    array[...] = value
-                else:
-                    slowly(value)
+            index = self._locate(id(step), times, self._expected, _KINDS, self.sources, 0)
+            while index >= 0 and not times:
+                key, model, trace, path = self._leaves[index]
+                model[...] = convert(step[key], trace, path, self._lead)
+                index = self._locate(id(step), 0, self._expected, _KINDS, self.sources, index + 1)
         except (KeyError, TypeError, ValueError):
             return False
-        return True
+        return index < 0
 
 
-def _put_converted(array: NDArray[Any], trace: Trace, path: Path, lead: Lead, value: Any) -> None:
-    array[...] = convert(value, trace, path, lead)
+def _integers(dtype: np.dtype[Any]) -> tuple[int, int]:
+    """The range of the integers that a dtype surely holds."""
+    if dtype.kind in "iu":
+        return int(np.iinfo(dtype).min), min(int(np.iinfo(dtype).max), 2**63 - 1)
+    return (0, 1) if dtype.kind == "b" else (-(2**53), 2**53)
 
 
 def _flatten(node: Any, value: Any, path: Path, out: dict[Any, Any]) -> None:

@@ -1,6 +1,6 @@
 """Handing checked arrays to the write kernel."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,40 +9,38 @@ from numpy.typing import NDArray
 from ..kernels.jit import entry
 from ..kernels.tables import INPUT, Inputs
 from ..kernels.write import write
-from ..nested import Path
+from ..nested import Path, leaves
 from .convert import Lead
 from .schema import twin
 from .staging import Staging
 from .storage import Storage
-
-_MOST_STAGED = 1 << 18  # bytes a push; above it the extra copy costs more than it saves
 
 
 class Writer:
     """What pushing into one storage needs, worked out once."""
 
     def __init__(self, storage: Storage, lead: Lead, grows: bool) -> None:
-        leaves = storage.schema.leaves
-        self._leaves = [
-            (storage.place(i), path, (twin(str(path[0])), *path[1:]) if shifted else None)
-            for i, (path, _, shifted) in enumerate(leaves)
-        ]
-        rewards = [i for i, x in enumerate(leaves) if x.path == ("reward",) and not x.trace.shape]
-        shifted = sum(leaf.shifted for leaf in leaves)
-        state = sum(leaf.path[0] == "state" for leaf in leaves)
-        self._roles = shifted, state, rewards[0] if rewards else -1, grows
-        self.ring = storage.ring
-        self.write = entry(write)
-        #: Copies a step to where `staged` points, and says whether it could.
-        self.stage: Callable[[dict[str, Any]], bool] = lambda step: False
-        if sum(leaf.width for leaf in leaves) * len(storage.ring.streams) <= _MOST_STAGED:
-            staging = Staging(storage.schema, lead)
-            self.stage, self.staged = staging.put, self.inputs(staging.arrays)
+        stored = storage.schema.leaves
+        self._source_of = {path: i for i, (path, _) in enumerate(leaves(storage.schema.step))}
+        table = []
+        for i, (path, _, shifted) in enumerate(stored):
+            following = self._source_of[(twin(str(path[0])), *path[1:])] if shifted else -1
+            table.append((*storage.place(i), self._source_of[path], following))
+        rewards = [i for i, x in enumerate(stored) if x.path == ("reward",) and not x.trace.shape]
+
+        self.ring, self.write = storage.ring, entry(write)
+        self.staging = Staging(storage.schema, lead)
+        #: The step that `staging` was last given.
+        self.staged = Inputs(
+            leaves=np.array(table, INPUT),
+            sources=self.staging.sources,
+            shifted=sum(leaf.shifted for leaf in stored),
+            state=sum(leaf.path[0] == "state" for leaf in stored),
+            reward=rewards[0] if rewards else -1,
+            grows=grows,
+        )
 
     def inputs(self, arrays: Mapping[Path, NDArray[Any]]) -> Inputs:
-        """A table that points at `arrays`, which the caller must keep alive while it is in use."""
-        table = []
-        for place, path, next_path in self._leaves:
-            next_source = arrays[next_path].ctypes.data if next_path else 0
-            table.append((*place, arrays[path].ctypes.data, next_source, arrays[path].nbytes))
-        return Inputs(np.array(table, INPUT), *self._roles)
+        """Inputs that point at `arrays`, which the caller must keep alive while they are in use."""
+        sources = [(arrays[path].ctypes.data, arrays[path].nbytes) for path in self._source_of]
+        return self.staged._replace(sources=np.array(sources, np.int64))

@@ -1,0 +1,95 @@
+"""The share of the DQN example's time spent in replay: `python -m benchmarks.end_to_end`.
+
+The example's own training loop runs on our trajectory, and then on cpprb, which has the fastest
+n-step batches of the peers. Pushing, sampling and conversion to tensors count as replay.
+"""
+
+import contextlib
+import io
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import cpprb
+import gymnasium as gym
+import torch
+
+import trajectories as tj
+from trajectories.examples import dqn
+
+from .work import N
+
+STEPS = 10_000
+
+
+class OnCpprb:
+    """What the example needs of a trajectory."""
+
+    def __init__(self) -> None:
+        fields = {"obs": {"shape": 4}, "next_obs": {"shape": 4}, "act": {"dtype": "int64"}}
+        nstep = {"size": N, "gamma": dqn.GAMMA, "rew": "rew", "next": "next_obs"}
+        self.buffer = cpprb.ReplayBuffer(100_000, fields | {"rew": {}, "done": {}}, Nstep=nstep)
+        self.steps = 0
+
+    def push(self, state: Any, action: int, reward: float, next_state: Any, **ends: bool) -> None:
+        self.buffer.add(
+            obs=state, act=action, rew=reward, next_obs=next_state, done=ends["terminated"]
+        )
+        if any(ends.values()):
+            self.buffer.on_episode_end()
+        self.steps += 1
+
+    def __iter__(self) -> Iterator[Any]:
+        if self.steps >= dqn.WARM_UP and self.steps % round(1 / dqn.UPDATES_PER_STEP) == 0:
+            batch = self.buffer.sample(dqn.BATCH_SIZE)
+            yield tj.Batch(
+                state=torch.from_numpy(batch["obs"]),
+                action=torch.from_numpy(batch["act"][:, 0]),
+                reward=torch.from_numpy(batch["rew"][:, 0]),
+                next_state=torch.from_numpy(batch["next_obs"]),
+                discount=torch.from_numpy(dqn.GAMMA**N * (1 - batch["done"][:, 0])),
+            )
+
+
+class Timed:
+    def __init__(self, replay: Any) -> None:
+        self.replay, self.seconds = replay, 0.0
+
+    def push(self, **step: Any) -> None:
+        began = time.perf_counter()
+        self.replay.push(**step)
+        self.seconds += time.perf_counter() - began
+
+    def __iter__(self) -> Iterator[Any]:
+        began = time.perf_counter()
+        batches = list(self.replay)
+        self.seconds += time.perf_counter() - began
+        return iter(batches)
+
+
+def ours() -> tj.Trajectory:
+    return tj.Trajectory(
+        tj.CircularTraces(100_000),
+        tj.NStepBatchSampler(n=N, gamma=dqn.GAMMA, batch_size=dqn.BATCH_SIZE, seed=0),
+        tj.InsertSampleRatioController(dqn.UPDATES_PER_STEP, dqn.WARM_UP),
+        tj.ToDevice("cpu"),
+    )
+
+
+def train(replay: Any, steps: int) -> tuple[float, float]:
+    """The seconds in replay, and in all."""
+    torch.manual_seed(0)
+    agent, timed = dqn.Agent(4, 2, tj.ToDevice("cpu")), Timed(replay)
+    began = time.perf_counter()
+    with contextlib.redirect_stderr(io.StringIO()):
+        dqn.train(agent, gym.make("CartPole-v1"), timed, steps, seed=0)
+    return timed.seconds, time.perf_counter() - began
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    dqn.SOLVED.clear()  # so that both run every step
+    for name, make in (("trajectories", ours), ("cpprb", OnCpprb)):
+        train(make(), dqn.WARM_UP + 10)  # loads the kernels
+        replay, total = train(make(), STEPS)
+        print(f"{name}: {replay:.2f} s of {total:.1f} s in replay, {replay / total:.1%}")

@@ -1,0 +1,113 @@
+"""How cost depends on capacity, episodes and streams, and start-up: `python -m benchmarks.scaling`."""
+
+import itertools
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import trajectories as tj
+
+from . import work
+from .timing import interleaved
+
+BASE = (10**6, 200)
+BUFFERS = {
+    "1M": BASE,
+    "10M": (10**7, 200),
+    "episodes of 2": (10**6, 2),
+    "of 100,000": (10**6, 10**5),
+}
+
+START_UP = """
+import time, numba
+numba.njit(lambda: 0)()  # numba's own start-up
+began = time.perf_counter()
+import trajectories as tj
+traces = tj.CircularTraces(9)
+traces.push(state=0, reward=1, next_state=1)
+tj.NStepBatchSampler(n=3, gamma=0.9, batch_size=4).sample(traces)
+print(time.perf_counter() - began)
+"""
+
+
+def operations(capacity: int, episode: int) -> dict[str, Callable[[], Any]]:
+    steps = work.vectors(episode=episode)
+    plain, prioritized = tj.CircularTraces(capacity), tj.CircularPrioritizedTraces(capacity)
+    for traces in (plain, prioritized):
+        while not traces.full:
+            traces.extend(**steps._asdict())
+    rows = itertools.islice(zip(*steps, strict=True), max(episode, 200))
+    source = itertools.cycle(
+        [dict(zip(steps._fields, row, strict=True), truncated=False) for row in rows]
+    )
+    single, small = tj.BatchSampler(batch_size=256), tj.BatchSampler(batch_size=32)
+    folded = tj.NStepBatchSampler(n=work.N, gamma=work.GAMMA, batch_size=256)
+    ragged = tj.MultiStepSampler(n=work.WINDOW, batch_size=64)
+    errors = steps.reward[:256] + 0.1
+    return {
+        "push": lambda: plain.push(**next(source)),
+        "uniform 32": lambda: small.sample(plain),
+        "uniform 256": lambda: single.sample(plain),
+        "3-step 256": lambda: folded.sample(plain),
+        "64 windows": lambda: ragged.sample(plain),
+        "prioritized 256": lambda: prioritized.update_priorities(
+            single.sample(prioritized).key, errors
+        ),
+    }
+
+
+def flatness() -> None:
+    buffers = {name: operations(*shape) for name, shape in BUFFERS.items()}
+    print("time as a multiple of that with 1M steps in episodes of 200")
+    for operation in buffers["1M"]:
+        times = interleaved({name: each[operation] for name, each in buffers.items()}, rounds=15)
+        base = times.pop("1M")
+        print(
+            f"  {operation} ({base:.1f} µs):",
+            ", ".join(f"{k} {v / base:.2f}" for k, v in times.items()),
+        )
+
+
+def beside_assignment(title: str, count: int, add: Callable[..., None], ends: bool) -> None:
+    steps = work.vectors(count)._asdict() | {"truncated": np.zeros(count, bool)}
+    if not ends:  # one step of each stream, which the next must follow
+        steps |= {"next_state": steps["state"].copy(), "terminated": steps["truncated"]}
+    places = 10**6 // count
+    columns = [(np.ones((places, *x.shape), x.dtype), x) for x in steps.values()]
+    place = itertools.cycle(range(places))
+
+    def assign() -> None:
+        index = next(place)
+        for column, values in columns:
+            column[index] = values
+
+    for _ in range(places + 1):
+        add(**steps)
+    times = interleaved({"ours": lambda: add(**steps), "numpy": assign}, rounds=15)
+    print(
+        f"{title}: {times['ours']:.1f} µs, {times['ours'] / times['numpy']:.2f}× numpy's assignment"
+    )
+
+
+def start_up() -> None:
+    with tempfile.TemporaryDirectory() as cache:
+        environment = os.environ | {"NUMBA_CACHE_DIR": cache}
+        command = [sys.executable, "-c", START_UP]
+        cold, *warm = (float(subprocess.check_output(command, env=environment)) for _ in range(4))
+    print(f"import and a first batch: {cold:.1f} s cold, {statistics.median(warm):.2f} s warm")
+
+
+if __name__ == "__main__":
+    flatness()
+    beside_assignment(
+        "a step of 256 streams", 256, tj.CircularTraces(10**6, num_envs=256).push, False
+    )
+    for count in (200, 10_000):
+        beside_assignment(f"extend by {count:,}", count, tj.CircularTraces(10**6).extend, True)
+    start_up()
