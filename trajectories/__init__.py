@@ -17,15 +17,34 @@ from .traces.circular import CircularTraces
 from .traces.prioritized import CircularPrioritizedTraces
 from .traces.schema import Trace
 from .trajectory import Trajectory
-from .transforms.device import ToDevice
+from .transforms import (
+    Cast,
+    CenterCrop,
+    Compose,
+    Crop,
+    Normalize,
+    RandomCrop,
+    RandomShift,
+    ScaleImage,
+    ToDevice,
+    Transform,
+    check_same_shape,
+    to_int,
+    to_numpy,
+    to_torch,
+)
 
 __all__ = [
     "AsyncInsertSampleRatioController",
     "Batch",
     "BatchSampler",
     "BoundaryWarning",
+    "Cast",
+    "CenterCrop",
     "CircularPrioritizedTraces",
     "CircularTraces",
+    "Compose",
+    "Crop",
     "EpisodeSampleRatioController",
     "EpisodesSampler",
     "InsertSampleRatioController",
@@ -33,11 +52,20 @@ __all__ = [
     "MultiBatchSampler",
     "MultiStepSampler",
     "NStepBatchSampler",
+    "Normalize",
     "NotEnoughData",
     "Ragged",
+    "RandomCrop",
+    "RandomShift",
+    "ScaleImage",
     "SchemaError",
     "ToDevice",
     "Trace",
     "Trajectory",
     "TrajectoryClosed",
+    "Transform",
+    "check_same_shape",
+    "to_int",
+    "to_numpy",
+    "to_torch",
 ]

@@ -10,6 +10,9 @@ from .pacing import BlockingPace, Pace
 from .prefetch import Prefetcher
 from .samplers.base import Sampler, check_sampler
 from .traces.circular import CircularTraces
+from .transforms import pushes
+from .transforms.base import Transform, check_stage
+from .transforms.streams import make_ahead
 
 
 class Trajectory:
@@ -19,9 +22,11 @@ class Trajectory:
         traces: where the steps go.
         sampler: what a batch is.
         controller: how many batches each step earns; by default, one.
-        transform: applied to each batch, such as `ToDevice`.
-        prefetch: how many batches a background thread makes ahead. They miss the newest steps
-            and priorities, and which ones depends on timing, so runs are no longer repeatable.
+        transform: applied to each batch, such as `ToDevice`. A `Normalize` in it learns from
+            what is pushed.
+        prefetch: how many batches a background thread makes ahead. They miss the newest steps,
+            priorities and settings, and which ones depends on timing, so runs are no longer
+            repeatable.
     """
 
     def __init__(
@@ -38,8 +43,6 @@ class Trajectory:
             raise TypeError(f"traces must be CircularTraces, but got {traces!r}.")
         if not isinstance(controller, Controller):
             raise TypeError(f"controller must be one of the controllers, but got {controller!r}.")
-        if transform is not None and (isinstance(transform, type) or not callable(transform)):
-            raise TypeError(f"transform must be a function of a batch, but got {transform!r}.")
         self._traces, self._controller = traces, controller
         self.sampler = check_sampler("sampler", sampler)
         self.transform = transform
@@ -60,14 +63,30 @@ class Trajectory:
         """The controller, with its counts `inserted` and `sampled`."""
         return self._controller
 
+    @property
+    def transform(self) -> Callable[[Any], Any] | None:
+        """What is applied to each batch. It can be replaced at any time."""
+        return self._transform
+
+    @transform.setter
+    def transform(self, value: Callable[[Any], Any] | None) -> None:
+        self._transform: Any = None if value is None else check_stage("transform", value)
+        self._learners = value._learners if isinstance(value, Transform) else []
+
     def push(self, /, *, where: Any = None, priority: Any = None, **step: Any) -> None:
         """`CircularTraces.push`, counted by the controller."""
         pace = self._pace
-        pace.add(step, where, priority, False, pace.report)
+        report = self._teaching(step, where, False) if self._learners else pace.report
+        pace.add(step, where, priority, False, report)
 
     def extend(self, /, *, where: Any = None, priority: Any = None, **steps: Any) -> None:
         """`CircularTraces.extend`, counted by the controller."""
-        self._pace.add(steps, where, priority, True, self._pace.report)
+        pace = self._pace
+        report = self._teaching(steps, where, True) if self._learners else pace.report
+        pace.add(steps, where, priority, True, report)
+
+    def _teaching(self, step: dict[str, Any], where: Any, many: bool) -> pushes.Report:
+        return pushes.prepare(self._transform, self._traces, step, where, many, self._pace.report)
 
     def end_episode(self, where: Any = None) -> None:
         """`CircularTraces.end_episode`, counted by the controller."""
@@ -76,7 +95,12 @@ class Trajectory:
     def sample(self) -> Any:
         """One transformed batch, now. The controller does not count it."""
         batch = self.sampler.sample(self._traces)
-        return batch if self.transform is None else self.transform(batch)
+        if self._learners:
+            pushes.catch_up(self._transform, self._traces)
+        return batch if self._transform is None else self._transform(batch)
+
+    def _sample_ahead(self) -> Callable[[], Any]:
+        return make_ahead(self.sample, self._transform)
 
     def __iter__(self) -> Iterator[Any]:
         """The batches that are allowed now. With nothing eligible, it keeps its credit."""
@@ -86,7 +110,8 @@ class Trajectory:
                 if self._prefetcher is None:
                     batch = self.sample()
                 else:
-                    batch = self._prefetcher.take(self.sample, self._traces._clears)
+                    version = self._traces._clears, self.sampler, self._transform
+                    batch = self._prefetcher.take(self._sample_ahead, version)()
             except BaseException as error:
                 pace.refund()
                 if not isinstance(error, NotEnoughData):

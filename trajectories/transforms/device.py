@@ -1,44 +1,116 @@
-"""The last stage: everything becomes a tensor on one device."""
+"""The device stage: everything becomes a tensor on one device."""
 
 from typing import Any
 
 import numpy as np
 
-from ..arrays import is_tensor
+from ..arrays import Array, as_numpy, is_tensor
 from ..batch import Batch
-from ..nested import map_leaves
-from ..ragged import Ragged
+from ..kernels.tables import DTYPES
+from .base import Mode, Transform
+from .convert import dtype_name, find_device, map_arrays, shareable
+
+_set_traces = vars(Batch)["__dict__"].__set__
+_ndarray = np.ndarray
 
 
-class ToDevice:
-    """Turns every array of a batch into a tensor on `device`. `dtype` casts the floating ones."""
+class ToDevice(Transform):
+    """Turns every array of a batch, dict, tuple or list, to any depth, into a tensor on `device`.
 
-    def __init__(self, device: Any, dtype: Any = None) -> None:
+    None, strings and Python's own numbers pass through. On the CPU, tensors share the arrays'
+    memory. To CUDA, arrays go through reused pinned memory and the call does not wait for the
+    copy. That path has not been run on a GPU.
+
+    Args:
+        device: "auto" (the accelerator if there is one, else the CPU), a string or a
+            `torch.device`.
+        dtype: a floating dtype, for the floating traces only.
+        orig_device: where `inverse` takes actions; by default, to numpy.
+    """
+
+    def __init__(self, device: Any, dtype: Any = None, orig_device: Any = None) -> None:
         import torch
 
-        if device == "auto":
-            device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
-        try:
-            self.device = torch.empty(0, device=device).device
-        except (RuntimeError, AssertionError, ImportError) as error:
-            raise ValueError(f"device {device!r} is not available here: {error}") from None
-        self.dtype = dtype
+        from .staging import Link, PinnedLink, Stager
+
+        self._target = find_device(device)
+        self._origin = None if orig_device is None else find_device(orig_device)
+        self._device = str(device)
+        self._orig_device = None if orig_device is None else str(orig_device)
+        self._dtype = None if dtype is None else dtype_name(dtype)
+        if self._dtype is not None and "float" not in self._dtype:
+            raise ValueError(
+                f"dtype casts the floating traces, so it must be a float, but got {dtype!r}. "
+                "Use Cast for others."
+            )
+        self._floats = None if self._dtype is None else getattr(torch, self._dtype)
+        self._from_numpy = torch.from_numpy
+        self._on_cpu = self._target.type == "cpu"
+        self._uncast = {x for x in DTYPES if x.kind != "f" or self._dtype in (None, x.name)}
+        link = {"cuda": PinnedLink, "meta": Link}.get(self._target.type)
+        self._stager = None if link is None else Stager(link(self._target))
+
+    @property
+    def device(self) -> Any:
+        """The `torch.device` that the tensors are on."""
+        return self._target
 
     def __call__(self, batch: Any) -> Any:
-        import torch
+        if self._on_cpu and type(batch) is Batch:  # the hot path: flat, dense and fit to share
+            from_numpy, uncast, traces = self._from_numpy, self._uncast, batch.__dict__.copy()
+            try:
+                for name, x in traces.items():
+                    if not (type(x) is _ndarray and x.flags.carray and x.dtype in uncast):
+                        break
+                    traces[name] = from_numpy(x)
+                else:
+                    batch = object.__new__(Batch)
+                    _set_traces(batch, traces)
+                    return batch
+            except (TypeError, ValueError):
+                pass
+        return self._send(batch)
 
-        moved: dict[int, Any] = {}  # the ragged traces of a batch share their offsets
+    def inverse(self, action: Any) -> Any:
+        """Every array of `action` on `orig_device`, or as numpy. The copy is complete on return."""
+        if self._origin is None:
+            return map_arrays(as_numpy, action)
+        return map_arrays(lambda array: self._tensor(array).to(self._origin), action)
 
-        def move(leaf: Any) -> Any:
-            if isinstance(leaf, Ragged):
-                return Ragged._trusted(move(leaf.values), move(leaf.offsets))
-            if not (isinstance(leaf, np.ndarray) or is_tensor(leaf)):
-                return leaf
-            if id(leaf) not in moved:
-                tensor = torch.as_tensor(leaf)
-                dtype = self.dtype if tensor.is_floating_point() else None
-                moved[id(leaf)] = tensor.to(self.device, dtype)
-            return moved[id(leaf)]
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Staging memory and events stay behind, and "auto" is decided anew."""
+        own = {k: v for k, v in vars(self).items() if not k.startswith("_")}
+        return _restore, (type(self), self._device, self._dtype, self._orig_device), own
 
-        result = map_leaves(move, batch)
-        return Batch(result) if isinstance(batch, Batch) else result
+    def _run(self, batch: Any, mode: Mode) -> Any:
+        if mode.on_host:
+            return map_arrays(lambda array: self._cast(self._tensor(array)), batch)
+        return self._send(batch)
+
+    def _send(self, batch: Any) -> Any:
+        if self._stager is None:
+            return map_arrays(self._move, batch)
+        arrays: list[Array] = []
+        map_arrays(arrays.append, batch)
+        sent = iter(self._stager.send([shareable(x) for x in arrays if not is_tensor(x)]))
+        return map_arrays(
+            lambda x: self._move(x) if is_tensor(x) else self._cast(next(sent)), batch
+        )
+
+    def _tensor(self, array: Array) -> Any:
+        return self._from_numpy(shareable(array)) if type(array) is _ndarray else array
+
+    def _cast(self, tensor: Any) -> Any:
+        return tensor.to(self._floats) if self._floats and tensor.is_floating_point() else tensor
+
+    def _move(self, array: Array) -> Any:
+        tensor = self._cast(self._tensor(array))
+        if self._target.type == "mps" and tensor.is_floating_point() and tensor.itemsize == 8:
+            tensor = tensor.float()  # MPS has no float64
+        return tensor.to(self._target)
+
+
+def _restore(kind: type[ToDevice], *arguments: Any) -> ToDevice:
+    transform = object.__new__(kind)
+    ToDevice.__init__(transform, *arguments)
+    return transform

@@ -1,0 +1,112 @@
+"""Transforms in a row."""
+
+import copy
+import reprlib
+from collections.abc import Iterator
+from typing import Any, Self
+
+from .base import Mode, Stage, Transform, check_fields, check_stage, describe, run
+
+
+class Compose(Transform):
+    """Applies transforms and plain functions in order: `Compose(Crop(84), ToDevice("auto"))`.
+
+    It can be indexed, sliced and iterated. Another `Compose` among its stages is spliced in.
+    """
+
+    def __init__(self, *transforms: Stage) -> None:
+        self._transforms: list[Stage] = []
+        self._learning: list[Any] = []
+        for transform in transforms:
+            self.append(transform)
+
+    def append(self, transform: Stage) -> None:
+        """Add a last stage."""
+        check_stage("a stage", transform)
+        for stage in list(transform) if type(transform) is Compose else [transform]:
+            learners = stage._learners if isinstance(stage, Transform) else []
+            self._learning += [new for new in learners if new not in self._learning]
+            self._transforms.append(stage)
+
+    def __call__(self, batch: Any) -> Any:
+        for stage in self._transforms:
+            batch = stage(batch)
+        return batch
+
+    def __len__(self) -> int:
+        return len(self._transforms)
+
+    def __iter__(self) -> Iterator[Stage]:
+        return iter(self._transforms)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        stages = self._transforms
+        return Compose(*stages[index]) if isinstance(index, slice) else stages[index]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map(describe, self))})"
+
+    def inverse(self, action: Any) -> Any:
+        """Each stage's `inverse`, last to first."""
+        for stage in reversed(self._transforms):
+            if isinstance(stage, Transform):
+                action = stage.inverse(action)
+        return action
+
+    def state_dict(self) -> Any:
+        """Each stage's state, in order, with None for a plain function."""
+        return {"transforms": [x.state_dict() if isinstance(x, Transform) else None for x in self]}
+
+    def load_state_dict(self, state: Any) -> None:
+        check_fields("the state of Compose", state, "transforms")
+        states = state["transforms"]
+        if not isinstance(states, list) or len(states) != len(self):
+            raise ValueError(
+                f"{self} takes a list of {len(self)} states, but got {reprlib.repr(states)}."
+            )
+        before = copy.deepcopy(self.state_dict()["transforms"])
+        try:
+            self._load(states)
+        except BaseException:
+            self._load(before)
+            raise
+
+    def _load(self, states: list[Any]) -> None:
+        for stage, state in zip(self, states, strict=True):
+            if isinstance(stage, Transform):
+                stage.load_state_dict(state)
+            elif state is not None:
+                raise ValueError(f"{describe(stage)} has no state, but got {reprlib.repr(state)}.")
+
+    @property
+    def _stages(self) -> list[Stage]:
+        return self._transforms
+
+    @property
+    def _learners(self) -> list[Any]:
+        return self._learning
+
+    def _arguments(self) -> dict[str, Any]:
+        configs = []
+        for stage in self:
+            if not isinstance(stage, Transform):
+                raise TypeError(
+                    f"{describe(stage)} has no config: only this package's transforms do."
+                )
+            configs.append(stage.get_config())
+        return {"transforms": configs}
+
+    @classmethod
+    def _build(cls, arguments: dict[str, Any]) -> Self:
+        check_fields("the config of Compose", arguments, "transforms")
+        configs = arguments["transforms"]
+        if not isinstance(configs, list):
+            raise TypeError(f"transforms must be a list, but got {reprlib.repr(configs)}.")
+        return cls(*map(Transform.from_config, configs))
+
+    def _run(self, batch: Any, mode: Mode) -> Any:
+        for stage in self._transforms:
+            if mode.lessons and all(mode.lessons.values()):
+                break  # every learner has seen the steps
+            batch = run(stage, batch, mode)
+        return batch

@@ -1,0 +1,284 @@
+"""Crops, shifts and scaling of images, under any leading axes.
+
+The helpers at the end see every array as `(samples, frames, height, width, channels)`.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from .. import checks
+from ..arrays import Array, is_tensor, library, like
+from ..nested import label
+from .base import Site, Transform, check_fields
+from .convert import dtype_of
+from .naming import Names
+
+_MOST = 2**31  # pixels along an axis
+
+
+def _check_image(transform: Transform, array: Array, site: Site, channels_last: bool) -> None:
+    axes = ["batch"] * site.batched + ["...", "height", "width"] + ["channels"] * channels_last
+    if array.ndim < len(axes) - 1 or 0 in array.shape[-2 - channels_last :]:
+        raise ValueError(
+            f"{type(transform).__name__} takes images of shape ({', '.join(axes)}), but trace "
+            f"{label(site.path)} is {dtype_of(array)} of shape {tuple(array.shape)}. "
+            "Pick the images with names=."
+        )
+
+
+class ScaleImage(Transform):
+    """Turns uint8 images into float32 in [0, 1]. Put it after `ToDevice`: bytes cross faster.
+
+    Args:
+        channels_first: also move `(..., height, width, channels)` to `(..., channels, height,
+            width)`, as torch's convolutions take.
+    """
+
+    def __init__(
+        self, *, channels_first: bool = False, names: Names = None, out_names: Names = None
+    ) -> None:
+        super().__init__(names=names, out_names=out_names)
+        self._channels_first = checks.flag("channels_first", channels_first)
+
+    def _change(self, array: Array, site: Site) -> Array:
+        _check_image(self, array, site, self._channels_first)
+        if dtype_of(array) != "uint8":
+            raise TypeError(
+                f"ScaleImage takes uint8 images, but trace {label(site.path)} is "
+                f"{dtype_of(array)} of shape {tuple(array.shape)}."
+            )
+        if self._channels_first:
+            array = library(array).moveaxis(array, -1, -3)
+        if is_tensor(array):
+            return array.contiguous().float().div_(255)
+        return np.divide(array, np.float32(255), dtype=np.float32, order="C")
+
+
+class _Spatial(Transform):
+    """Works on the last two axes, or with `channels_last` on the two before the last."""
+
+    def __init__(self, channels_last: bool, names: Names, out_names: Names) -> None:
+        super().__init__(names=names, out_names=out_names)
+        self._channels_last = checks.flag("channels_last", channels_last)
+
+    def _change(self, array: Array, site: Site) -> Array:
+        _check_image(self, array, site, self._channels_last)
+        split = array.ndim - 2 - self._channels_last
+        lead, size, channels = (
+            array.shape[:split],
+            array.shape[split:][:2],
+            array.shape[split + 2 :],
+        )
+        images = array.reshape(math.prod(lead[:1]), math.prod(lead[1:]), *size, math.prod(channels))
+        images = self._move(images, site)
+        images = images.contiguous() if is_tensor(images) else np.ascontiguousarray(images)
+        return images.reshape(*lead, *images.shape[2:4], *channels)
+
+    def _move(self, images: Array, site: Site) -> Array:
+        raise NotImplementedError
+
+
+class _Cropping(_Spatial):
+    def _set_size(self, height: int, width: int | None, pad: bool) -> None:
+        self._height = checks.integer("height", height, most=_MOST)
+        self._width = self._height if width is None else checks.integer("width", width, most=_MOST)
+        self._pad = checks.flag("pad", pad)
+
+    def _crop(self, images: Array, site: Site, top: int, left: int) -> Array:
+        size, (height, width) = (self._height, self._width), images.shape[2:4]
+        if not (self._pad or (0 <= top <= height - size[0] and 0 <= left <= width - size[1])):
+            raise ValueError(
+                f"a crop of {size} at {(top, left)} leaves the {(height, width)} images of trace "
+                f"{label(site.path)}. Pass pad=True to fill with zeros"
+                + ("." if self._channels_last else ", or channels_last=True if they are so.")
+            )
+        return _window(images, top, left, *size)
+
+    def _move(self, images: Array, site: Site) -> Array:
+        height, width = images.shape[2:4]
+        return self._crop(images, site, (height - self._height) // 2, (width - self._width) // 2)
+
+
+class Crop(_Cropping):
+    """Cuts the same window out of every image.
+
+    Args:
+        height: of the window.
+        width: of the window; by default, it is square.
+        top: the window's first row.
+        left: its first column.
+        pad: fill with zeros where the window leaves the image, which is otherwise an error.
+        channels_last: images are `(..., height, width, channels)`, not `(..., height, width)`.
+    """
+
+    def __init__(
+        self,
+        height: int,
+        width: int | None = None,
+        top: int = 0,
+        left: int = 0,
+        *,
+        pad: bool = False,
+        channels_last: bool = False,
+        names: Names = None,
+        out_names: Names = None,
+    ) -> None:
+        super().__init__(channels_last, names, out_names)
+        self._set_size(height, width, pad)
+        least = -_MOST if pad else 0
+        self._top = checks.integer("top", top, least, _MOST)
+        self._left = checks.integer("left", left, least, _MOST)
+
+    def _move(self, images: Array, site: Site) -> Array:
+        return self._crop(images, site, self._top, self._left)
+
+
+class CenterCrop(_Cropping):
+    """`Crop` in the middle. Of an odd margin, the extra pixel is cut from the bottom or right."""
+
+    def __init__(
+        self,
+        height: int,
+        width: int | None = None,
+        *,
+        pad: bool = False,
+        channels_last: bool = False,
+        names: Names = None,
+        out_names: Names = None,
+    ) -> None:
+        super().__init__(channels_last, names, out_names)
+        self._set_size(height, width, pad)
+
+
+class _Random(_Spatial):
+    """Owns a random stream. numpy's generator has a lock, and pickles."""
+
+    random = True
+
+    def _set_seed(self, seed: int | None) -> None:
+        self._seed = None if seed is None else checks.integer("seed", seed, least=0, most=2**128)
+        self._generator = np.random.Generator(np.random.PCG64(self._seed))
+
+    def state_dict(self) -> Any:
+        bits = self._generator.bit_generator
+        with bits.lock:
+            return dict(bits.state["state"])
+
+    def load_state_dict(self, state: Any) -> None:
+        check_fields(f"the state of {type(self).__name__}", state, "state", "inc")
+        words = {key: checks.integer(key, state[key], least=0, most=2**128 - 1) for key in state}
+        bits = np.random.PCG64(0)
+        bits.state = {**bits.state, "state": words}  # type: ignore[typeddict-item]
+        self._generator = np.random.Generator(bits)
+
+    def _draw_windows(self, images: Array, site: Site, height: int, width: int) -> Array:
+        """A window of each sample's images, anywhere within them."""
+        count = len(images) if site.offsets is None else len(site.offsets) - 1
+        if count not in site.shared:
+            site.shared[count] = self._generator.random((count, 2))
+        places = np.array(images.shape[2:4]) - (height, width) + 1
+        corners = like((site.shared[count] * places).astype(np.int64), images)
+        if site.offsets is not None:
+            corners = _repeat(corners, site.offsets, len(images))
+        return _windows(images, corners, height, width)
+
+
+class RandomCrop(_Random, _Cropping):
+    """`Crop` at a random place, each equally likely. Live observations get `CenterCrop`.
+
+    Each sample (along axis 0) has one place, which all its named traces, stacked frames and
+    ragged steps share. With `pad=True`, an image smaller than the window lies anywhere in it.
+
+    Args:
+        seed: of this transform's own random stream.
+    """
+
+    def __init__(
+        self,
+        height: int,
+        width: int | None = None,
+        *,
+        pad: bool = False,
+        channels_last: bool = False,
+        seed: int | None = None,
+        names: Names = None,
+        out_names: Names = None,
+    ) -> None:
+        super().__init__(channels_last, names, out_names)
+        self._set_size(height, width, pad)
+        self._set_seed(seed)
+
+    def _move(self, images: Array, site: Site) -> Array:
+        height, width = images.shape[2:4]
+        rows, columns = max(self._height - height, 0), max(self._width - width, 0)
+        if not site.mode.random or ((rows or columns) and not self._pad):  # the latter raises
+            return _Cropping._move(self, images, site)
+        images = _window(images, -rows, -columns, height + 2 * rows, width + 2 * columns)
+        return self._draw_windows(images, site, self._height, self._width)
+
+
+class RandomShift(_Random):
+    """DrQ's augmentation: moves each sample's images by up to `pad` pixels each way.
+
+    Edge pixels are repeated into the gap. Shifts are drawn as `RandomCrop` draws its places, and
+    live observations are not moved.
+    """
+
+    def __init__(
+        self,
+        pad: int = 4,
+        *,
+        channels_last: bool = False,
+        seed: int | None = None,
+        names: Names = None,
+        out_names: Names = None,
+    ) -> None:
+        super().__init__(channels_last, names, out_names)
+        self._pad = checks.integer("pad", pad, least=0, most=_MOST)
+        self._set_seed(seed)
+
+    def _move(self, images: Array, site: Site) -> Array:
+        if not site.mode.random:
+            return images
+        pad, (height, width) = self._pad, images.shape[2:4]
+        padded = _window(images, -pad, -pad, height + 2 * pad, width + 2 * pad)
+        if pad:
+            rows, columns = slice(pad, -pad), images[:, :, :, [0, -1]]
+            padded[:, :, rows, :pad] = columns[:, :, :, :1]
+            padded[:, :, rows, -pad:] = columns[:, :, :, 1:]
+            edges = padded[:, :, [pad, -pad - 1]]
+            padded[:, :, :pad], padded[:, :, -pad:] = edges[:, :, :1], edges[:, :, 1:]
+        return self._draw_windows(padded, site, height, width)
+
+
+def _window(images: Array, top: int, left: int, height: int, width: int) -> Array:
+    """The same window of all images, with zeros where it leaves them."""
+    row, column = max(top, 0), max(left, 0)
+    inside = images[:, :, row : max(top + height, 0), column : max(left + width, 0)]
+    shape = (*images.shape[:2], height, width, images.shape[4])
+    if tuple(inside.shape) == shape:
+        return inside
+    window = images.new_zeros(shape) if is_tensor(images) else np.zeros(shape, images.dtype)
+    window[:, :, row - top :, column - left :][:, :, : inside.shape[2], : inside.shape[3]] = inside
+    return window
+
+
+def _windows(images: Array, corners: Array, height: int, width: int) -> Array:
+    """The window at `corners[i]` of each `images[i]`."""
+    if is_tensor(images):
+        every = images.unfold(2, height, 1).unfold(3, width, 1)
+    else:
+        every = sliding_window_view(images, (height, width), (2, 3))  # type: ignore[call-overload]
+    samples = like(np.arange(len(images)), images)
+    return library(images).moveaxis(every, 4, -1)[samples, :, corners[:, 0], corners[:, 1]]
+
+
+def _repeat(corners: Array, offsets: Array, steps: int) -> Array:
+    """Each window's corner, once for each of its steps."""
+    lengths = offsets[1:] - offsets[:-1]
+    if is_tensor(corners):  # given the size, torch need not wait for the device to tell it
+        return corners.repeat_interleave(lengths, dim=0, output_size=steps)
+    return np.repeat(corners, lengths, axis=0)

@@ -1,0 +1,104 @@
+"""Finding and replacing the parts of a batch that a transform names."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from ..batch import Batch
+from ..errors import SchemaError
+from ..nested import Path, label
+from ..traces.schema import twin
+
+#: One name, or a list of names and nested paths. An integer is a place in a tuple.
+Names = str | int | Sequence[str | int | Sequence[str | int]] | None
+
+MISSING: Any = object()
+
+
+def check_paths(argument: str, names: Any) -> tuple[Path, ...]:
+    """`names` as paths."""
+    items = names if isinstance(names, list | tuple) else [names]
+    paths = tuple(tuple(x) if isinstance(x, list | tuple) else (x,) for x in items)
+    keys = [key for path in paths for key in path]
+    if not (paths and all(paths) and all(isinstance(k, str) or type(k) is int for k in keys)):
+        raise TypeError(
+            f"{argument} must be a trace name, or a list of names and of tuples that are nested "
+            f"paths, but got {names!r}."
+        )
+    if len(set(paths)) < len(paths):
+        raise ValueError(f"{argument} must not repeat a name, but got {names!r}.")
+    return paths
+
+
+def spell(paths: Sequence[Path] | None) -> list[Any] | None:
+    """`paths` as JSON data that `check_paths` reads back."""
+    return None if paths is None else [path[0] if len(path) == 1 else list(path) for path in paths]
+
+
+def twin_path(path: Path) -> Path:
+    return (twin(str(path[0])), *path[1:])
+
+
+def children(node: Any) -> Mapping[Any, Any]:
+    """The parts of a mapping or a tuple, by name or place. Anything else has none."""
+    if isinstance(node, Mapping):
+        return node
+    if isinstance(node, tuple):
+        return dict(zip(getattr(node, "_fields", range(len(node))), node, strict=True))
+    return {}
+
+
+def rebuild(node: Any, parts: dict[Any, Any]) -> Any:
+    """A structure like `node`, with other `parts`."""
+    if isinstance(node, Mapping):
+        return Batch(parts) if isinstance(node, Batch) else parts
+    return type(node)(*parts.values()) if hasattr(node, "_fields") else tuple(parts.values())
+
+
+def find(tree: Any, path: Path) -> Any:
+    """What `path` leads to, or `MISSING`."""
+    for key in path:
+        parts = children(tree)
+        if key not in parts:
+            return MISSING
+        tree = parts[key]
+    return tree
+
+
+def unknown(tree: Any, path: Path) -> SchemaError:
+    """The error for a `path` that leads nowhere, which lists the names that there are."""
+    known = path[:-1]
+    while find(tree, known) is MISSING:
+        known = known[:-1]
+    holder = f"trace {label(known)}" if known else "the batch"
+    names = ", ".join(map(repr, children(find(tree, known)))) or "no parts"
+    return SchemaError(f"there is no trace {label(path)}: {holder} has {names}.")
+
+
+def replace(tree: Any, path: Path, value: Any) -> Any:
+    """A copy of `tree` with `value` at `path`. A mapping can gain a name, and a tuple an end."""
+    if not path:
+        return value
+    key, parts = path[0], dict(children(tree))
+    appends = type(tree) is tuple and key == len(tree)
+    if not (isinstance(tree, Mapping) or key in parts or appends):
+        raise SchemaError(f"out_names cannot add {key!r} to a {type(tree).__name__}.")
+    parts[key] = replace(parts.get(key, {}), path[1:], value)
+    return rebuild(tree, parts)
+
+
+def is_group(value: Any) -> bool:
+    """Whether `value` is several batches, as from `MultiBatchSampler` or `MetaSampler`."""
+    if isinstance(value, list):
+        return bool(value) and all(isinstance(x, Mapping) or is_group(x) for x in value)
+    if isinstance(value, dict):
+        return bool(value) and all(isinstance(x, Batch) or is_group(x) for x in value.values())
+    return False
+
+
+def map_parts(function: Callable[[Any], Any], tree: Any) -> Any:
+    """`tree` with `function` applied to all that is no mapping, tuple or list. Forms are kept."""
+    if isinstance(tree, list):
+        return [map_parts(function, item) for item in tree]
+    if isinstance(tree, Mapping | tuple):
+        return rebuild(tree, {k: map_parts(function, v) for k, v in children(tree).items()})
+    return function(tree)

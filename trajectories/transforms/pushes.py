@@ -1,0 +1,69 @@
+"""Showing a trajectory's steps to the transforms that learn from them."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from ..batch import Batch
+from ..nested import map_leaves
+from ..traces.circular import CircularTraces
+from ..traces.convert import convert_step, count_times, infer
+from .base import Transform
+
+Report = Callable[[int, int], None]
+
+
+def catch_up(transform: Transform, traces: CircularTraces) -> None:
+    """Teach the stored steps, such as a prefill, to each stage that has learnt nothing yet."""
+    for learner in transform._learners:
+        if learner._untaught:
+            with traces._lock:
+                if learner._untaught:
+                    transform._teach(learner, traces)
+
+
+def prepare(
+    transform: Transform,
+    traces: CircularTraces,
+    step: dict[str, Any],
+    where: Any,
+    many: bool,
+    report: Report,
+) -> Report:
+    """A `report` that also learns from `step`.
+
+    All that can fail happens here, and the traces call the result only once they have stored
+    the step. So either both the traces and the statistics change, or neither does.
+    """
+    learners = [learner for learner in transform._learners if not learner.frozen]
+    steps = _as_stored(traces, step, where, many) if learners else None
+    if steps is None:
+        return report
+    catch_up(transform, traces)
+    lessons = transform._study(steps, learners)
+
+    def learn_and_report(steps: int, episodes: int) -> None:
+        for learner, lesson in lessons.items():
+            learner._learn([lesson])
+        report(steps, episodes)
+
+    return learn_and_report
+
+
+def _as_stored(traces: CircularTraces, step: dict[str, Any], where: Any, many: bool) -> Any:
+    """The selected steps along one axis, in the schema's dtypes, or None if there are none."""
+    lead = (count_times(step), *traces._lead) if many else traces._lead
+    if 0 in lead:
+        return None
+    mask = None if where is None else traces._mask(where, lead)
+    bound = traces._bound
+    schema = bound.storage.schema if bound else infer(step, traces.shifted, lead)
+    arrays = iter(convert_step(schema, step, lead, mask).values())
+    if mask is not None and not mask.any():
+        return None
+
+    def select(trace: Any) -> Any:
+        array = next(arrays).reshape(math.prod(lead), *trace.shape)
+        return array.copy() if mask is None else array[mask]
+
+    return Batch(map_leaves(select, schema.step))
