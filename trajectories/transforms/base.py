@@ -1,5 +1,6 @@
 """What all transforms share: naming, live observations, configuration and state."""
 
+import contextlib
 import inspect
 import reprlib
 from collections.abc import Callable, Iterator, Mapping
@@ -167,7 +168,7 @@ class Transform:
         shown = (
             f"{name}={value!r}"
             for name, value in self._arguments().items()
-            if value != defaults[name].default
+            if repr(value) != repr(defaults[name].default)
         )
         return f"{type(self).__name__}({', '.join(shown)})"
 
@@ -211,7 +212,8 @@ class Transform:
 
     def _teach(self, learner: Any, steps: Any) -> None:
         """Learn from all of `steps` at once, so that no other thread sees a part of it."""
-        learner._learn(self._study(chunk, [learner])[learner] for chunk in in_chunks(steps))
+        with steps._lock if isinstance(steps, CircularTraces) else contextlib.nullcontext():
+            learner._learn(self._study(chunk, [learner])[learner] for chunk in in_chunks(steps))
 
     def _run(self, batch: Any, mode: Mode) -> Any:
         if naming.is_group(batch):
@@ -239,7 +241,7 @@ class Transform:
             following = naming.twin_path(path)
             plan[following] = plan.get(following, (naming.twin_path(out),))[0], path
         found = {path: naming.find(batch, path) for path in plan}
-        optional = mode.partial and self not in (mode.lessons or ())
+        optional = mode.partial and not any(self is learner for learner in mode.lessons or ())
         for path in paths:
             absent = found[path] is MISSING and found[naming.twin_path(path)] is MISSING
             if absent and not (optional and path[0] not in naming.children(batch)):
@@ -336,18 +338,18 @@ def as_observation(step: Any) -> Any:
 
 
 def in_chunks(steps: Any) -> Iterator[Any]:
-    """Steps in pieces that fit in memory: one piece, unless they are traces."""
-    if not isinstance(steps, CircularTraces):
-        yield Batch(steps) if isinstance(steps, Mapping) and not naming.is_group(steps) else steps
-        return
-    sampler = BatchSampler(batch_size=1, seed=0)
-    with steps._lock:
-        keys = sampler.eligible(steps)
-        if len(keys):
-            width = sum(leaf.width for leaf in steps._storage().schema.leaves)
-            size = max(_CHUNK_BYTES // width, 1)
-            for begin in range(0, len(keys), size):
-                yield sampler.gather(steps, keys[begin : begin + size])
+    """Steps in batches that fit in memory. For traces, the caller holds their lock."""
+    if naming.is_group(steps):
+        for each in steps if isinstance(steps, list) else steps.values():
+            yield from in_chunks(each)
+    elif not isinstance(steps, CircularTraces):
+        yield Batch(steps) if isinstance(steps, Mapping) else steps
+    elif len(steps):
+        sampler = BatchSampler(batch_size=1, seed=0)
+        width = sum(leaf.width for leaf in steps._storage().schema.leaves)
+        keys, size = sampler.eligible(steps), max(_CHUNK_BYTES // width, 1)
+        for begin in range(0, len(keys), size):
+            yield sampler.gather(steps, keys[begin : begin + size])
 
 
 def check_fields(what: str, data: Any, *fields: str) -> None:

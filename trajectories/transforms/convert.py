@@ -115,7 +115,9 @@ def map_arrays(function: Callable[[Array], Array], tree: Any) -> Any:
 
     def visit(leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray | np.generic):
-            return function(np.asarray(leaf)) if leaf.dtype.char in _NUMERIC else leaf
+            array = np.asarray(leaf)
+            result = function(array) if leaf.dtype.char in _NUMERIC else array
+            return leaf if result is array else result  # an untouched scalar stays one
         if isinstance(leaf, Ragged):
             if id(leaf.offsets) not in shared:
                 shared[id(leaf.offsets)] = function(leaf.offsets)
@@ -139,7 +141,7 @@ def plain_array(value: Any, narrow: bool = True) -> NDArray[Any] | None:
 
 
 def shareable(array: NDArray[Any]) -> NDArray[Any]:
-    """`array`, or a copy if torch could not use its memory, or would write into read-only memory."""
+    """`array`, or a copy if its memory is read-only or laid out as torch cannot use it."""
     flags, dtype = array.flags, array.dtype
     strides_fit = all(stride >= 0 and stride % dtype.itemsize == 0 for stride in array.strides)
     if flags.writeable and flags.aligned and dtype.isnative and strides_fit and dtype.char != "Q":

@@ -77,10 +77,13 @@ class ToDevice(Transform):
             return map_arrays(as_numpy, action)
         return map_arrays(lambda array: self._tensor(array).to(self._origin), action)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Staging memory and events stay behind, and "auto" is decided anew."""
-        own = {k: v for k, v in vars(self).items() if not k.startswith("_")}
-        return _restore, (type(self), self._device, self._dtype, self._orig_device), own
+    def __getstate__(self) -> dict[str, Any]:
+        """Staging memory and its events stay behind, and "auto" is decided anew."""
+        return vars(self) | {"_stager": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        ToDevice.__init__(self, self._device, self._dtype, self._orig_device)
 
     def _run(self, batch: Any, mode: Mode) -> Any:
         if mode.on_host:
@@ -108,9 +111,3 @@ class ToDevice(Transform):
         if self._target.type == "mps" and tensor.is_floating_point() and tensor.itemsize == 8:
             tensor = tensor.float()  # MPS has no float64
         return tensor.to(self._target)
-
-
-def _restore(kind: type[ToDevice], *arguments: Any) -> ToDevice:
-    transform = object.__new__(kind)
-    ToDevice.__init__(transform, *arguments)
-    return transform

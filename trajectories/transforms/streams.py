@@ -11,7 +11,7 @@ from .device import ToDevice
 
 
 def make_ahead(make: Callable[[], Any], transform: Stage | None) -> Callable[[], Any]:
-    """Call `make` now. The result is a function that hands the batch to the thread that calls it."""
+    """Call `make` now. The result is a function that hands the batch to its calling thread."""
     stages = transform._stages if isinstance(transform, Transform) else []
     devices = [x.device for x in stages if isinstance(x, ToDevice) and x.device.type == "cuda"]
     if not devices:
