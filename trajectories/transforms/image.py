@@ -271,7 +271,7 @@ def _windows(images: Array, corners: Array, height: int, width: int) -> Array:
     if is_tensor(images):
         every = images.unfold(2, height, 1).unfold(3, width, 1)
     else:
-        every = sliding_window_view(images, (height, width), (2, 3))  # type: ignore[call-overload]
+        every = sliding_window_view(images, (height, width), (2, 3))
     samples = like(np.arange(len(images)), images)
     return library(images).moveaxis(every, 4, -1)[samples, :, corners[:, 0], corners[:, 1]]
 
