@@ -1,18 +1,32 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint docs bench
 
 demo: .venv/demo.done
 	@$(BIN)/python -m trajectories.examples.dqn
 
 test: .venv/dev.done
-	$(BIN)/python -m pytest -n 2 --dist worksteal
+	$(BIN)/python -m pytest -n 2 --dist loadgroup
 
 lint: .venv/dev.done
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/dev.done
+	$(BIN)/mkdocs build --strict
+
+# The peers get an environment of their own, so that the tests need none of them.
+bench: .venv-bench/done
+	for name in compare scaling end_to_end memory checkpoints device; do \
+		.venv-bench/bin/python -m benchmarks.$$name || exit; \
+	done
+
+.venv-bench/done: setup.cfg requirements-dev.txt benchmarks/requirements.txt
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/pip install -q -c requirements-dev.txt -r benchmarks/requirements.txt -e ".[examples]"
+	@touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,6 +1,7 @@
 """Anything a user can do to tiny traces, in any order, leaves what the list-based model has."""
 
 import itertools
+import tempfile
 import warnings
 
 import numpy as np
@@ -128,6 +129,14 @@ class Machine(RuleBasedStateMachine):
     def clear(self):
         self.traces.clear()
         self.model.clear()
+
+    @rule()
+    def save_and_load(self):
+        with tempfile.TemporaryDirectory() as folder:
+            self.trajectory.save(f"{folder}/replay")
+            self.trajectory = tj.load(f"{folder}/replay", mmap=True)
+            self.check_samplers([2], 2, "repeat")
+            self.trajectory = tj.load(f"{folder}/replay")
 
     @precondition(lambda self: self.prioritized and self.seen)
     @rule(updates=st.lists(st.tuples(st.integers(0, 30), PRIORITIES), max_size=6))

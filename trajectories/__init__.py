@@ -1,12 +1,14 @@
 """Experience replay for reinforcement learning: fast, and never wrong at an episode's end."""
 
 from .batch import Batch
+from .checkpoints import load
 from .controllers import (
     AsyncInsertSampleRatioController,
     EpisodeSampleRatioController,
     InsertSampleRatioController,
 )
-from .errors import BoundaryWarning, NotEnoughData, SchemaError, TrajectoryClosed
+from .errors import BoundaryWarning, CheckpointError, NotEnoughData, SchemaError, TrajectoryClosed
+from .plotting import plot
 from .ragged import Ragged
 from .samplers.combined import MetaSampler, MultiBatchSampler
 from .samplers.episodes import EpisodesSampler
@@ -41,6 +43,7 @@ __all__ = [
     "BoundaryWarning",
     "Cast",
     "CenterCrop",
+    "CheckpointError",
     "CircularPrioritizedTraces",
     "CircularTraces",
     "Compose",
@@ -65,6 +68,8 @@ __all__ = [
     "TrajectoryClosed",
     "Transform",
     "check_same_shape",
+    "load",
+    "plot",
     "to_int",
     "to_numpy",
     "to_torch",

@@ -14,25 +14,26 @@ class Pace:
 
     def __init__(self, traces: CircularTraces, controller: Controller) -> None:
         self._traces, self._controller = traces, controller
+        self._ticket = 1
         #: Takes the arguments of `CircularTraces._add`.
         self.add: Callable[..., None] = traces._add
         self.report: Callable[[int, int], None] = controller._count
 
-    def claim(self) -> bool:
-        """Count a batch, if one is allowed."""
+    def claim(self) -> int:
+        """Count a batch and return a ticket for `starve`, or return 0 if none is allowed."""
         controller = self._controller
         with self._traces._lock:
             if controller._owed() <= 0:
-                return False
+                return 0
             controller.sampled += 1
-            return True
+            return self._ticket
 
     def refund(self) -> None:
         """Take back the count of a batch that could not be made."""
         with self._traces._lock:
             self._controller.sampled -= 1
 
-    def starve(self) -> bool:
+    def starve(self, ticket: int) -> bool:
         """Nothing was eligible. Returns whether iteration should try again."""
         return False
 
@@ -64,22 +65,23 @@ class BlockingPace(Pace):
     def _report(self, steps: int, episodes: int) -> None:
         self._controller._count(steps, episodes)
         self._starved = False
+        self._ticket += 1
         self._changed.notify_all()
 
-    def claim(self) -> bool:
+    def claim(self) -> int:
         with self._changed:
             self._wait(lambda: not self._starved and self._controller._owed() > 0, "a push")
             self._changed.notify_all()
-            return not self._closed and super().claim()
+            return 0 if self._closed else super().claim()
 
     def refund(self) -> None:
         with self._changed:
             super().refund()
             self._changed.notify_all()
 
-    def starve(self) -> bool:
+    def starve(self, ticket: int) -> bool:
         with self._changed:
-            self._starved = True
+            self._starved = ticket == self._ticket  # otherwise a push has come since
             self._changed.notify_all()
             return True
 

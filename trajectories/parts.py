@@ -21,6 +21,7 @@ from .samplers.episodes import EpisodesSampler
 from .samplers.multistep import MultiStepSampler
 from .samplers.nstep import NStepBatchSampler
 from .samplers.single import BatchSampler
+from .transforms.base import Transform, describe
 
 _SAMPLERS = {
     kind.__name__: kind
@@ -96,6 +97,29 @@ def build_sampler(saved: Any, given: Any) -> Any:
             member._random[0] = checks.integer("a sampler's state", state, least=0, most=2**64 - 1)
         elif state is not None:
             member.load_state_dict(state)
+    return given
+
+
+def describe_transform(transform: Any) -> dict[str, Any]:
+    if not isinstance(transform, Transform):
+        return {"config": None} if transform is None else {"yours": describe(transform)}
+    try:
+        return {"config": transform.get_config(), "state": transform.state_dict()}
+    except TypeError:
+        return {"yours": repr(transform), "state": transform.state_dict()}
+
+
+def build_transform(saved: Any, given: Any) -> Any:
+    if given is None:
+        _refuse_if_yours(saved, "transform")
+        try:
+            given = None if saved["config"] is None else Transform.from_config(saved["config"])
+        except ValueError as error:  # such as a device that this machine lacks
+            raise ValueError(f"{error} You can pass another: load(path, transform=...).") from None
+    if "state" in saved:
+        if not isinstance(given, Transform):
+            raise ValueError(f"it holds the state of a Transform, but got {given!r} for it.")
+        given.load_state_dict(saved["state"])
     return given
 
 

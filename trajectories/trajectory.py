@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
-from . import checks
+from . import checks, parts
 from .controllers import AsyncInsertSampleRatioController, Controller, InsertSampleRatioController
 from .errors import NotEnoughData
 from .pacing import BlockingPace, Pace
 from .prefetch import Prefetcher
 from .samplers.base import Sampler, check_sampler
+from .traces import saving
 from .traces.circular import CircularTraces
 from .transforms import pushes
 from .transforms.base import Transform, check_stage
@@ -46,7 +47,7 @@ class Trajectory:
         self._traces, self._controller = traces, controller
         self.sampler = check_sampler("sampler", sampler)
         self.transform = transform
-        self._prefetch = checks.integer("prefetch", prefetch, least=0)
+        self._prefetch = checks.integer("prefetch", prefetch, least=0, most=1024)
         self._prefetcher = Prefetcher(self._prefetch) if self._prefetch else None
         if isinstance(controller, AsyncInsertSampleRatioController):
             self._pace: Pace = BlockingPace(traces, controller)
@@ -105,7 +106,7 @@ class Trajectory:
     def __iter__(self) -> Iterator[Any]:
         """The batches that are allowed now. With nothing eligible, it keeps its credit."""
         pace = self._pace
-        while pace.claim():
+        while ticket := pace.claim():
             try:
                 if self._prefetcher is None:
                     batch = self.sample()
@@ -116,10 +117,29 @@ class Trajectory:
                 pace.refund()
                 if not isinstance(error, NotEnoughData):
                     raise
-                if not pace.starve():
+                if not pace.starve(ticket):
                     return
             else:
                 yield batch
+
+    def save(self, path: saving.PathLike, *, progress: bool = False) -> None:
+        """`CircularTraces.save`, with the state of the sampler, controller and transform too."""
+        with saving.creating(path) as file, self._traces._lock:
+            described = {
+                "sampler": parts.describe_sampler(self.sampler),
+                "controller": parts.describe_controller(self._controller),
+                "transform": parts.describe_transform(self._transform),
+                "prefetch": self._prefetch,
+            }
+            self._traces._write(file, described, progress)
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        """Threads, and what was prefetched, stay behind."""
+        return self._traces, self.sampler, self._controller, self._transform, self._prefetch
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        traces, sampler, controller, transform, prefetch = state
+        Trajectory.__init__(self, traces, sampler, controller, transform, prefetch=prefetch)
 
     def close(self) -> None:
         """Stop the prefetch thread, and release every thread that a blocking controller holds.
@@ -137,9 +157,6 @@ class Trajectory:
         self.close()
 
     def __repr__(self) -> str:
-        parts = (self._traces, self.sampler, self._controller, self.transform)
-        return (
-            "Trajectory(\n"
-            + "".join(f"    {part!r},\n" for part in parts if part is not None)
-            + ")"
-        )
+        shown = (self._traces, self.sampler, self._controller, self._transform)
+        lines = "".join(f"    {part!r},\n" for part in shown if part is not None)
+        return f"Trajectory(\n{lines})"

@@ -50,7 +50,7 @@ class Network(nn.Module):
         self.value, self.advantage = nn.Linear(512, 1), nn.Linear(512, actions)
 
     def forward(self, frames: torch.Tensor) -> torch.Tensor:
-        features = self.torso(frames / 255)  # frames reach the device as bytes
+        features = self.torso(frames)
         advantage = self.advantage(features)
         return self.value(features) + advantage - advantage.mean(-1, keepdim=True)
 
@@ -58,19 +58,19 @@ class Network(nn.Module):
 class Agent:
     """A Q-network, its target copy, and the weighted double-DQN update."""
 
-    def __init__(self, actions: int, device: torch.device) -> None:
+    def __init__(self, actions: int, device: torch.device, transform: tj.Transform) -> None:
         self.q = Network(actions).to(device)
         self.target = copy.deepcopy(self.q)
         self.optimizer = torch.optim.Adam(
             self.q.parameters(), LEARNING_RATE, eps=1.5e-4, fused=True
         )
-        self.device = device
+        self.transform = transform
         self.updates = 0
 
     @torch.no_grad()
     def act(self, states: Any) -> Any:
         """The greedy action for each stack of frames."""
-        return self.q(torch.as_tensor(states, device=self.device)).argmax(-1).cpu().numpy()
+        return tj.to_numpy(self.q(self.transform.observation(states)).argmax(-1))
 
     def learn(self, batch: tj.Batch) -> torch.Tensor:
         """One update. Returns each sample's error."""
@@ -80,6 +80,7 @@ class Agent:
                 batch.reward + batch.discount * self.target(batch.next_state).gather(1, best)[:, 0]
             )
         value = self.q(batch.state).gather(1, batch.action[:, None])[:, 0]
+        tj.check_same_shape(value, target)
         self.optimizer.zero_grad()
         (batch.weight * nn.functional.huber_loss(value, target, reduction="none")).mean().backward()
         nn.utils.clip_grad_norm_(self.q.parameters(), 10.0)
@@ -139,13 +140,14 @@ def main() -> None:
         if args.game not in ale_py.roms.get_all_rom_ids():
             raise ValueError(f"--game must be a ROM of ale-py, such as pong, but got {args.game}.")
         to_device = tj.ToDevice(args.device)
+        transform = tj.Compose(to_device, tj.ScaleImage())  # frames reach the device as bytes
         trajectory = tj.Trajectory(
             tj.CircularPrioritizedTraces(args.capacity, alpha=ALPHA, num_envs=args.envs),
             tj.NStepBatchSampler(
                 n=N, gamma=GAMMA, batch_size=BATCH_SIZE, stack=STACK, padding="zero", seed=args.seed
             ),
             tj.InsertSampleRatioController(ratio=UPDATES_PER_STEP, threshold=args.warm_up),
-            to_device,
+            transform,
         )
     except ValueError as error:
         parser.error(str(error))
@@ -156,7 +158,7 @@ def main() -> None:
     )
     envs = Record(atari, trajectory, stacked=True)
     torch.manual_seed(args.seed)
-    agent = Agent(int(envs.single_action_space.n), to_device.device)
+    agent = Agent(int(envs.single_action_space.n), to_device.device, transform)
     returns = train(agent, envs, trajectory, args.steps, args.seed)
     envs.close()
     print(f"updates: {agent.updates}")

@@ -31,24 +31,23 @@ SOLVED = {"CartPole-v1": 495.0}  # training stops once evaluations average this
 class Agent:
     """A Q-network, its target copy, and the double-DQN update."""
 
-    def __init__(self, inputs: int, actions: int, device: torch.device) -> None:
+    def __init__(self, inputs: int, actions: int, to_device: tj.ToDevice) -> None:
         self.q = nn.Sequential(
             nn.Linear(inputs, 128),
             nn.ReLU(),
             nn.Linear(128, 128),
             nn.ReLU(),
             nn.Linear(128, actions),
-        ).to(device)
+        ).to(to_device.device)
         self.target = copy.deepcopy(self.q)
         self.optimizer = torch.optim.Adam(self.q.parameters(), LEARNING_RATE, fused=True)
-        self.device = device
+        self.to_device = to_device
         self.updates = 0
 
     @torch.no_grad()
     def act(self, states: Any) -> Any:
         """The greedy action for one state, or for each of many."""
-        values = self.q(torch.as_tensor(states, dtype=torch.float32, device=self.device))
-        return values.argmax(-1).cpu().numpy()
+        return self.q(self.to_device.observation(states)).argmax(-1)
 
     def learn(self, batch: tj.Batch) -> None:
         with torch.no_grad():
@@ -58,6 +57,7 @@ class Agent:
                 batch.reward + batch.discount * self.target(batch.next_state).gather(1, best)[:, 0]
             )
         value = self.q(batch.state).gather(1, batch.action[:, None])[:, 0]
+        tj.check_same_shape(value, target)
         self.optimizer.zero_grad()
         nn.functional.huber_loss(value, target).backward()
         self.optimizer.step()
@@ -72,7 +72,7 @@ def evaluate(agent: Agent, env_id: str, episodes: int, seed: int) -> float:
     states, _ = envs.reset(seed=seed)
     returns, playing = np.zeros(episodes), np.ones(episodes, bool)
     while playing.any():
-        states, rewards, terminated, truncated, _ = envs.step(agent.act(states))
+        states, rewards, terminated, truncated, _ = envs.step(tj.to_numpy(agent.act(states)))
         returns += rewards * playing
         playing &= ~(terminated | truncated)
     return float(returns.mean())
@@ -89,7 +89,7 @@ def train(
         for step in progress:
             epsilon = max(FINAL_EPSILON, 1 - (1 - FINAL_EPSILON) * step / EXPLORATION_STEPS)
             explore = rng.random() < epsilon
-            action = int(rng.integers(env.action_space.n) if explore else agent.act(state))
+            action = tj.to_int(rng.integers(env.action_space.n) if explore else agent.act(state))
             next_state, reward, terminated, truncated, _ = env.step(action)
             trajectory.push(
                 state=state,
@@ -158,7 +158,7 @@ def main() -> None:
 
     torch.manual_seed(args.seed)
     torch.set_num_threads(1)  # the network is too small for more to help
-    agent = Agent(env.observation_space.shape[0], int(env.action_space.n), to_device.device)
+    agent = Agent(env.observation_space.shape[0], int(env.action_space.n), to_device)
     save_curve(*train(agent, env, trajectory, args.steps, args.seed), args.plot)
     print(f"learning curve: {args.plot}")
     print(f"greedy mean return: {evaluate(agent, args.env, 100, 2**31 + 100 * args.seed):.1f}")

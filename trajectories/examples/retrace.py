@@ -64,7 +64,7 @@ class Agent:
 
     @torch.no_grad()
     def values(self, states: Any) -> torch.Tensor:
-        return self.q(torch.as_tensor(states, device=self.device)).cpu()
+        return self.q(tj.to_torch(states, device=self.device)).cpu()
 
     def learn(self, batch: tj.Batch) -> None:
         # The networks see the steps of all windows as one flat batch, with no padding.
@@ -82,8 +82,10 @@ class Agent:
                 gamma=GAMMA,
                 lam=LAMBDA,
             )
+        taken = values.gather(1, action)[:, 0]
+        tj.check_same_shape(taken, targets)
         self.optimizer.zero_grad()
-        nn.functional.mse_loss(values.gather(1, action)[:, 0], targets.values).backward()
+        nn.functional.mse_loss(taken, targets.values).backward()
         self.optimizer.step()
         self.updates += 1
         if self.updates % TARGET_EVERY == 0:
@@ -96,7 +98,7 @@ def evaluate(agent: Agent, episodes: int, seed: int) -> float:
     states, _ = envs.reset(seed=seed)
     returns, playing = np.zeros(episodes), np.ones(episodes, bool)
     while playing.any():
-        actions = agent.values(states).argmax(-1).numpy()
+        actions = tj.to_numpy(agent.values(states).argmax(-1))
         states, rewards, terminated, truncated, _ = envs.step(actions)
         returns += rewards * playing
         playing &= ~(terminated | truncated)
@@ -111,7 +113,7 @@ def train(agent: Agent, trajectory: tj.Trajectory, steps: int, seed: int) -> Non
         for step in progress:
             epsilon = max(FINAL_EPSILON, 1 - (1 - FINAL_EPSILON) * step / EXPLORATION_STEPS)
             policy = epsilon_greedy(agent.values(state), epsilon)
-            action = int(torch.multinomial(policy, 1))
+            action = tj.to_int(torch.multinomial(policy, 1))
             # Retrace corrects for the policy that acted, so its probability is stored too.
             state, _, terminated, truncated, _ = env.step(action, probability=policy[action])
             if terminated or truncated:

@@ -15,6 +15,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 #: With NUMBA_BOUNDSCHECK=1, raw copies check their ranges as array indexing does.
 CHECKED = bool(numba.config.BOUNDSCHECK)  # type: ignore[attr-defined]
 
+#: The cores that this process may use, or NUMBA_NUM_THREADS if that is set.
+CORES = int(numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
+
 
 def _fingerprint() -> str:
     files = sorted(resources.files(__package__).iterdir(), key=lambda file: file.name)

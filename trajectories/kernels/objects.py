@@ -48,9 +48,9 @@ def _put_scalar(value: int, kind: int, leaf: Any, kinds: Kinds, target: int) -> 
     if kind == leaf.scalar:
         copy(target, value + _BODY, leaf.nbytes)
         return True
-    if kind == kinds.real or kind == kinds.numpy_real:  # noqa: SIM109
+    if kind == kinds.real or kind == kinds.numpy_real:
         real = _as_float(value)
-    elif kind == kinds.integer or kind == kinds.boolean:  # noqa: SIM109
+    elif kind == kinds.integer or kind == kinds.boolean:
         integer = _as_integer(value, target)  # which reports an overflow there
         if load(target, np.int32) or not leaf.low <= integer <= leaf.high:
             return False

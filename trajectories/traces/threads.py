@@ -10,10 +10,9 @@ import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
-import numba
+from ..kernels.jit import CORES
 
-#: A few threads saturate memory. NUMBA_NUM_THREADS=1 keeps all work in the calling thread.
-COUNT = min(int(numba.config.NUMBA_NUM_THREADS), 4)  # type: ignore[attr-defined]
+COUNT = min(CORES, 4)  # a few threads saturate memory
 
 #: The fewest bytes that are worth waking a thread for.
 WORTHWHILE = 1 << 21

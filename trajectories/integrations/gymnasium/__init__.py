@@ -4,5 +4,6 @@ from ...extras import needs
 
 with needs("gymnasium"):
     from .record import Record
+    from .transformed import Transformed
 
-__all__ = ["Record"]
+__all__ = ["Record", "Transformed"]

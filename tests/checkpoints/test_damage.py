@@ -1,0 +1,126 @@
+import copy
+import os
+import re
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import trajectories as tj
+
+from ..helpers import everything
+from .common import assert_same_traces, filled, put_together, take_apart
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    return tmp_path_factory.mktemp("damage") / "replay"
+
+
+@pytest.fixture(scope="module")
+def sound(path):
+    sampler = tj.MetaSampler(one=tj.MultiBatchSampler(tj.BatchSampler(batch_size=2, seed=0), 2))
+    transform = tj.Compose(tj.Normalize("reward"), tj.RandomShift(1, names=[("state", "pixels")]))
+    tj.Trajectory(filled(), sampler, transform=transform).save(path)
+    return path.read_bytes()
+
+
+def load(path, data, mmap=False):
+    path.unlink()
+    path.write_bytes(data)
+    return tj.load(path, mmap=mmap)
+
+
+def refusal(path, data, mmap=False):
+    with pytest.raises(tj.CheckpointError, match=re.escape(str(path))) as caught:
+        load(path, data, mmap)
+    return str(caught.value)
+
+
+def test_the_format_is_as_documented(sound):
+    assert put_together(*take_apart(sound)) == sound
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_a_flipped_bit_in_any_byte_is_refused(path, sound, mmap):
+    for index in range(mmap, len(sound), 2):
+        data = bytearray(sound)
+        data[index] ^= 1 << index % 7
+        refusal(path, data, mmap)
+
+
+@given(st.data(), st.binary(max_size=12), st.booleans())
+def test_a_spliced_checkpoint_loads_equal_or_is_refused(path, sound, data, splice, mmap):
+    begin = data.draw(st.integers(0, len(sound)))
+    end = data.draw(st.sampled_from([begin, begin + len(splice), len(sound)]))
+    mutant = sound[:begin] + splice + sound[end:]
+    if mutant == sound:
+        assert_same_traces(load(path, mutant, mmap).traces, filled())
+    else:
+        refusal(path, mutant, mmap)
+
+
+def places(node, trail=()):
+    yield trail
+    if isinstance(node, dict | list):
+        for key in node if isinstance(node, dict) else range(len(node)):
+            yield from places(node[key], (*trail, key))
+
+
+LIES = [None, True, -1, 0, 1, 7, 10**12, 2**63, 10**400, 0.5, float("nan"), "../x", [], [9], {}]
+
+
+def test_a_header_that_lies_with_good_checksums_is_refused_or_harmless(path, sound):
+    header, tensors = take_apart(sound)
+    loaded = 0
+    for *trail, key in list(places(header))[2:]:
+        for lie in LIES:
+            node = mutant = copy.deepcopy(header)
+            for step in trail:
+                node = node[step]
+            node[key] = lie
+            try:
+                traces = load(path, put_together(mutant, tensors), mmap=lie != 7).traces
+            except (tj.CheckpointError, MemoryError) as error:
+                assert str(path) in str(error)  # noqa: PT017
+            else:
+                loaded += 1
+                assert traces["reward"].tolist() == filled()["reward"].tolist(), (trail, key, lie)
+    assert loaded  # some are no lie: a batch size of 7
+
+
+@settings(max_examples=400)
+@given(st.data(), st.sampled_from(["streams", "marks", "episodes", "masses"]), st.booleans())
+def test_counters_and_marks_that_lie_never_mislead_a_kernel(path, sound, data, name, mmap):
+    header, tensors = take_apart(sound)
+    values = np.frombuffer(tensors[name], np.int8 if name == "marks" else np.int64).copy()
+    index = data.draw(st.integers(0, len(values) - 1))
+    bits = data.draw(st.integers(1, 7) | st.sampled_from([-1, 2**40, 2**62, -(2**63)]))
+    values[index] ^= np.int64(bits).astype(values.dtype)
+    try:
+        traces = load(path, put_together(header, tensors | {name: values.tobytes()}), mmap).traces
+    except tj.CheckpointError:
+        return
+    sampler = tj.MultiStepSampler(n=50, batch_size=50, stack=3)
+    assert set(sampler.sample(traces).key) <= set(sampler.eligible(traces))
+    assert everything(tj.EpisodesSampler(partial=True), traces).steps.sum() == len(traces)
+
+
+def test_each_cause_is_named(path, sound):
+    header, tensors = take_apart(sound)
+    header["__metadata__"]["version"] = "2"
+    assert "version '2'" in refusal(path, put_together(header, tensors))
+    assert "cut short" in refusal(path, sound[:-1])
+    assert "cut short" in refusal(path, sound[:100])
+    assert "checksum" in refusal(path, sound[:-99] + b"x" + sound[-98:])
+    assert "does not begin as a checkpoint" in refusal(path, b"")
+
+
+def test_what_is_no_file_is_refused(tmp_path):
+    with pytest.raises(FileNotFoundError, match="missing"):
+        tj.load(tmp_path / "missing")
+    os.mkfifo(tmp_path / "pipe")
+    for path in (tmp_path, tmp_path / "pipe"):
+        with pytest.raises(tj.CheckpointError, match="plain file"):
+            tj.load(path)

@@ -1,0 +1,125 @@
+"""What holds for the package as a whole."""
+
+import ast
+import importlib
+import importlib.util
+import inspect
+import shutil
+import sys
+
+import pytest
+
+from .helpers import ROOT, python
+
+PACKAGE = ROOT / "trajectories"
+
+#: Each part may import only those before it.
+ORDER = """
+kernels errors checks extras nested arrays ragged batch traces samplers transforms controllers
+pacing prefetch parts trajectory checkpoints plotting returns testing __init__ integrations
+examples __main__
+""".split()  # noqa: SIM905
+
+PUBLIC = """
+trajectories trajectories.returns trajectories.testing trajectories.integrations.gymnasium
+""".split()  # noqa: SIM905
+
+
+def imports(path):
+    """The full name of everything that a file imports, in functions too."""
+    package = ".".join(path.relative_to(ROOT).parent.parts)
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_one_way():
+    for path in PACKAGE.rglob("*.py"):
+        part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        for name in imports(path):
+            top, other, *_ = [*name.split("."), "__init__"]
+            if top == "trajectories":
+                rank = ORDER.index(other if other in ORDER else "__init__")
+                assert rank <= ORDER.index(part), f"{path} imports {name}"
+            assert top != "numba" or part == "kernels", f"{path} imports {name}"
+
+
+def test_an_actor_pushes_samples_and_saves_without_torch(tmp_path):
+    code = """
+import sys, trajectories as tj
+trajectory = tj.Trajectory(tj.CircularTraces(4), tj.MultiStepSampler(n=2, batch_size=2))
+trajectory.push(state=[0.5], next_state=[1.5])
+trajectory.save("replay")
+tj.load("replay").sample().padded()
+print(*sys.modules)
+"""
+    loaded = set(python("-c", code, cwd=tmp_path).stdout.split())
+    assert not loaded & {"torch", "gymnasium", "matplotlib", "tqdm", "ray", "hypothesis"}
+
+
+def test_an_install_with_nowhere_to_cache_works(tmp_path):
+    """Files stand where the cache folders would go, which stops root too."""
+    shutil.copytree(
+        PACKAGE, tmp_path / "trajectories", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    blocked = tmp_path / "trajectories/kernels/__pycache__"
+    blocked.touch()
+    code = "import trajectories as tj; print(tj.__file__, tj.BatchSampler(batch_size=1).eligible(tj.CircularTraces(4, {'state': tj.Trace()})))"
+    folders = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocked))
+    printed = python("-c", code, cwd=tmp_path, **folders).stdout
+    assert printed == f"{tmp_path / 'trajectories/__init__.py'} []\n"
+
+
+@pytest.mark.parametrize(
+    ("module", "missing", "extra"),
+    [
+        ("examples.dqn", "gymnasium", "examples"),
+        ("examples.retrace", "tqdm", "examples"),
+        ("examples.atari", "ale_py", "atari"),
+        ("integrations.gymnasium", "gymnasium", "gymnasium"),
+        ("testing", "hypothesis", "testing"),
+    ],
+)
+def test_a_missing_extra_is_named(module, missing, extra, monkeypatch):
+    for name in list(sys.modules):
+        if name.startswith(f"trajectories.{module}") or name.startswith(f"{missing}."):
+            monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, missing, None)
+    with pytest.raises(ModuleNotFoundError, match=rf'pip install "\.\[{extra}\]"'):
+        importlib.import_module(f"trajectories.{module}")
+    assert f"\n{extra} =" in (ROOT / "setup.cfg").read_text()
+
+
+def signature(function):
+    """Names, kinds and defaults, without annotations."""
+    full = inspect.signature(function)
+    parameters = [p.replace(annotation=p.empty) for p in full.parameters.values()]
+    return str(full.replace(parameters=parameters, return_annotation=full.empty))
+
+
+def surface():
+    for module in map(importlib.import_module, PUBLIC):
+        for name in module.__all__:
+            thing, title = getattr(module, name), f"{module.__name__}.{name}"
+            if not inspect.isclass(thing):
+                yield title + signature(thing)
+            elif issubclass(thing, BaseException):
+                yield f"{title}: {thing.__base__.__name__}"
+            else:
+                yield title + signature(thing)
+                ours = [
+                    kind for kind in thing.__mro__ if kind.__module__.startswith("trajectories")
+                ]
+                for member in sorted({m for kind in ours for m in vars(kind) if m[0] != "_"}):
+                    value = getattr(thing, member)
+                    yield f"{title}.{member}" + (
+                        signature(value) if inspect.isroutine(value) else ""
+                    )
+
+
+def test_the_public_surface_is_what_was_promised():
+    """Lines may be added to the file. Changing or removing one breaks users' programs."""
+    assert list(surface()) == (ROOT / "tests/public_surface.txt").read_text().splitlines()

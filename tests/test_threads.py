@@ -1,0 +1,188 @@
+import multiprocessing
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import trajectories as tj
+
+from .helpers import assert_same, play, python
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:")
+
+
+@pytest.fixture
+def pool():
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    with ThreadPoolExecutor(6) as executor:
+        yield executor
+    sys.setswitchinterval(interval)
+
+
+def test_no_batch_ever_holds_a_torn_step(pool):
+    """A step's every value follows from its stream and its time. Episodes have five steps."""
+    traces, stop = tj.CircularPrioritizedTraces(4 * 9, num_envs=4), threading.Event()
+
+    def push(stream):
+        t = 0
+        while not stop.is_set():
+            value = np.full(4, 4 * t + stream)
+            state = np.repeat(value[:, None], 40, axis=1)
+            ends, where = np.full(4, t % 5 == 4), np.arange(4) == stream
+            traces.push(
+                state=state,
+                next_state=state + 4,
+                action=-value,
+                reward=np.full(4, t % 5 + 1),
+                terminated=ends,
+                where=where,
+            )
+            t += 1
+        return t
+
+    def sample(seed):
+        sampler = tj.NStepBatchSampler(n=2, gamma=1, batch_size=250, stack=3, seed=seed)
+        done, seen = 0, set()
+        while done < 500_000:
+            try:
+                batch = sampler.sample(traces)
+            except tj.NotEnoughData:
+                continue
+            value, age = -batch.action, -batch.action // 4 % 5
+            for stacks, ahead in ((batch.state, 0 * age), (batch.next_state, batch.steps)):
+                back = np.minimum([2, 1, 0], (age + ahead)[:, None])
+                assert (stacks == (value[:, None] + 4 * (ahead[:, None] - back))[..., None]).all()
+            assert (batch.reward == age + 1 + (batch.steps == 2) * (age + 2)).all()
+            assert (batch.terminated == (age + batch.steps == 5)).all()
+            assert ((batch.weight > 0) & (batch.weight <= 1)).all()
+            traces.update_priorities(batch.key, value % 7)
+            done += len(value)
+            seen.update(value.tolist())
+        return len(seen)
+
+    pushers = [pool.submit(push, stream) for stream in range(4)]
+    try:
+        seen = list(pool.map(sample, range(2)))
+    finally:
+        stop.set()
+    assert min(seen) > 100, "the ring must turn while it is sampled"
+    assert min(pusher.result() for pusher in pushers) > 9
+    assert traces.cuts == 0
+
+
+def frames():
+    traces, states = tj.CircularTraces(300), np.repeat(np.arange(301), 1000).reshape(301, 1000)
+    traces.extend(state=states[:-1], next_state=states[1:], reward=np.arange(300))
+    return traces
+
+
+def check_large_batch(traces, kind=tj.BatchSampler, **options):
+    """Big enough to be shared among threads. Returns the keys."""
+    batch = kind(batch_size=201, stack=2, seed=0, **options).sample(traces)
+    state, time = (getattr(batch[name], "values", batch[name]) for name in ("state", "reward"))
+    assert (state == np.maximum(time[:, None] - [1, 0], 0)[..., None]).all()
+    return batch.key.tolist()
+
+
+def test_large_gathers_are_right_from_several_threads_at_once(pool):
+    buffers = [frames() for _ in range(3)]
+    list(pool.map(check_large_batch, buffers * 4))
+    check_large_batch(buffers[0], tj.MultiStepSampler, n=3)
+
+
+def test_batches_do_not_depend_on_the_thread_count():
+    code = "from tests.test_threads import *; print(check_large_batch(frames()))"
+    printed = {python("-c", code, NUMBA_NUM_THREADS=count).stdout for count in "14"}
+    assert printed == {f"{check_large_batch(frames())}\n"}
+
+
+def in_a_fork(function, *arguments):
+    child = multiprocessing.get_context("fork").Process(target=function, args=arguments)
+    child.start()
+    child.join(60)
+    child.kill()
+    return child.exitcode
+
+
+def test_a_forked_child_samples_while_its_parent_keeps_the_traces_busy(pool):
+    traces, stop = frames(), threading.Event()
+    check_large_batch(traces)
+
+    def keep_busy():
+        sampler = tj.BatchSampler(batch_size=500)
+        while not stop.is_set():
+            sampler.sample(traces)
+
+    busy = pool.submit(keep_busy)
+    try:
+        assert [in_a_fork(check_large_batch, traces) for _ in range(5)] == [0] * 5
+    finally:
+        stop.set()
+    busy.result()
+
+
+def test_a_forked_child_is_kept_from_its_parents_mapped_rows(tmp_path):
+    traces = play(tj.CircularTraces(9, directory=tmp_path), [1, 2])
+
+    def push():
+        with pytest.raises(RuntimeError, match="forked"):
+            play(traces, [2, 3])
+
+    assert in_a_fork(push) == 0
+    assert_same(traces["state"], np.array([1]))
+
+
+def blocking(sampler=None, num_envs=None, **settings):
+    controller = tj.AsyncInsertSampleRatioController(**{"timeout": 60} | settings)
+    sampler = sampler or tj.BatchSampler(batch_size=2)
+    return tj.Trajectory(tj.CircularTraces(99, num_envs=num_envs), sampler, controller)
+
+
+def test_a_blocking_controller_holds_actors_and_learner_within_the_band(pool):
+    trajectory = blocking(num_envs=3, ratio=0.5, threshold=10, slack=4)
+    controller = trajectory.controller
+
+    def act(stream):
+        with pytest.raises(tj.TrajectoryClosed):  # noqa: PT012
+            while True:
+                trajectory.push(state=[0] * 3, next_state=[0] * 3, where=np.arange(3) == stream)
+
+    actors = [pool.submit(act, stream) for stream in range(3)]
+    with trajectory:
+        for count, _ in enumerate(trajectory, 1):
+            assert 0 <= (controller.inserted - 10) // 2 + 1 - count <= 4
+            if count == 1000:
+                trajectory.close()
+    assert controller.sampled == 1000
+    assert [actor.result(60) for actor in actors] == [None] * 3
+
+
+def test_actors_go_on_while_the_learner_has_nothing_to_draw(pool):
+    with blocking(tj.EpisodesSampler(), slack=1) as trajectory:
+        actor = pool.submit(play, trajectory, range(30), "terminated")
+        assert next(iter(trajectory)).steps.tolist() == [29]
+        actor.result(60)
+
+
+def test_closing_releases_a_waiting_learner(pool):
+    with blocking() as trajectory:
+        learner = pool.submit(list, trajectory)
+        play(trajectory, range(20))  # more than the slack, so the learner is running
+    assert 3 <= len(learner.result(60)) <= 19
+
+
+def test_waits_time_out_and_lose_nothing():
+    trajectory = blocking(slack=2, timeout=0.01)
+    with pytest.raises(TimeoutError, match="for a push"):
+        next(iter(trajectory))
+    with pytest.raises(TimeoutError, match="for a batch"):
+        play(trajectory, range(9))
+    assert (len(trajectory.traces), trajectory.controller.inserted) == (2, 2)
+
+
+def test_settings_that_would_deadlock_are_refused():
+    with pytest.raises(ValueError, match="deadlock"):
+        blocking(slack=0)
