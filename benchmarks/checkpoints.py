@@ -83,7 +83,7 @@ def sample_under_a_cap(path: Path) -> None:
             sampler.sample(traces)
         each = (time.perf_counter() - began) / 2000
         print(
-            f"  {next(iter(options))}=: {traces.nbytes / 1e9:.1f} GB, {1e6 * each:.0f} µs a batch of 32"
+            f"  {next(iter(options))}=: {traces.nbytes / 1e9:.1f} GB, {1e6 * each:.0f} µs a batch"
         )
 
 

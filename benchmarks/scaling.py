@@ -1,4 +1,4 @@
-"""How cost depends on capacity, episodes and streams, and start-up: `python -m benchmarks.scaling`."""
+"""Cost by capacity, episodes and streams, and start-up: `python -m benchmarks.scaling`."""
 
 import itertools
 import os

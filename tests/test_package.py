@@ -67,10 +67,15 @@ def test_an_install_with_nowhere_to_cache_works(tmp_path):
     )
     blocked = tmp_path / "trajectories/kernels/__pycache__"
     blocked.touch()
-    code = "import trajectories as tj; print(tj.__file__, tj.BatchSampler(batch_size=1).eligible(tj.CircularTraces(4, {'state': tj.Trace()})))"
+    code = """
+import trajectories as tj
+traces = tj.CircularTraces(4)
+traces.push(state=0, next_state=1)
+print(tj.__file__, len(traces))
+"""
     folders = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocked))
     printed = python("-c", code, cwd=tmp_path, **folders).stdout
-    assert printed == f"{tmp_path / 'trajectories/__init__.py'} []\n"
+    assert printed == f"{tmp_path / 'trajectories/__init__.py'} 1\n"
 
 
 @pytest.mark.parametrize(
@@ -85,7 +90,7 @@ def test_an_install_with_nowhere_to_cache_works(tmp_path):
 )
 def test_a_missing_extra_is_named(module, missing, extra, monkeypatch):
     for name in list(sys.modules):
-        if name.startswith(f"trajectories.{module}") or name.startswith(f"{missing}."):
+        if name.startswith((f"trajectories.{module}", f"{missing}.")):
             monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, missing, None)
     with pytest.raises(ModuleNotFoundError, match=rf'pip install "\.\[{extra}\]"'):

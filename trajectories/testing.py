@@ -48,8 +48,8 @@ def episode_streams(
 
 def _stream(stream: int, shapes: list[Any], leave_open: bool) -> list[Episode]:
     episodes: list[Episode] = []
-    for number, (length, end) in enumerate(shapes):
-        end = "open" if leave_open and number == len(shapes) - 1 else end
+    for number, (length, ending) in enumerate(shapes):
+        end: Any = "open" if leave_open and number == len(shapes) - 1 else ending
         first = 1_000_000 * stream + 1_000 * number
         steps = [
             {

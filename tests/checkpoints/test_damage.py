@@ -73,7 +73,7 @@ LIES = [None, True, -1, 0, 1, 7, 10**12, 2**63, 10**400, 0.5, float("nan"), "../
 
 def test_a_header_that_lies_with_good_checksums_is_refused_or_harmless(path, sound):
     header, tensors = take_apart(sound)
-    loaded = 0
+    loaded, rewards = 0, filled()["reward"].tolist()
     for *trail, key in list(places(header))[2:]:
         for lie in LIES:
             node = mutant = copy.deepcopy(header)
@@ -81,12 +81,13 @@ def test_a_header_that_lies_with_good_checksums_is_refused_or_harmless(path, sou
                 node = node[step]
             node[key] = lie
             try:
-                traces = load(path, put_together(mutant, tensors), mmap=lie != 7).traces
+                traces = load(path, put_together(mutant, tensors), mmap=lie != 7)
             except (tj.CheckpointError, MemoryError) as error:
                 assert str(path) in str(error)  # noqa: PT017
             else:
                 loaded += 1
-                assert traces["reward"].tolist() == filled()["reward"].tolist(), (trail, key, lie)
+                traces = getattr(traces, "traces", traces)
+                assert traces["reward"].tolist() == rewards, (trail, key, lie)
     assert loaded  # some are no lie: a batch size of 7
 
 

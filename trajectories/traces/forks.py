@@ -1,5 +1,8 @@
 """Keeping traces whole across `os.fork`, which copies locks but not the threads that hold them."""
 
+# Imported first so that its fork handler runs after ours. It takes a lock that a thread needs
+# to start a large gather, and that thread may hold the traces' lock, which ours waits for.
+import concurrent.futures.thread  # noqa: F401
 import os
 import threading
 import weakref

@@ -1,0 +1,32 @@
+site_name: trajectories
+theme: readthedocs
+use_directory_urls: false
+validation:
+  anchors: warn
+  omitted_files: warn
+markdown_extensions: [tables]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            inherited_members: true
+            merge_init_into_class: true
+            show_bases: false
+            show_source: false
+            show_root_heading: true
+            docstring_section_style: list
+nav:
+  - index.md
+  - concepts.md
+  - samplers.md
+  - returns.md
+  - recording.md
+  - transforms.md
+  - saving.md
+  - threads.md
+  - examples.md
+  - migrating.md
+  - architecture.md
+  - api.md
