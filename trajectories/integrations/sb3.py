@@ -9,6 +9,7 @@ import torch
 from .. import checks
 from ..checkpoints import read_traces
 from ..extras import needs
+from ..nested import map_leaves
 from ..samplers.multistep import MultiStepSampler
 from ..samplers.nstep import NStepBatchSampler
 from ..traces import container, saving
@@ -20,6 +21,9 @@ with needs("sb3"):
     from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 
 __all__ = ["ReplayBuffer"]
+
+_TIMEOUT = "TimeLimit.truncated"
+_REBUILT = ("dones", "_no_timeouts", "_shape", "_settings", "_sampler", "_rewards", "_powers")
 
 
 class ReplayBuffer(buffers.ReplayBuffer):
@@ -74,19 +78,23 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: list[Any]
     ) -> None:
         """Store one step of each environment."""
-        count, handle = self.n_envs, self.handle_timeout_termination
-        timeouts = [handle and info.get("TimeLimit.truncated", False) for info in infos]
+        shape, each, truncated = self._shape, self._no_timeouts.shape, self._no_timeouts
+        terminated = _fit(done, each)
+        if self.handle_timeout_termination:
+            for info in infos:
+                if info.get(_TIMEOUT):
+                    truncated = np.array([info.get(_TIMEOUT, False) for info in infos], bool)
+                    terminated = terminated > truncated
+                    break
         step = {
-            "state": _fit(obs, count, self.obs_shape),
-            "next_state": _fit(next_obs, count, self.obs_shape),
-            "action": np.asarray(action).reshape(count, self.action_dim),
-            "reward": _fit(reward, count, ()),
-            "terminated": _fit(done, count, ()),
+            "state": _fit(obs, shape),
+            "next_state": _fit(next_obs, shape),
+            "action": np.asarray(action).reshape(self.n_envs, self.action_dim),
+            "reward": _fit(reward, each),
+            "terminated": terminated,
+            "truncated": truncated,
         }
-        if any(timeouts):
-            step["truncated"] = np.array(timeouts, bool)
-            step["terminated"] = step["terminated"] > step["truncated"]
-        self.traces.push(**step)
+        self.traces._add(step, None, None, False, None)  # `push`, without copying the dict twice
         self.pos = (self.pos + 1) % self.buffer_size
         self.full = self.full or self.pos == 0
 
@@ -132,8 +140,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
     def __getstate__(self) -> dict[str, Any]:
         """SB3's attributes and a checkpoint: a pickle names nothing of ours but this class."""
         self.traces._write(file := io.BytesIO(), None, False)
-        rebuilt = ("dones", "_settings", "_sampler", "_rewards", "_powers")
-        kept = {name: value for name, value in vars(self).items() if name not in rebuilt}
+        kept = {name: value for name, value in vars(self).items() if name not in _REBUILT}
         return kept | {"traces": file.getvalue()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -145,7 +152,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
     def _adopt(self, traces: CircularTraces) -> None:
         # Each `learn()` resets without a flag, and SB3's environments have no reset steps.
         traces._warned.update(("cut", "reset"))
-        self.traces = traces
+        self.traces, self._no_timeouts = traces, np.zeros(self.n_envs, bool)
+        self._shape = map_leaves(lambda x: (self.n_envs, *x.shape), (traces.schema or {})["state"])
         if self.optimize_memory_usage:
             self.dones = _Ending(traces)  # type: ignore[assignment]
 
@@ -172,11 +180,11 @@ class _Ending:
         self._traces.end_episode()
 
 
-def _fit(value: Any, count: int, shape: Any) -> Any:
-    """`value` as `(count, *shape)` if only axes of length 1 differ. `push` refuses the rest."""
-    if isinstance(shape, dict):
-        return {key: _fit(value[key], count, shape[key]) for key in shape}
-    array, shape = np.asarray(value), (count, *shape)
+def _fit(value: Any, shape: Any) -> Any:
+    """`value` in `shape` if only axes of length 1 differ. The traces refuse the rest."""
+    if type(shape) is dict:
+        return {key: _fit(value[key], shape[key]) for key in shape}
+    array = np.asarray(value)
     if array.shape != shape and array.squeeze().shape == tuple(n for n in shape if n != 1):
         return array.reshape(shape)
     return array
