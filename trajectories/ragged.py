@@ -1,15 +1,16 @@
 """Windows of different lengths, in one flat array."""
 
 import operator
+import reprlib
 import weakref
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, Self
 
 import numpy as np
 
 from . import checks
-from .arrays import Array, as_numpy, is_tensor, like
+from .arrays import Array, as_numpy, is_tensor, library, like
 
 
 class Ragged(Sequence[Array]):
@@ -18,14 +19,18 @@ class Ragged(Sequence[Array]):
         values    1 2 3 2 3 3
         offsets   0     3   5 6      →  [1, 2, 3], [2, 3], [3]
 
-    `values` is a numpy array or a tensor, and gradients flow through every method.
+    `values` is a numpy array or a tensor, and gradients flow through every method. With no
+    `offsets`, it is a list of the windows, which is how a `DataLoader` rebuilds a sequence.
     """
 
     __slots__ = ("offsets", "values")
     values: Array
     offsets: Array
 
-    def __init__(self, values: Array, offsets: Array) -> None:
+    def __init__(self, values: Array, offsets: Array | None = None) -> None:
+        if offsets is None:
+            self.values, self.offsets = _joined(values)
+            return
         values = values if is_tensor(values) else np.asarray(values)
         bounds = as_numpy(offsets)
         if not (
@@ -100,14 +105,18 @@ class Ragged(Sequence[Array]):
         lengths = self.lengths
         longest = int(lengths.max()) if len(self) else 0
         length = longest if length is None else checks.integer("length", length)
-        if length < longest:
+        tensors, lib = is_tensor(lengths), library(lengths)
+        if tensors and lib.compiler.is_compiling():  # a graph can assert, but cannot branch
+            lib._check(longest <= length)
+        elif length < longest:
             raise ValueError(f"length is {length}, but the longest window has {longest} steps.")
-        mask = like(np.arange(length), lengths) < lengths[:, None]
         shape = (len(self), length, *self.values.shape[1:])
-        if is_tensor(self.values):
+        if tensors:
             array = self.values.new_full(shape, fill)
+            mask = lib.arange(length, device=lengths.device) < lengths[:, None]
         else:
             array = np.full(shape, fill, self.values.dtype)
+            mask = np.arange(length) < lengths[:, None]
         array[mask] = self.values
         return array, mask
 
@@ -121,6 +130,21 @@ class Ragged(Sequence[Array]):
 
 
 _tensors: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_offsets: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
+
+
+def _joined(windows: Any) -> tuple[Array, Array]:
+    """The values and offsets of a list of windows. The traces of a batch share offsets again."""
+    if not isinstance(windows, list) or not windows:
+        raise TypeError(f"expected offsets or a list of windows, but got {reprlib.repr(windows)}.")
+    values = library(windows[0]).concatenate(windows)
+    bounds = [0, *accumulate(map(len, windows))]
+    offsets = like(np.array(bounds, np.int64), values)
+    key = (values.device if is_tensor(values) else None, *bounds)
+    if (known := _offsets.get(key)) is not None and known.tolist() == bounds:  # users may write
+        return values, known
+    _offsets[key] = offsets
+    return values, offsets
 
 
 def _as_tensor(offsets: Array) -> Any:
