@@ -1,5 +1,7 @@
 """Experience replay for reinforcement learning: fast, and never wrong at an episode's end."""
 
+import sys as _sys
+
 from .batch import Batch
 from .checkpoints import load
 from .controllers import (
@@ -35,6 +37,9 @@ from .transforms import (
     to_numpy,
     to_torch,
 )
+
+if _sys.modules.get("torch") is not None:
+    from . import pytrees  # noqa: F401
 
 __all__ = [
     "AsyncInsertSampleRatioController",

@@ -31,6 +31,7 @@ class ToDevice(Transform):
     def __init__(self, device: Any, dtype: Any = None, orig_device: Any = None) -> None:
         import torch
 
+        from .. import pytrees  # noqa: F401 (importing it registers them)
         from .staging import Link, PinnedLink, Stager
 
         self._target = find_device(device)
