@@ -13,7 +13,8 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3 import DQN
 from stable_baselines3.common import buffers
-from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.callbacks import EvalCallback, StopTrainingOnRewardThreshold
+from stable_baselines3.common.env_util import make_vec_env
 
 from trajectories.integrations.sb3 import ReplayBuffer
 
@@ -65,8 +66,8 @@ def compare(both: Any, size: int, envs: int, n: int, batch_size: int) -> dict[st
     return {"add, µs": interleaved(adds), "sample, µs": interleaved(samples), "MB": megabytes}
 
 
-def learn(seed: int) -> float:
-    """The mean return of 20 episodes after 50,000 steps, with RL Zoo's settings for CartPole."""
+def learn(seed: int) -> None:
+    """Train until ten greedy episodes reach CartPole's threshold of 475, or for 50,000 steps."""
     model = DQN(
         "MlpPolicy",
         "CartPole-v1",
@@ -82,8 +83,10 @@ def learn(seed: int) -> float:
         exploration_final_eps=0.04,
         policy_kwargs={"net_arch": [256, 256]},
         seed=seed,
-    ).learn(50_000)
-    return evaluate_policy(model, model.get_env(), n_eval_episodes=20)[0]
+    )
+    stop = StopTrainingOnRewardThreshold(475)
+    check = EvalCallback(make_vec_env("CartPole-v1", 10, seed), stop, None, 10, eval_freq=1_000)
+    model.learn(50_000, check)
 
 
 def main() -> None:
@@ -92,7 +95,7 @@ def main() -> None:
     seed = parser.parse_args().learn
     print(environment("torch", "stable-baselines3"))
     if seed is not None:
-        print(f"mean return {learn(seed):.1f} of 500")
+        learn(seed)
         return
     for case, arguments in CASES.items():
         for what, values in compare(*arguments).items():

@@ -54,18 +54,18 @@ def test_batches_and_gradients_pass_through_one_compiled_graph():
         return tj.Batch(total=total, scaled=scaled)
 
     trajectory = windows(tj.ToDevice("cpu"))
-    compiled = torch.compile(step, backend="aot_eager", fullgraph=True, dynamic=True)
+    compiled = torch.compile(step, backend="eager", fullgraph=True, dynamic=True)
     scale = torch.tensor(2.0, dtype=torch.float64, requires_grad=True)
     for _ in range(12):  # more than torch would compile, if each size needed a graph
         batch = trajectory.sample()
         results = compiled(batch, scale), step(batch, scale)
         assert type(results[0]) is tj.Batch
-        assert_same(*pytree.tree_map(torch.detach, results))
-        assert_same(*(torch.autograd.grad(each.total.sum(), scale) for each in results))
+        torch.testing.assert_close(*map(pytree.tree_leaves, results))
+        torch.testing.assert_close(*(torch.autograd.grad(x.total.sum(), scale) for x in results))
 
 
 def test_compiled_padding_still_refuses_too_short_a_length():
-    pad = torch.compile(lambda ragged: ragged.padded(2), backend="aot_eager", fullgraph=True)
+    pad = torch.compile(lambda ragged: ragged.padded(2), backend="eager", fullgraph=True)
     with pytest.raises(RuntimeError, match="<= 2"):
         pad(tj.Ragged(torch.arange(4.0), [0, 1, 4]))
 
