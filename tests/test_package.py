@@ -15,7 +15,7 @@ PACKAGE = ROOT / "trajectories"
 
 #: Each part may import only those before it.
 ORDER = """
-kernels errors checks extras nested arrays ragged batch traces samplers transforms controllers
+kernels errors checks extras nested arrays ragged batch pytrees traces samplers transforms controllers
 pacing prefetch parts trajectory checkpoints plotting returns testing __init__ integrations
 examples __main__
 """.split()  # noqa: SIM905
