@@ -93,6 +93,10 @@ def test_padding_fills_the_end_and_masks_it(batch):
     assert batch.reward.padded(3, fill=-1)[0].tolist() == [[1, 2, -1], [2, 3, -1], [3, -1, -1]]
     with pytest.raises(ValueError, match="longest window has 2"):
         batch.reward.padded(1)
+    with pytest.raises(ValueError, match="fill is -1"):
+        batch.terminated.padded(fill=-1)
+    extreme, _ = batch.padded(fill=-np.inf)
+    assert (extreme.reward[2, 1], extreme.terminated.any()) == (-np.inf, False)
     with pytest.raises(TypeError, match="no ragged"):
         padded.padded()
 

@@ -15,13 +15,15 @@ PACKAGE = ROOT / "trajectories"
 
 #: Each part may import only those before it.
 ORDER = """
-kernels errors checks extras nested arrays ragged batch pytrees traces samplers transforms controllers
-pacing prefetch parts trajectory checkpoints plotting returns testing __init__ integrations
-examples __main__
+kernels errors checks extras nested arrays ragged batch pytrees traces samplers transforms
+controllers pacing prefetch parts trajectory checkpoints plotting returns testing __init__
+integrations examples __main__
 """.split()  # noqa: SIM905
 
 PUBLIC = """
 trajectories trajectories.returns trajectories.testing trajectories.integrations.gymnasium
+trajectories.integrations.sb3 trajectories.integrations.minari trajectories.integrations.torch
+trajectories.integrations.ray
 """.split()  # noqa: SIM905
 
 
@@ -85,6 +87,8 @@ print(tj.__file__, len(traces))
         ("examples.retrace", "tqdm", "examples"),
         ("examples.atari", "ale_py", "atari"),
         ("integrations.gymnasium", "gymnasium", "gymnasium"),
+        ("integrations.sb3", "stable_baselines3", "sb3"),
+        ("integrations.minari", "minari", "minari"),
         ("testing", "hypothesis", "testing"),
     ],
 )
@@ -114,12 +118,16 @@ def surface():
             elif issubclass(thing, BaseException):
                 yield f"{title}: {thing.__base__.__name__}"
             else:
-                yield title + signature(thing)
+                own = vars(thing).get("__init__")
+                yield title + (signature(own).replace("self, ", "") if own else signature(thing))
                 ours = [
                     kind for kind in thing.__mro__ if kind.__module__.startswith("trajectories")
                 ]
-                for member in sorted({m for kind in ours for m in vars(kind) if m[0] != "_"}):
-                    value = getattr(thing, member)
+                members = {
+                    m for kind in ours for m in [*vars(kind), *inspect.get_annotations(kind)]
+                }
+                for member in sorted(m for m in members if m[0] != "_"):
+                    value = getattr(thing, member, None)
                     yield f"{title}.{member}" + (
                         signature(value) if inspect.isroutine(value) else ""
                     )

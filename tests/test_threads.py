@@ -186,3 +186,45 @@ def test_waits_time_out_and_lose_nothing():
 def test_settings_that_would_deadlock_are_refused():
     with pytest.raises(ValueError, match="deadlock"):
         blocking(slack=0)
+
+
+def test_a_fork_waits_out_a_sampler_that_reads_two_buffers(pool):
+    buffers, stop = [play(tj.CircularTraces(9), [1, 2]) for _ in range(2)], threading.Event()
+
+    class Other:
+        def sample(self, traces):
+            stop.wait(0.005)
+            return len(buffers[traces is buffers[0]])
+
+    def keep_busy(traces):
+        while not stop.wait(0.001):
+            tj.MetaSampler(other=Other()).sample(traces)
+
+    for traces in buffers:  # in one of the two, the fork takes the locks in the opposite order
+        stop.clear()
+        busy = pool.submit(keep_busy, traces)
+        try:
+            assert [in_a_fork(len, traces) for _ in range(3)] == [0] * 3
+        finally:
+            stop.set()
+        busy.result()
+
+
+def test_a_signal_handler_may_close_a_prefetching_trajectory_during_a_push():
+    entered = threading.Event()
+
+    class Closing:  # converted under the traces' lock, where a handler could run too
+        def __array__(self, dtype=None, copy=None):
+            entered.set()
+            trajectory.close()
+            return np.array(3)
+
+    def slow(batch):
+        entered.wait(0.2)
+        return batch
+
+    sampler = tj.BatchSampler(batch_size=1)
+    trajectory = play(tj.Trajectory(tj.CircularTraces(9), sampler, None, slow, prefetch=3), [1, 2])
+    next(iter(trajectory))
+    trajectory.push(state=2, reward=0, next_state=Closing())
+    assert len(list(trajectory)) == 1

@@ -26,6 +26,8 @@ class Batch(Mapping[str, Any]):
             return self.__dict__[name]
         except KeyError:
             raise KeyError(self.__missing(name)) from None
+        except TypeError:
+            raise TypeError("a Batch takes a trace's name. Index each of its arrays.") from None
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.__dict__)
@@ -50,7 +52,10 @@ class Batch(Mapping[str, Any]):
         return f"Batch({', '.join(described)})"
 
     def padded(self, length: int | None = None, fill: float = 0) -> tuple["Batch", Array]:
-        """A batch with every ragged trace padded as by `Ragged.padded`, and the mask."""
+        """A batch with every ragged trace padded as by `Ragged.padded`, and the mask.
+
+        A trace that cannot hold `fill`, such as a flag for -1, is padded with 0.
+        """
         if not any(isinstance(leaf, Ragged) for _, leaf in leaves(self)):
             raise TypeError("this batch has no ragged traces to pad. MultiStepSampler gives those.")
         mask = None
@@ -58,7 +63,7 @@ class Batch(Mapping[str, Any]):
         def pad(leaf: Any) -> Any:
             nonlocal mask
             if isinstance(leaf, Ragged):
-                leaf, mask = leaf.padded(length, fill)
+                leaf, mask = leaf.padded(length, fill if leaf._holds(fill) else 0)
             return leaf
 
         batch = Batch(map_leaves(pad, self))

@@ -1,5 +1,7 @@
 """Opening a checkpoint."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -17,6 +19,7 @@ def load(
     *,
     sampler: Sampler | None = None,
     transform: Any = None,
+    traces_only: bool = False,
     mmap: bool = False,
     directory: saving.PathLike | None = None,
     progress: bool = False,
@@ -25,8 +28,11 @@ def load(
 
     Args:
         path: the checkpoint.
-        sampler: the trajectory's sampler again, if it holds a class of your own.
-        transform: its transform again, if it holds your own code. It gets the saved state.
+        sampler: the trajectory's sampler again, if it holds a class of your own. It then gets
+            the saved state. Otherwise it replaces the saved sampler, as it is.
+        transform: its transform again, if it holds your own code or names a device that is not
+            here. It gets the saved state.
+        traces_only: of a trajectory, load only the traces.
         mmap: sample the file in place, read-only, rather than copy its rows to memory.
         directory: keep the rows in a mapped file there, as `CircularTraces` does.
         progress: show a progress bar, which needs the `progress` extra.
@@ -34,16 +40,17 @@ def load(
     Raises:
         FileNotFoundError: if there is no such file.
         CheckpointError: if it is no checkpoint, is damaged, or has a newer format.
+        TypeError: if it needs a `sampler` or a `transform` that was not passed.
     """
     if mmap and directory is not None:
         raise ValueError("mmap=True leaves the rows in the checkpoint, so it takes no directory.")
-    with open_checkpoint(path) as file, saving.blaming(path):
+    with open_checkpoint(path) as file, _asking(path), saving.blaming(path):
         reader = container.Reader(file)
         saved = reader.manifest["trajectory"]
-        if saved is None:
-            if sampler is not None or transform is not None:
-                raise ValueError("it holds only traces, so it takes no sampler or transform.")
-            return read_traces(reader, mmap, directory, progress)
+        if saved is None or traces_only:
+            if sampler is None and transform is None:
+                return read_traces(reader, mmap, directory, progress)
+            raise parts.NeedsPart("traces alone take no sampler or transform.")
         # The parts come first, so that a missing one is reported before a long read.
         sampler = parts.build_sampler(saved["sampler"], sampler)
         controller = parts.build_controller(saved["controller"])
@@ -52,8 +59,18 @@ def load(
         return Trajectory(traces, sampler, controller, transform, prefetch=saved["prefetch"])
 
 
+@contextlib.contextmanager
+def _asking(path: saving.PathLike) -> Iterator[None]:
+    """A missing argument is no `CheckpointError`, which a program may take for damage."""
+    try:
+        yield
+    except parts.NeedsPart as error:
+        raise TypeError(f"cannot load {path}: {error}") from None
+
+
 def open_checkpoint(path: saving.PathLike) -> BinaryIO:
-    if Path(path).exists() and not Path(path).is_file():  # opening a pipe would wait for ever
+    path = Path(path).expanduser()
+    if path.exists() and not path.is_file():  # opening a pipe would wait for ever
         raise CheckpointError(f"cannot load {path}: a checkpoint is a plain file.")
     return open(path, "rb")
 

@@ -18,6 +18,9 @@ class Controller:
         sampled: the batches that iteration has yielded.
     """
 
+    inserted: int
+    sampled: int
+
     def __init__(self, ratio: float | Fraction = 1.0, threshold: int = 1) -> None:
         self.ratio, self.threshold = ratio, threshold
         self.inserted = 0

@@ -4,7 +4,9 @@ Only the package's own classes are rebuilt. The user's own are passed to `load` 
 their state back if they have `state_dict` and `load_state_dict`.
 """
 
-from collections.abc import Iterator
+import functools
+import inspect
+import json
 from fractions import Fraction
 from typing import Any
 
@@ -27,6 +29,7 @@ _SAMPLERS = {
     kind.__name__: kind
     for kind in (BatchSampler, NStepBatchSampler, MultiStepSampler, EpisodesSampler)
 }
+_SETTABLE = ("n", "gamma", "batch_size", "count")
 _CONTROLLERS = {
     kind.__name__: kind
     for kind in (
@@ -37,117 +40,154 @@ _CONTROLLERS = {
 }
 
 
+class NeedsPart(Exception):
+    """The checkpoint is sound, but `load` was not given the part that it needs."""
+
+
 def describe_controller(controller: Controller) -> dict[str, Any]:
     if type(controller) not in _CONTROLLERS.values():
         raise TypeError(f"only {list(_CONTROLLERS)} can be saved, but got {controller!r}.")
-    arguments = controller._arguments()
+    saved = {"type": type(controller).__name__} | controller._arguments()
     if type(controller.ratio) not in (int, float):
-        arguments["ratio"] = controller._fraction
-    counts = {"inserted": controller.inserted, "sampled": controller.sampled}
-    return {"class": type(controller).__name__, "arguments": arguments} | counts
+        saved["ratio"] = controller._fraction
+    return saved | {"inserted": controller.inserted, "sampled": controller.sampled}
 
 
 def build_controller(saved: Any) -> Controller:
-    arguments = dict(saved["arguments"])
+    arguments = {k: v for k, v in saved.items() if k not in ("type", "inserted", "sampled")}
     if isinstance(arguments["ratio"], list):
         numerator, denominator = arguments["ratio"]
         arguments["ratio"] = Fraction(numerator, denominator)
-    controller = _CONTROLLERS[saved["class"]](**arguments)
+    controller = _CONTROLLERS[saved["type"]](**arguments)
     controller.inserted = checks.integer("inserted", saved["inserted"], least=0)
     controller.sampled = checks.integer("sampled", saved["sampled"], least=0)
     return controller
 
 
-def describe_sampler(sampler: Any) -> dict[str, Any]:
-    """Each distinct sampler once, inner ones first; the outer ones refer to them by index."""
+def describe_sampler(sampler: Any) -> list[dict[str, Any]]:
+    """A record for each distinct sampler, the outermost first. They refer to others by index."""
     members = _members(sampler)
     index = {id(member): i for i, member in enumerate(members)}
-    configs: list[Any] = []
+    records = []
     for member in members:
-        if type(member) is MetaSampler:
-            arguments: Any = {name: index[id(each)] for name, each in member.samplers.items()}
-        elif type(member) is MultiBatchSampler:
-            arguments = {"sampler": index[id(member.sampler)], "count": member.count}
-        elif type(member) in _SAMPLERS.values():
-            arguments = member._arguments()
-        else:
-            return {"yours": type(member).__qualname__, "state": list(map(_state_of, members))}
-        configs.append({"class": type(member).__name__, "arguments": arguments})
-    return {"config": configs, "state": list(map(_state_of, members))}
-
-
-def build_sampler(saved: Any, given: Any) -> Any:
-    if given is None:
-        _refuse_if_yours(saved, "sampler")
-        built: list[Any] = []
-        for config in saved["config"]:
-            kind, arguments = config["class"], config["arguments"]
-            if kind == "MetaSampler":
-                built.append(MetaSampler(**{name: built[i] for name, i in arguments.items()}))
-            elif kind == "MultiBatchSampler":
-                built.append(MultiBatchSampler(built[arguments["sampler"]], arguments["count"]))
-            else:
-                built.append(_SAMPLERS[kind](**arguments))
-        given = built[-1]
-    members, states = _members(given), saved["state"]
-    if len(members) != len(states):
-        raise ValueError(f"it holds {len(states)} samplers, but {given!r} has {len(members)}.")
-    for member, state in zip(members, states, strict=True):
+        kind = type(member)
+        ours = kind in (*_SAMPLERS.values(), MetaSampler, MultiBatchSampler)
+        record: dict[str, Any] = {"type" if ours else "yours": kind.__name__}
+        record["inner"] = {name: index[id(inner)] for name, inner in _inner(member).items()}
         if isinstance(member, WindowSampler):
-            member._random[0] = checks.integer("a sampler's state", state, least=0, most=2**64 - 1)
-        elif state is not None:
-            member.load_state_dict(state)
-    return given
+            names = inspect.signature(kind).parameters if ours else _SETTABLE
+            record["arguments"] = {x: getattr(member, x) for x in names if hasattr(member, x)}
+            record["random"] = str(member._random[0])
+        elif isinstance(member, MultiBatchSampler):
+            record["arguments"] = {"count": member.count}
+        if hasattr(member, "state_dict"):
+            record["state"] = _as_json(member, member.state_dict())
+        records.append(record)
+    return records
+
+
+def build_sampler(records: Any, given: Any) -> Any:
+    yours = [record["yours"] for record in records if "yours" in record]
+    if given is not None:
+        return _restore(records, 0, given) if yours else given
+    if yours:
+        raise NeedsPart(_pass_again("sampler", ", ".join(yours)))
+
+    @functools.cache
+    def build(index: int) -> Any:
+        record = records[index]
+        inner = {name: build(i) for name, i in record["inner"].items()}
+        if record["type"] == "MetaSampler":
+            return MetaSampler(**inner)
+        kind = MultiBatchSampler if inner else _SAMPLERS[record["type"]]
+        return _load_random(kind(**inner, **record["arguments"]), record)
+
+    return build(0)
+
+
+def _restore(records: Any, index: int, sampler: Any) -> Any:
+    """Give a sampler that was passed again, and those in it, what was saved of them."""
+    record, inner = records[index], _inner(sampler)
+    kind = record.get("type") or record["yours"]
+    if type(sampler).__name__ != kind or inner.keys() != record["inner"].keys():
+        holding = f" of {list(record['inner'])}" if record["inner"] else ""
+        raise NeedsPart(f"it was saved with a {kind}{holding}, but got {sampler!r}.")
+    for name, value in record.get("arguments", {}).items():
+        if name in _SETTABLE:
+            setattr(sampler, name, value)
+    if "state" in record:
+        sampler.load_state_dict(record["state"])
+    for name, each in inner.items():
+        _restore(records, record["inner"][name], each)
+    return _load_random(sampler, record)
+
+
+def _load_random(sampler: Any, record: Any) -> Any:
+    if isinstance(sampler, WindowSampler):
+        sampler._random[0] = checks.integer("random", int(record["random"]), 0, 2**64 - 1)
+    return sampler
+
+
+def _inner(sampler: Any) -> dict[str, Any]:
+    if isinstance(sampler, MetaSampler):
+        return sampler.samplers
+    return {"sampler": sampler.sampler} if isinstance(sampler, MultiBatchSampler) else {}
+
+
+def _members(sampler: Any) -> list[Any]:
+    """`sampler` and all that it holds, each once."""
+    members = [sampler]
+    for member in members:
+        for inner in _inner(member).values():
+            if not any(inner is known for known in members):
+                members.append(inner)
+    return members
 
 
 def describe_transform(transform: Any) -> dict[str, Any]:
     if not isinstance(transform, Transform):
         return {"config": None} if transform is None else {"yours": describe(transform)}
+    state = _as_json(transform, transform.state_dict())
     try:
-        return {"config": transform.get_config(), "state": transform.state_dict()}
+        return {"config": transform.get_config(), "state": state}
     except TypeError:
-        return {"yours": repr(transform), "state": transform.state_dict()}
+        return {"yours": repr(transform), "state": state}
 
 
 def build_transform(saved: Any, given: Any) -> Any:
     if given is None:
-        _refuse_if_yours(saved, "transform")
+        if "yours" in saved:
+            raise NeedsPart(_pass_again("transform", saved["yours"]))
+        if saved["config"] is None:
+            return None
         try:
-            given = None if saved["config"] is None else Transform.from_config(saved["config"])
+            transform = Transform.from_config(saved["config"])
         except ValueError as error:  # such as a device that this machine lacks
             raise ValueError(f"{error} You can pass another: load(path, transform=...).") from None
+        transform.load_state_dict(saved["state"])
+        return transform
     if "state" in saved:
-        if not isinstance(given, Transform):
-            raise ValueError(f"it holds the state of a Transform, but got {given!r} for it.")
-        given.load_state_dict(saved["state"])
+        try:
+            given.load_state_dict(saved["state"])
+        except (ValueError, TypeError, AttributeError) as error:
+            was = saved.get("yours") or saved["config"]
+            raise NeedsPart(
+                f"it was saved with {was}, whose state does not fit {given}: {error}"
+            ) from None
     return given
 
 
-def _members(sampler: Any) -> list[Any]:
-    seen: set[int] = set()
-
-    def walk(outer: Any) -> Iterator[Any]:
-        if id(outer) not in seen:
-            seen.add(id(outer))
-            if isinstance(outer, MetaSampler):
-                for inner in outer.samplers.values():
-                    yield from walk(inner)
-            elif isinstance(outer, MultiBatchSampler):
-                yield from walk(outer.sampler)
-            yield outer
-
-    return list(walk(sampler))
+def _as_json(owner: Any, state: Any) -> Any:
+    try:
+        return json.loads(json.dumps(state))
+    except TypeError as error:
+        raise TypeError(
+            f"the state_dict() of {owner!r} must be plain JSON data: {error}."
+        ) from None
 
 
-def _state_of(part: Any) -> Any:
-    if isinstance(part, WindowSampler):
-        return int(part._random[0])
-    return part.state_dict() if hasattr(part, "state_dict") else None
-
-
-def _refuse_if_yours(saved: Any, part: str) -> None:
-    if "yours" in saved:
-        raise ValueError(
-            f"its {part} holds your own code, which is not saved ({saved['yours']!s:.300}). "
-            f"Pass it again: load(path, {part}=...)."
-        )
+def _pass_again(part: str, what: Any) -> str:
+    return (
+        f"its {part} holds your own code, which is not saved ({what!s:.300}). "
+        f"Pass it again: load(path, {part}=...). For the steps alone, pass traces_only=True."
+    )

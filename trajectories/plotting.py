@@ -1,5 +1,6 @@
 """Drawing a buffer: its streams, episodes and priorities, and a batch's windows."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -39,6 +40,8 @@ def plot(traces: CircularTraces, batch: Batch | None = None, *, ax: Any = None) 
     """
     if not isinstance(traces, CircularTraces):
         raise TypeError(f"plot takes CircularTraces, but got {type(traces).__name__}.")
+    if batch is not None and not (isinstance(batch, Mapping) and "key" in batch):
+        raise TypeError(f"plot takes one batch, with its keys, but got {batch!r:.200}.")
     count = traces.num_envs or 1
     shown = min(count, _MOST_STREAMS)
     if ax is None:
@@ -59,9 +62,13 @@ def plot(traces: CircularTraces, batch: Batch | None = None, *, ax: Any = None) 
             mine = (keys % count == stream) & (keys // count >= band.first)
             _draw_windows(ax, stream, keys[mine] // count - band.first, steps[mine])
 
-    if count > shown or any(band.clipped for band in bands):
-        title += f" (up to the newest {_MOST_ROWS:,} rows of {shown} of {count} streams)"
-    ax.set(xlim=(0, max(width, 1)), ylim=(shown - 0.3, -0.35), yticks=range(shown))
+    title += f", {shown} of {count} streams shown" if count > shown else ""
+    title += f", the newest {_MOST_ROWS:,} rows shown" if any(x.clipped for x in bands) else ""
+    ax.set(
+        xlim=(0, max(width, 1)),
+        ylim=(shown - (0.65 if batch is None else 0.3), -0.35),
+        yticks=range(shown),
+    )
     ax.set(title=title, xlabel="row, oldest first", ylabel="stream")
     ax.xaxis.get_major_locator().set_params(integer=True)
     handles = dict(zip(*ax.get_legend_handles_labels()[::-1], strict=True))

@@ -59,9 +59,10 @@ class Prefetcher:
             pending, self._pending = self._pending, deque()
             wait([future for future in reversed(pending) if not future.cancel()])
 
-    def close(self) -> None:
+    def close(self, wait: bool) -> None:
         """End the thread. From now on, `take` calls `make` itself."""
         with self._locked():
             self._closed = True
-            self.drop()
-        self._executor.shutdown()
+            while self._pending:
+                self._pending.pop().cancel()
+        self._executor.shutdown(wait)

@@ -110,6 +110,8 @@ class Ragged(Sequence[Array]):
             lib._check(longest <= length)
         elif length < longest:
             raise ValueError(f"length is {length}, but the longest window has {longest} steps.")
+        if not self._holds(fill):
+            raise ValueError(f"fill is {fill}, which values of {self.values.dtype} cannot hold.")
         shape = (len(self), length, *self.values.shape[1:])
         if tensors:
             array = self.values.new_full(shape, fill)
@@ -119,6 +121,13 @@ class Ragged(Sequence[Array]):
             mask = np.arange(length) < lengths[:, None]
         array[mask] = self.values
         return array, mask
+
+    def _holds(self, fill: float) -> bool:
+        name = str(self.values.dtype).removeprefix("torch.")
+        if fill == 0 or "float" in name:
+            return True
+        low, high = (0, 1) if name == "bool" else (np.iinfo(name).min, np.iinfo(name).max)
+        return low <= fill <= high and fill == int(fill)
 
     def nested(self) -> Any:
         """A torch jagged tensor. Those of one batch share their offsets, so they combine."""

@@ -8,7 +8,7 @@ from .controllers import AsyncInsertSampleRatioController, Controller, InsertSam
 from .errors import NotEnoughData
 from .pacing import BlockingPace, Pace
 from .prefetch import Prefetcher
-from .samplers.base import Sampler, check_sampler
+from .samplers.base import Sampler, check_sampler, check_traces
 from .traces import saving
 from .traces.circular import CircularTraces
 from .transforms import pushes
@@ -40,13 +40,10 @@ class Trajectory:
         prefetch: int = 0,
     ) -> None:
         controller = InsertSampleRatioController() if controller is None else controller
-        if not isinstance(traces, CircularTraces):
-            raise TypeError(f"traces must be CircularTraces, but got {traces!r}.")
         if not isinstance(controller, Controller):
             raise TypeError(f"controller must be one of the controllers, but got {controller!r}.")
-        self._traces, self._controller = traces, controller
-        self.sampler = check_sampler("sampler", sampler)
-        self.transform = transform
+        self._traces, self._controller = check_traces(traces), controller
+        self.sampler, self.transform = sampler, transform
         self._prefetch = checks.integer("prefetch", prefetch, least=0, most=1024)
         self._prefetcher = Prefetcher(self._prefetch) if self._prefetch else None
         if isinstance(controller, AsyncInsertSampleRatioController):
@@ -63,6 +60,15 @@ class Trajectory:
     def controller(self) -> Controller:
         """The controller, with its counts `inserted` and `sampled`."""
         return self._controller
+
+    @property
+    def sampler(self) -> Any:
+        """What a batch is. It can be replaced at any time."""
+        return self._sampler
+
+    @sampler.setter
+    def sampler(self, value: Sampler) -> None:
+        self._sampler = check_sampler("sampler", value)
 
     @property
     def transform(self) -> Callable[[Any], Any] | None:
@@ -95,7 +101,7 @@ class Trajectory:
 
     def sample(self) -> Any:
         """One transformed batch, now. The controller does not count it."""
-        batch = self.sampler.sample(self._traces)
+        batch = self._sampler.sample(self._traces)
         if self._learners:
             pushes.catch_up(self._transform, self._traces)
         return batch if self._transform is None else self._transform(batch)
@@ -133,13 +139,20 @@ class Trajectory:
             }
             self._traces._write(file, described, progress)
 
-    def __getstate__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> dict[str, Any]:
         """Threads, and what was prefetched, stay behind."""
-        return self._traces, self.sampler, self._controller, self._transform, self._prefetch
+        arguments = {
+            "traces": self._traces,
+            "sampler": self._sampler,
+            "controller": self._controller,
+            "transform": self._transform,
+            "prefetch": self._prefetch,
+        }
+        return {k: v for k, v in vars(self).items() if k[0] != "_"} | {"_arguments": arguments}
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        traces, sampler, controller, transform, prefetch = state
-        Trajectory.__init__(self, traces, sampler, controller, transform, prefetch=prefetch)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        Trajectory.__init__(self, **vars(self).pop("_arguments"))
 
     def close(self) -> None:
         """Stop the prefetch thread, and release every thread that a blocking controller holds.
@@ -148,7 +161,8 @@ class Trajectory:
         """
         self._pace.close()
         if self._prefetcher is not None:
-            self._prefetcher.close()
+            # A signal handler may have interrupted a push, whose lock the thread then waits for.
+            self._prefetcher.close(wait=not self._traces._lock._is_owned())  # type: ignore[attr-defined]
 
     def __enter__(self) -> Self:
         return self

@@ -131,3 +131,26 @@ def test_ctrl_c_during_a_save_leaves_the_buffer_and_a_checkpoint_whole(tmp_path)
         assert len(tj.load(path)) in (len(filled(times=3)), len(traces))
     assert at > 50
     assert_same_traces(feed(traces, 2, 17), filled(times=19))
+
+
+def test_steps_that_an_interrupted_extend_stored_are_counted():
+    def interrupt(frame, event, argument):  # as a signal that came while the kernel ran
+        if event == "c_return" and getattr(argument, "__name__", "").startswith("write"):
+            raise KeyboardInterrupt
+
+    trajectory = play(tj.Trajectory(tj.CircularTraces(9), tj.BatchSampler(batch_size=1)), [1, 2])
+    sys.setprofile(interrupt)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            trajectory.extend(state=[2, 3], reward=[0, 0], next_state=[3, 4])
+    finally:
+        sys.setprofile(None)
+    assert len(trajectory.traces) == trajectory.controller.inserted == 3
+
+
+def test_a_new_checkpoint_keeps_the_old_ones_permissions(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    filled().save("~/replay")
+    (tmp_path / "replay").chmod(0o600)
+    tj.load("~/replay").save("~/replay")
+    assert (tmp_path / "replay").stat().st_mode & 0o777 == 0o600

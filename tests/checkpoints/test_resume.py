@@ -85,7 +85,7 @@ def test_a_users_own_code_is_passed_again_and_gets_its_state(part, make, name, t
     unbroken = tj.Trajectory(filled(), **{"sampler": tj.BatchSampler(batch_size=9), part: make()})
     unbroken.sample()
     unbroken.save(tmp_path / "run")
-    with pytest.raises(tj.CheckpointError, match=rf"{name}.*load\(path, {part}=...\)"):
+    with pytest.raises(TypeError, match=rf"{name}.*load\(path, {part}=...\)"):
         tj.load(tmp_path / "run")
     assert_same(tj.load(tmp_path / "run", **{part: make()}).sample(), unbroken.sample())
 
@@ -148,3 +148,39 @@ def test_a_dqn_run_resumed_in_a_new_process_ends_with_the_same_weights(tmp_path)
     resumed = torch.load(tmp_path / "agent", weights_only=False)
     assert 50 < stopped.updates < resumed.updates == unbroken.updates
     assert_same(resumed.q.state_dict(), unbroken.q.state_dict())
+
+
+class Annealing(tj.NStepBatchSampler):
+    """A user's subclass, with state beside ours."""
+
+    calls = 0
+    state_dict, load_state_dict = Counting.state_dict, Counting.load_state_dict
+
+    def sample(self, traces):
+        self.calls += 1
+        self.n = max(5 - self.calls, 1)
+        return super().sample(traces)
+
+
+def test_a_sampler_that_is_passed_again_is_matched_by_name_and_gets_every_setting(tmp_path):
+    def make(*order):
+        options = {"n": 1, "gamma": 0.5, "batch_size": 9}
+        each = {"a": Annealing(**options), "b": tj.NStepBatchSampler(**options), "c": Counting()}
+        return tj.MetaSampler(**{name: each[name] for name in order})
+
+    unbroken = tj.Trajectory(filled(), make(*"abc"))
+    unbroken.sample()
+    unbroken.sampler.samplers["b"].gamma, unbroken.sampler.samplers["b"].n = 0.9, 3
+    unbroken.save(tmp_path / "run")
+    assert_same(tj.load(tmp_path / "run", sampler=make(*"cba")).sample(), unbroken.sample())
+    with pytest.raises(TypeError, match=r"saved with a MetaSampler of \['a', 'b', 'c'\]"):
+        tj.load(tmp_path / "run", sampler=make(*"ab"))
+    assert len(tj.load(tmp_path / "run", traces_only=True)) == len(unbroken.traces)
+
+
+def test_another_sampler_replaces_ours_but_a_transform_must_fit_the_saved_state(tmp_path):
+    elaborate().save(tmp_path / "run")
+    other = tj.BatchSampler(batch_size=4)
+    assert tj.load(tmp_path / "run", sampler=other).sampler is other
+    with pytest.raises(TypeError, match=r"saved with .*RandomShift.* does not fit"):
+        tj.load(tmp_path / "run", transform=tj.ToDevice("cpu"))

@@ -1,3 +1,5 @@
+import copy
+import pickle
 import random
 
 import numpy as np
@@ -63,3 +65,15 @@ def test_one_sampler_serves_several_traces():
     for _ in range(2):
         assert sampler.sample(ones).state.tolist() == [1, 1, 1]
         assert sampler.sample(twos).state.tolist() == [2, 2, 2]
+
+
+def test_a_copied_sampler_has_a_stream_of_its_own_even_from_read_only_bytes():
+    traces, sampler, buffers = unequal_streams(), tj.BatchSampler(batch_size=20), []
+    data = pickle.dumps(sampler, 5, buffer_callback=buffers.append)
+    frozen = [bytes(buffer) for buffer in buffers]
+    copies = [
+        pickle.loads(data, buffers=frozen),
+        copy.copy(sampler),
+        pickle.loads(data, buffers=frozen),
+    ]
+    assert len({each.sample(traces).key.tobytes() for each in [*copies, sampler]}) == 1

@@ -1,4 +1,5 @@
 import collections
+import pickle
 import warnings
 
 import numpy as np
@@ -123,6 +124,8 @@ def test_extend_needs_one_time_axis_for_all_traces():
         {"state": np.arange(4, dtype=">f4")},
         {"state": np.repeat(np.arange(4, dtype="f4"), 2)[::2]},
         {"state": np.float32([3, 2, 1, 0])[::-1]},
+        {"state": pickle.loads(pickle.dumps(np.arange(4, dtype="f4")))},
+        {"state": np.arange(4, dtype="i4")},
         {"state": read_only(np.arange(4, dtype="f4"))},
         {"state": torch.arange(4.0, requires_grad=True)},
         {"state": torch.arange(4, dtype=torch.bfloat16)},
@@ -215,7 +218,7 @@ def test_streams_that_where_leaves_out_may_hold_junk():
     traces = tj.CircularTraces(4, {"state": Trace((), "int8")}, num_envs=2)
     traces.push(state=[np.nan, 1], next_state=[300, 2], where=[False, True])
     assert traces["next_state"].tolist() == [2]
-    with pytest.raises(tj.SchemaError, match=r"'where' takes shape \(2,\)"):
+    with pytest.raises(tj.SchemaError, match=r"where= takes a bool .* shape \(2,\)"):
         traces.push(state=[0, 2], next_state=[1, 3], where=[True])
 
 
@@ -287,3 +290,19 @@ def test_unbounded_traces_keep_everything_however_unevenly_they_grow():
     assert batch.state.tolist() == [*range(1, 2001), *range(-1, -101, -1)]
     np.testing.assert_allclose(batch.weight, 1 / abs(batch.state), rtol=1e-6)
     assert not traces.full
+
+
+def test_with_a_schema_extend_takes_transposed_transitions():
+    traces = tj.CircularTraces(9, SCHEMA)
+    columns = zip(*(step(t).values() for t in range(3)), strict=True)
+    traces.extend(**dict(zip(step(), columns, strict=True)))
+    traces.extend(**dict.fromkeys(step(), []))  # noqa: RUF024
+    with pytest.raises(tj.SchemaError, match="no trace 'bogus'"):
+        traces.extend(state=[], bogus=[])
+    assert traces["action"].tolist() == [0, 1, 2]
+
+
+def test_a_done_flag_in_place_of_terminated_warns():
+    with pytest.warns(tj.BoundaryWarning, match="'done' is an ordinary trace"):
+        tj.CircularTraces(9).push(state=0, next_state=1, done=False)
+    tj.CircularTraces(9).push(state=0, next_state=1, done=False, terminated=False)

@@ -20,6 +20,7 @@ _as_integer: Any = types.ExternalFunction("PyLong_AsLongLongAndOverflow", _word(
 
 _BODY = object.__basicsize__  # where an object's own fields begin; its type is just before
 _DATA, _NDIM, _SHAPE, _DTYPE, _FLAGS = (_BODY + 8 * field for field in (0, 1, 2, 5, 6))
+_SCALAR_TYPE, _BYTE_ORDER = _BODY, _BODY + 10  # of a dtype
 _C_CONTIGUOUS = 1
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
@@ -39,7 +40,10 @@ def _is_like(array: int, model: int, times: int) -> bool:
         if _field(shape, 8 * (axis + (times > 0))) != _field(_field(model, _SHAPE), 8 * axis):
             return False
     contiguous = load(array + _FLAGS, np.int32) & _C_CONTIGUOUS != 0
-    return contiguous and _field(array, _DTYPE) == _field(model, _DTYPE)
+    # Unpickled arrays have dtype objects of their own, so identity is not enough.
+    one, other = _field(array, _DTYPE), _field(model, _DTYPE)
+    same_order = load(one + _BYTE_ORDER, np.int8) == load(other + _BYTE_ORDER, np.int8)
+    return contiguous and same_order and _field(one, _SCALAR_TYPE) == _field(other, _SCALAR_TYPE)
 
 
 @inline

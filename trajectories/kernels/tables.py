@@ -88,6 +88,7 @@ class Inputs(NamedTuple):
 
     leaves: Annotated[NDArray[Any], numba.from_dtype(INPUT)[::1]]
     sources: Sources
+    tally: Ints  # the steps and episodes of the last write, for a caller that missed its result
     shifted: int  # how many leaves are shifted
     state: int  # how many of those belong to `state`
     reward: int  # which leaf is the scalar reward, or -1

@@ -80,6 +80,7 @@ def write(
     looked like a vector environment's reset step.
     """
     streams, tree = ring.streams, ring.tree
+    inputs.tally[0] = 0
     if inputs.grows:
         for owner in range(len(streams)):
             if streams[owner].end - streams[owner].start + 2 * times > streams[owner].size:
@@ -131,4 +132,5 @@ def write(
                 else:
                     refresh(tree, row, row)
                     refresh(tree, after, after)
+    inputs.tally[0], inputs.tally[1] = steps, episodes
     return steps, episodes, cut, saw_reset

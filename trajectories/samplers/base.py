@@ -32,6 +32,13 @@ def check_sampler(name: str, sampler: Any) -> Sampler:
     return sampler
 
 
+def check_traces(traces: Any) -> CircularTraces:
+    if not isinstance(traces, CircularTraces):
+        hint = " Pass its .traces." if hasattr(traces, "traces") else ""
+        raise TypeError(f"traces must be CircularTraces, but got {type(traces).__name__}.{hint}")
+    return traces
+
+
 def random_stream(seed: int | None) -> NDArray[np.uint64]:
     """The state of the kernels' generator, from a seed or from the system's entropy."""
     entropy = None if seed is None else checks.integer("seed", seed, least=0, most=2**128)
@@ -88,7 +95,7 @@ class WindowSampler:
 
     def sample(self, traces: CircularTraces) -> Batch:
         """Draw a batch, with replacement: uniformly, or by priority if the traces have them."""
-        with traces._lock:
+        with (traces if type(traces) is CircularTraces else check_traces(traces))._lock:
             reader = traces._reader(self._request)
             steps = reader.draw(self._random, self._n)
             if steps < 0:
@@ -97,12 +104,12 @@ class WindowSampler:
 
     def eligible(self, traces: CircularTraces) -> NDArray[np.int64]:
         """The keys that can be drawn, in the order of `traces[name]`."""
-        return traces._eligible(self.stack)
+        return check_traces(traces)._eligible(self.stack)
 
     def gather(self, traces: CircularTraces, keys: Any) -> Batch:
         """The batch that starts at `keys`. One that is not eligible raises `KeyError`."""
         keys = convert_keys(keys)
-        with traces._lock:
+        with check_traces(traces)._lock:
             if len(keys) and traces._bound is None:
                 raise KeyError(f"key {keys[0]} is not eligible: nothing has been pushed yet.")
             request = self._request
@@ -111,6 +118,11 @@ class WindowSampler:
             else:
                 reader = Reader(traces._storage(), request._replace(size=len(keys)))
             return reader.batch(reader.find(keys, self._n), self._gamma, traces._beta)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Kernels write to the random stream, and an unpickled array may be shared or read-only."""
+        vars(self).update(state)
+        self._random = self._random.copy()
 
     def _check_size(self, value: Any) -> int:
         return checks.integer("batch_size", value)
@@ -125,12 +137,9 @@ class WindowSampler:
             "Raise the capacity."
         )
 
-    def _arguments(self) -> dict[str, Any]:
-        names = inspect.signature(type(self)).parameters
-        return {name: getattr(self, name) for name in names if hasattr(self, name)}
-
     def __repr__(self) -> str:
-        arguments = {k: v for k, v in self._arguments().items() if v is not None}
+        names = inspect.signature(type(self)).parameters
+        arguments = {x: getattr(self, x) for x in names if getattr(self, x, None) is not None}
         if self.stack is None:
             arguments.pop("padding", None)
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in arguments.items())})"

@@ -4,11 +4,13 @@ from typing import Any
 
 from .. import checks
 from ..traces.circular import CircularTraces
-from .base import Sampler, check_sampler
+from .base import Sampler, check_sampler, check_traces
 
 
 class MetaSampler:
     """Gives a dict with one batch per name: `MetaSampler(actor=..., critic=...)`."""
+
+    samplers: dict[str, Sampler]
 
     def __init__(self, /, **samplers: Sampler) -> None:
         if not samplers:
@@ -17,7 +19,7 @@ class MetaSampler:
 
     def sample(self, traces: CircularTraces) -> dict[str, Any]:
         """One batch from each sampler, all from the same steps."""
-        with traces._lock:
+        with check_traces(traces)._lock:
             return {name: sampler.sample(traces) for name, sampler in self.samplers.items()}
 
     def __repr__(self) -> str:
@@ -27,13 +29,16 @@ class MetaSampler:
 class MultiBatchSampler:
     """Gives a list of `count` batches from one sampler."""
 
+    sampler: Sampler
+    count: int
+
     def __init__(self, sampler: Sampler, count: int) -> None:
         self.sampler = check_sampler("sampler", sampler)
         self.count = checks.integer("count", count)
 
     def sample(self, traces: CircularTraces) -> list[Any]:
         """`count` batches, all from the same steps."""
-        with traces._lock:
+        with check_traces(traces)._lock:
             return [self.sampler.sample(traces) for _ in range(self.count)]
 
     def __repr__(self) -> str:

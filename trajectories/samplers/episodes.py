@@ -12,7 +12,7 @@ from ..kernels import episodes, random
 from ..kernels.jit import entry
 from ..traces.circular import CircularTraces
 from ..traces.convert import convert_keys
-from .base import Names, Padding, WindowSampler
+from .base import Names, Padding, WindowSampler, check_traces
 
 
 class EpisodesSampler(WindowSampler):
@@ -49,7 +49,7 @@ class EpisodesSampler(WindowSampler):
 
     def sample(self, traces: CircularTraces) -> Batch:
         """All admitted episodes, or `batch_size` of them."""
-        with traces._lock:
+        with check_traces(traces)._lock:
             count, size = self._count(traces), self._request.size
             if count == 0:
                 raise NotEnoughData(self._why_none(traces))
@@ -63,13 +63,13 @@ class EpisodesSampler(WindowSampler):
 
     def eligible(self, traces: CircularTraces) -> NDArray[np.int64]:
         """The key of each admitted episode's first step."""
-        with traces._lock:
+        with check_traces(traces)._lock:
             return self._first_keys(traces, np.arange(self._count(traces), dtype=np.int64))
 
     def gather(self, traces: CircularTraces, keys: Any) -> Batch:
         """The episodes that begin at `keys`. One that is not eligible raises `KeyError`."""
         keys = convert_keys(keys)
-        with traces._lock:
+        with check_traces(traces)._lock:
             bad = keys[~np.isin(keys, self.eligible(traces))]
             if len(bad):
                 raise KeyError(f"key {bad[0]} is not eligible: no admitted episode begins there.")

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -23,6 +24,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             if unnamed is not None:
                 with _opened(folder) as descriptor:
                     os.link(f"/proc/self/fd/{unnamed}", temporary.name, dst_dir_fd=descriptor)
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copymode(path, temporary)
         os.replace(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)

@@ -15,11 +15,11 @@ from .. import checks
 from ..errors import BoundaryWarning, NotEnoughData, SchemaError
 from ..kernels import choose
 from ..kernels.jit import entry
-from ..kernels.tables import CLOSED, OPEN
+from ..kernels.tables import CLOSED, OPEN, Inputs
 from ..kernels.write import NO_ROOM
-from ..nested import label, leaves, map_leaves
+from ..nested import label, map_leaves
 from . import container, display, forks, saving
-from .convert import Lead, convert, convert_step, count_times, infer
+from .convert import Lead, check_empty, convert, convert_step, count_times, infer
 from .reader import Reader, Request
 from .schema import Schema, Trace, check_shifted, twin
 from .storage import Storage
@@ -77,7 +77,7 @@ class CircularTraces:
         self._capacity = None if capacity is None else checks.integer("capacity", capacity)
         self._num_envs = None if num_envs is None else checks.integer("num_envs", num_envs)
         self._shifted = check_shifted(shifted)
-        self._directory = None if directory is None else Path(directory).absolute()
+        self._directory = None if directory is None else Path(directory).expanduser().absolute()
         self._lead: Lead = () if self._num_envs is None else (self._num_envs,)
         self._lock = threading.RLock()
         self._bound: _Bound | None = None
@@ -174,7 +174,10 @@ class CircularTraces:
         self._end_episode(where, None)
 
     def clear(self) -> None:
-        """Forget every step. The schema and the memory stay, and no key is used again."""
+        """Forget every step. The schema and the memory stay, and no key is used again.
+
+        The next step of each stream begins an episode, as after `end_episode`.
+        """
         with self._lock:
             if self._bound is not None:
                 self._clears += 1
@@ -234,53 +237,69 @@ class CircularTraces:
     def _add(
         self, step: dict[str, Any], where: Any, priority: Any, many: bool, report: Report
     ) -> None:
-        times = count_times(step) if many else 1
-        if times == 0 and not any(np.size(leaf) for _, leaf in leaves(step)):
-            return
-        lead = (times, *self._lead) if many else self._lead
+        lead = self._lead
+        if many:
+            lead = (count_times(step, self._bound and self._bound.storage.schema), *lead)
+            if lead[0] == 0 and self._bound is None:  # no step, so no schema to infer
+                return check_empty(step)
+        times = lead[0] if many else 1
         mask = _EVERY_STREAM if where is None else self._mask(where, lead)
         given = _NO_PRIORITIES if priority is None else self._given(priority, lead, mask)
         with self._lock:
-            steps = NO_ROOM
             writer = self._bound and self._bound.writer
             if writer and times and writer.staging.put(step, many and times):
-                outcome = writer.write(writer.ring, writer.staged, times, mask, given)
-                steps, episodes, cut, reset = outcome
-            if writer:
-                writer.staging.alive = None
-            if steps == NO_ROOM:
-                steps, episodes, cut, reset = self._convert_and_write(
-                    step, times, lead, mask, given
-                )
+                inputs = writer.staged
+            else:
+                writer, inputs = self._convert(step, lead, mask)
+            staging = writer.staging  # which keeps alive what `inputs` points at
+            while True:
+                try:
+                    steps, episodes, cut, reset = writer.write(
+                        writer.ring, inputs, times, mask, given
+                    )
+                except BaseException:  # a Ctrl-C that came while the kernel ran, to its end
+                    if report is not None and inputs.tally[0]:
+                        report(*inputs.tally.tolist())
+                    raise
+                if steps != NO_ROOM:
+                    break
+                writer = self._writer(self._storage().grown(times, self._directory))
+                inputs = writer.staged._replace(sources=inputs.sources)
             if report is not None:
                 report(steps, episodes)
+            staging.alive = None
         if cut >= 0 or reset:
             self._warn(cut, reset and where is None and self._num_envs is not None)
 
-    def _convert_and_write(
-        self, step: dict[str, Any], times: int, lead: Lead, mask: NDArray[Any], given: NDArray[Any]
-    ) -> tuple[int, int, int, bool]:
+    def _convert(
+        self, step: dict[str, Any], lead: Lead, mask: NDArray[np.bool_]
+    ) -> tuple[Writer, Inputs]:
         """The general way in. Nothing changes until every value has passed."""
         schema = self._bound.storage.schema if self._bound else infer(step, self._shifted, lead)
         arrays = convert_step(schema, step, lead, mask if len(mask) else None)
-
-        bound = self._bound or self._bind(self._allocate(schema))
-        while (writer := bound.writer) is not None:
-            outcome = writer.write(writer.ring, writer.inputs(arrays), times, mask, given)
-            if outcome[0] != NO_ROOM:
-                return outcome
-            bound = self._bind(bound.storage.grown(times, self._directory))
-        raise RuntimeError(
-            "these traces are a read-only view of a checkpoint. To push, load it without "
-            "mmap=True, and with directory= if it is larger than memory."
-        )
+        if self._bound is None and "terminated" not in step:
+            for name in step.keys() & {"done", "dones", "terminal"}:
+                message = f"{name!r} is an ordinary trace, and ends no episode. Push terminated=."
+                warnings.warn(message, BoundaryWarning, stacklevel=4)
+        writer = self._bound.writer if self._bound else self._writer(self._allocate(schema))
+        if writer is None:
+            raise RuntimeError(
+                "these traces are a read-only view of a checkpoint. To push, load it without "
+                "mmap=True, and with directory= if it is larger than memory."
+            )
+        return writer, writer.inputs(arrays)
 
     def _mask(self, where: Any, lead: Lead) -> NDArray[np.bool_]:
         if self._num_envs is None:
             raise SchemaError("where= selects streams, but these traces have no num_envs.")
         if type(where) is np.ndarray and where.dtype == bool and where.shape == lead:
             return where.flatten()
-        return convert(where, _FLAG, ("where",), lead).flatten()
+        try:
+            return convert(where, _FLAG, ("where",), lead).flatten()
+        except SchemaError:
+            raise SchemaError(
+                f"where= takes a bool for each stream, in shape {lead}, but got {where!r:.200}."
+            ) from None
 
     def _given(self, priority: Any, lead: Lead, mask: NDArray[np.bool_]) -> NDArray[np.float64]:
         raise SchemaError(
@@ -303,8 +322,9 @@ class CircularTraces:
             path = self._storage().schema.leaves[cut].path
             messages["cut"] = (
                 f"trace {label(path)} is not the {twin(str(path[0]))!r} of the step before, which "
-                "was neither terminated nor truncated, so that episode was cut there. Set a flag "
-                "or call end_episode() when you reset. `traces.cuts` counts further cuts."
+                "was neither terminated nor truncated, so that episode was cut there. Push "
+                "terminated= and truncated=, or call end_episode() if you reset without either. "
+                "`traces.cuts` counts further cuts."
             )
         if reset and "reset" not in self._warned:
             messages["reset"] = (
@@ -325,11 +345,17 @@ class CircularTraces:
         count, size = self._num_envs or 1, self._size() or 2
         return Storage.allocate(schema, count, size, self._priority_settings, self._directory)
 
-    def _bind(self, storage: Storage) -> _Bound:
-        writable = storage.ring.memory.flags.writeable
-        writer = Writer(storage, self._lead, self._capacity is None) if writable else None
+    def _bind(self, storage: Storage) -> None:
+        if storage.ring.memory.flags.writeable:
+            self._writer(storage)
+        else:
+            self._bound = _Bound(storage, None, {})
+
+    def _writer(self, storage: Storage) -> Writer:
+        """Take `storage` on, to write into."""
+        writer = Writer(storage, self._lead, self._capacity is None)
         self._bound = _Bound(storage, writer, {})
-        return self._bound
+        return writer
 
     def _storage(self) -> Storage:
         if self._bound is None:

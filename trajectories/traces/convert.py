@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ..arrays import as_numpy
 from ..errors import SchemaError
-from ..nested import Path, label
+from ..nested import Path, label, leaves
 from .schema import FLAGS, Schema, Trace, check_depth, check_name, twin
 
 #: The axes in front of a step's own shape: time for `extend`, then streams with `num_envs`.
@@ -37,10 +37,12 @@ def convert(value: Any, trace: Trace, path: Path, lead: Lead, where: Mask = None
     """A contiguous array of shape `lead + trace.shape`. Steps outside `where` may be junk."""
     array, shape = numbers(value, path), lead + trace.shape
     if array.shape != shape:
-        if trace.shape or array.shape != (*lead, 1):
-            each = f" ({trace.shape} for each of {lead} steps)" if lead else ""
+        scalar = not trace.shape and array.shape == (*lead, 1)
+        if not (scalar or (array.shape == (0,) and 0 in lead)):
+            many = array.ndim == len(shape) + 1 and array.shape[1:] == shape
             raise SchemaError(
-                f"trace {label(path)} takes shape {shape}{each}, but got shape {array.shape}."
+                f"trace {label(path)} takes shape {shape}, but got shape {array.shape}."
+                + (" Many steps need extend, and many environments num_envs." if many else "")
             )
         array = array.reshape(shape)
     if array.dtype == trace.dtype:
@@ -60,7 +62,7 @@ def convert(value: Any, trace: Trace, path: Path, lead: Lead, where: Mask = None
         fix = f" Declare a dtype that holds it, such as {Trace(trace.shape, _wider(array))}."
         raise SchemaError(
             f"trace {label(path)} holds {trace.dtype}, but got {array[mangled].flat[0]}."
-            + ("" if path[0] in (*FLAGS, "where") else fix)
+            + ("" if path[0] in FLAGS else fix)
         )
     return stored
 
@@ -110,16 +112,18 @@ def convert_step(
     return arrays
 
 
-def count_times(steps: Mapping[str, Any]) -> int:
+def count_times(steps: Mapping[str, Any], schema: Schema | None = None) -> int:
     """The length of an extend's time axis."""
     if "state" not in steps:
         raise SchemaError(f"trace 'state' is missing. Got only {list(steps)}.")
-    value, path = steps["state"], ("state",)
-    while isinstance(value, Mapping | tuple) and value:
+    value, node = steps["state"], schema and schema.step["state"]
+    path: Path = ("state",)
+    while not isinstance(node, Trace) and isinstance(value, Mapping | tuple) and value:
         key = next(iter(value)) if isinstance(value, Mapping) else 0
-        value, path = value[key], (*path, key)  # type: ignore[assignment]
+        value, path = value[key], (*path, key)
+        node = node.get(key) if isinstance(node, dict) else node and node[0]
         check_depth(path)
-    if not isinstance(value, list) and not getattr(value, "ndim", 0):
+    if not isinstance(value, list | tuple) and not getattr(value, "ndim", 0):
         raise SchemaError(
             f"extend takes time on axis 0, but trace {label(path)} is {reprlib.repr(value)}. "
             "Use push for one step."
@@ -127,11 +131,23 @@ def count_times(steps: Mapping[str, Any]) -> int:
     return len(value)
 
 
+def check_empty(steps: Mapping[str, Any]) -> None:
+    """Refuse an extend whose `state` is empty, unless all else is too."""
+    for path, value in leaves(steps):
+        if (shape := numbers(value, path).shape)[:1] != (0,):
+            raise SchemaError(f"trace 'state' has no steps, but {label(path)} has shape {shape}.")
+
+
 def infer(step: Mapping[str, Any], shifted: tuple[str, ...], lead: Lead) -> Schema:
     """The schema that a first step implies."""
 
     def visit(value: Any, path: Path) -> Any:
         check_depth(path)
+        if isinstance(value, Mapping | tuple) and not value:
+            raise SchemaError(
+                f"trace {label(path)} is an empty {type(value).__name__}, so there is nothing to "
+                "store. Leave out an environment's info, which reset() returns too."
+            )
         if isinstance(value, Mapping):
             return {key: visit(child, (*path, key)) for key, child in value.items()}
         if isinstance(value, tuple):
@@ -168,7 +184,8 @@ def convert_keys(keys: Any) -> NDArray[np.int64]:
     """A flat copy of `keys`, which no other thread can change while a kernel checks it."""
     array = as_numpy(keys)
     if array.size and array.dtype.kind not in "iu":
-        raise TypeError(f"keys must be integers, as in `batch.key`, but got {array.dtype}.")
+        came = f"{type(keys).__name__} of {array.dtype}"
+        raise TypeError(f"keys must be integers, as in `batch.key`, but got a {came}.")
     if array.ndim > 1 and array.shape[1:] != (1,):
         raise ValueError(f"keys must have one axis, but got shape {array.shape}.")
     return array.astype(np.int64).ravel()

@@ -5,6 +5,7 @@
 import concurrent.futures.thread  # noqa: F401
 import os
 import threading
+import time
 import weakref
 from typing import Any
 
@@ -33,14 +34,24 @@ class _Refusal:
 def _hold() -> None:
     """Wait for every call in progress, so that the child sees no half-done one."""
     _registering.acquire()
-    for traces in list(_alive):
-        traces._lock.acquire()
+    while not all(map(_take, list(_alive))):
+        _let_go()  # a thread that holds the next lock may be waiting for one of these
+        time.sleep(0.001)
+
+
+def _take(traces: Any) -> bool:
+    if taken := traces._lock.acquire(timeout=0.1):
         _held.append(traces)
+    return taken
+
+
+def _let_go() -> None:
+    while _held:
+        _held.pop()._lock.release()
 
 
 def _release() -> None:
-    while _held:
-        _held.pop()._lock.release()
+    _let_go()
     _registering.release()
 
 

@@ -12,6 +12,7 @@ from ..errors import SchemaError
 from ..kernels import tree
 from ..kernels.jit import entry
 from ..kernels.tables import LARGEST
+from ..ragged import Ragged
 from .circular import CircularTraces
 from .container import Reader
 from .convert import Lead, convert, convert_keys, numbers
@@ -68,6 +69,8 @@ class CircularPrioritizedTraces(CircularTraces):
         Overwritten keys are ignored, and the last of duplicates wins.
         """
         keys = convert_keys(keys)
+        if type(priorities) is Ragged:
+            raise SchemaError("expected one priority a key, but got a Ragged. Reduce each window.")
         values = numbers(priorities, ("priority",))
         if values.size != len(keys) or values.shape[1:] not in ((), (1,)):
             raise SchemaError(

@@ -33,7 +33,7 @@ PathLike = str | os.PathLike[str]
 
 def creating(path: PathLike) -> contextlib.AbstractContextManager[BinaryIO]:
     """The file for a new checkpoint, which may take the place of an older one but nothing else."""
-    path = Path(os.path.realpath(path))
+    path = Path(os.path.realpath(os.path.expanduser(path)))
     if path.exists() and not (path.is_file() and _begins_as_checkpoint(path)):
         raise FileExistsError(
             f"{path} exists and is not a checkpoint, so it was left alone. "

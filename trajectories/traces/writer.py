@@ -34,6 +34,7 @@ class Writer:
         self.staged = Inputs(
             leaves=np.array(table, INPUT),
             sources=self.staging.sources,
+            tally=np.zeros(2, np.int64),
             shifted=sum(leaf.shifted for leaf in stored),
             state=sum(leaf.path[0] == "state" for leaf in stored),
             reward=rewards[0] if rewards else -1,
@@ -41,6 +42,7 @@ class Writer:
         )
 
     def inputs(self, arrays: Mapping[Path, NDArray[Any]]) -> Inputs:
-        """Inputs that point at `arrays`, which the caller must keep alive while they are in use."""
+        """Inputs that point at `arrays`, which `staging` then keeps alive."""
+        self.staging.alive = arrays
         sources = [(arrays[path].ctypes.data, arrays[path].nbytes) for path in self._source_of]
         return self.staged._replace(sources=np.array(sources, np.int64))
