@@ -11,6 +11,7 @@ from ...traces.circular import CircularTraces
 from ...traces.convert import Lead, Mask, infer
 from ...traces.schema import FLAGS, Schema, Trace
 from ...trajectory import Trajectory
+from ..ray import Client
 from .spaces import check_declared, snapshot, trace_of
 from .stacks import Stacks
 
@@ -22,15 +23,15 @@ class Recorder:
 
     def __init__(
         self,
-        into: CircularTraces | Trajectory,
+        into: CircularTraces | Trajectory | Client,
         observation_space: gym.Space[Any],
         action_space: gym.Space[Any],
         num_envs: int | None,
         stacked: bool,
     ) -> None:
-        traces = into.traces if isinstance(into, Trajectory) else into
+        traces = into._traces if isinstance(into, Trajectory | Client) else into
         if not isinstance(traces, CircularTraces):
-            raise TypeError(f"into must be traces or a Trajectory, but got {into!r}.")
+            raise TypeError(f"into must be traces, a Trajectory or a Ray client, but got {into!r}.")
         if traces.num_envs != num_envs:
             raise SchemaError(
                 f"this environment needs traces with num_envs={num_envs}, but they have "

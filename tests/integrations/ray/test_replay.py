@@ -1,0 +1,240 @@
+"""Starting shards takes seconds, so a test follows one replay through several rules."""
+
+import os
+import pickle
+import signal
+import time
+import warnings
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+import trajectories as tj
+from tests.helpers import assert_frequencies, assert_same, everything, play
+from trajectories.checkpoints import load
+from trajectories.errors import CheckpointError
+from trajectories.integrations.gymnasium import Record
+from trajectories.integrations.ray import ShardedReplay, ShardWarning
+
+pytestmark = pytest.mark.xdist_group("ray")
+
+SCHEMA = {"state": tj.Trace((), "int64"), "reward": tj.Trace()}
+
+
+def stored(replay, directory):
+    """Both shards' traces."""
+    replay.save()
+    return [load(directory / f"shard-{i}.checkpoint") for i in range(2)]
+
+
+def newest(batch):
+    """The state of each sample's start, from stacked windows."""
+    return batch.state.values[batch.state.offsets[:-1], -1]
+
+
+def assert_windows_match(batch, single, sampler):
+    """The batch is what one buffer gives for the same starts. A reward names its step."""
+    key_of = dict(zip(single["reward"].tolist(), single._eligible(None).tolist(), strict=True))
+    expected = sampler.gather(single, [key_of[state] for state in newest(batch).tolist()])
+    assert list(batch) == list(expected)
+    assert batch.state.offsets is batch.reward.offsets
+    for name in expected.keys() - {"key", "weight"}:
+        assert_same(batch[name], expected[name], name)
+    if "weight" in expected:
+        assert batch.weight.dtype == np.float32
+        np.testing.assert_allclose(batch.weight, expected.weight, rtol=1e-6)
+
+
+class Stream:
+    """One stream of vector traces, to push into like plain ones."""
+
+    def __init__(self, into, index, count):
+        self.into, self.where = into, np.arange(count) == index
+
+    def push(self, **step):
+        self.into.push(where=self.where, **{k: [v] * len(self.where) for k, v in step.items()})
+
+
+@pytest.mark.parametrize("kind", [tj.CircularTraces, tj.CircularPrioritizedTraces])
+def test_uneven_shards_give_the_frequencies_windows_and_weights_of_one_buffer(ray, tmp_path, kind):
+    sampler = tj.MultiStepSampler(n=3, stack=4, batch_size=20_000, seed=0)
+    traces, single = kind(24, SCHEMA, num_envs=2), kind(48, SCHEMA, num_envs=4)
+    with ShardedReplay(traces, sampler, shards=2, directory=tmp_path, prefetch=0) as replay:
+        with pytest.raises(tj.NotEnoughData, match="2 of 2 shards are up, with 0 steps"):
+            replay.sample()
+        big, small = replay.client(2, chunk=5), replay.client()
+        for streams in (
+            [Stream(big, 0, 2), Stream(big, 1, 2), small],
+            [Stream(single, i, 4) for i in range(3)],
+        ):
+            play(streams[0], range(30))  # which overwrites the history of its oldest steps
+            play(play(streams[1], range(100, 120), "terminated"), range(200, 205))
+            play(streams[2], range(300, 303))
+        big.flush()
+        small.flush()
+        assert len(replay) == len(single)
+
+        eligible = everything(sampler, single)
+        shares = dict.fromkeys(newest(eligible).tolist(), 1.0)
+        assert len(shares) < len(single)
+        if kind is tj.CircularPrioritizedTraces:
+            batch = replay.sample()
+            replay.update_priorities(batch.key, newest(batch) % 7 + 1)
+            single.update_priorities(eligible.key, newest(eligible) % 7 + 1)
+            traces.beta = single.beta = 0.9
+            shares = {state: (state % 7 + 1) ** 0.6 for state in shares}
+        batch = replay.sample()
+        assert_frequencies(newest(batch), shares)
+        assert_frequencies(newest(batch)[:2000], shares)  # so the shards' samples are mixed
+        assert_windows_match(batch, single, sampler)
+
+
+def test_priorities_cross_shards_and_steps_without_history_have_no_share(ray, tmp_path):
+    traces = tj.CircularPrioritizedTraces(4, SCHEMA, alpha=1, beta=1, eps=0)
+    sampler = tj.BatchSampler(batch_size=4000, stack=2, seed=0)
+    with ShardedReplay(traces, sampler, shards=2, directory=tmp_path, prefetch=0) as replay:
+        first, second = replay.client(), replay.client()
+        with first:
+            play(first, [0, 1, 2])
+        batch = replay.sample()
+        replay.update_priorities(batch.key, np.where(batch.reward == 0, 5, 2))
+        assert len(replay) == 2
+        with second:  # the largest priority so far is the other shard's, and then its own
+            for state, priority in [(10, None), (11, -8), (12, None)]:
+                second.push(state=state, reward=state, next_state=state + 1, priority=priority)
+        assert_frequencies(replay.sample().reward, {0: 5, 1: 2, 10: 5, 11: 8, 12: 8})
+
+        with second:
+            for state, priority in enumerate([1, 1e30, 1, 2, 4], 13):
+                second.push(state=state, reward=state, next_state=state + 1, priority=priority)
+        batch = replay.sample()
+        shares = {0: 5, 1: 2, 15: 1, 16: 2, 17: 4}
+        assert_frequencies(batch.reward, shares)
+        np.testing.assert_allclose(batch.weight, [1 / shares[r] for r in batch.reward.tolist()])
+
+        with pytest.raises(tj.SchemaError, match="finite"):
+            replay.update_priorities(batch.key[:2], [1, np.nan])
+        with pytest.raises(tj.SchemaError, match="expected 2 priorities"):
+            replay.update_priorities(batch.key[:2], [1])
+        replay.update_priorities([10**9], [1])
+        with pytest.raises(KeyError, match="never named a step"):
+            replay.sample()
+        assert_frequencies(replay.sample().reward, shares)
+
+
+def test_every_step_of_two_actors_is_stored_once_and_in_order(ray, tmp_path):
+    def act(into, seed):
+        env = Record(gym.make("CartPole-v1"), into)
+        env.reset(seed=seed)
+        for t, action in enumerate(np.random.default_rng(seed).integers(2, size=500)):
+            if t % 100 == 3:
+                with pytest.raises(tj.SchemaError, match="'state' takes shape"):
+                    into.push(state=[1], action=0, reward=0, next_state=[1])
+            _, _, terminated, truncated, _ = env.step(action)
+            if terminated or truncated or t % 37 == 0:
+                env.reset()
+        return into
+
+    schema = {"state": tj.Trace(4), "action": tj.Trace((), "int64"), "reward": tj.Trace()}
+    sampler = tj.NStepBatchSampler(n=5, gamma=0.5, batch_size=8, names=["reward", "state"])
+    traces = tj.CircularTraces(1000, schema)
+    with ShardedReplay(traces, sampler, shards=2, directory=tmp_path, prefetch=3) as replay:
+        task = ray.remote(lambda client, seed: act(client, seed).flush())
+        ray.get([task.remote(replay.client(chunk=16), seed) for seed in range(2)])
+        for seed, shard in enumerate(stored(replay, tmp_path)):
+            single = act(tj.CircularTraces(1000, schema), seed)
+            assert_same(everything(sampler, shard), everything(sampler, single))
+            assert (len(shard), shard.cuts) == (500, 0)
+
+        batches = [replay.sample() for _ in range(10)]
+        assert len({tuple(batch.key) for batch in batches}) == 10
+        assert all(list(batch) == list(sampler.sample(single)) for batch in batches)
+        assert all(x.flags.writeable and x.flags.c_contiguous for x in batches[0].values())
+        sampler.batch_size = 2
+        assert [len(replay.sample().key) for _ in range(7)][-1] == 2
+
+        with pytest.raises(ValueError, match=r"\[0, 0\] left"):
+            replay.client()
+        with pytest.raises(TypeError, match="Hand actors"):
+            pickle.dumps(replay)
+    with pytest.raises(RuntimeError, match="closed"):
+        replay.sample()
+
+
+def kill(ray, replay, index):
+    os.kill(
+        ray.get(replay._shards[index].__ray_call__.remote(lambda _: os.getpid())), signal.SIGKILL
+    )
+
+
+def test_a_killed_shard_comes_back_from_its_checkpoint_while_the_others_serve(ray, tmp_path):
+    traces = tj.CircularPrioritizedTraces(100, SCHEMA)
+    sampler = tj.NStepBatchSampler(n=9, gamma=1, batch_size=500, seed=0)
+    with ShardedReplay(traces, sampler, shards=2, directory=tmp_path, prefetch=0) as replay:
+        doomed, other = replay.client(chunk=2), replay.client()
+        play(other, range(100, 103)).flush()
+        play(doomed, range(4)).flush()
+        replay.save()
+        play(doomed, range(3, 11)).flush()
+        old = replay.sample()
+
+        kill(ray, replay, 0)
+        play(doomed, range(3, 7))  # these take the positions of lost steps, and would follow on
+        with warnings.catch_warnings(record=True, action="always", category=ShardWarning) as told:
+            served, deadline = set(), time.monotonic() + 60
+            while not replay.lost and time.monotonic() < deadline:
+                served.add(frozenset(replay.sample().state.tolist()))
+        assert {100, 101} in served
+        messages = [str(w.message) for w in told if w.category is ShardWarning]
+        assert len(messages) == 2
+        assert "shard 0 is down" in messages[0]
+        assert "7 steps were lost" in messages[1]
+
+        doomed.flush()
+        replay.update_priorities(old.key, np.where(old.state < 100, 1e9, 1))
+        batch = replay.sample()
+        assert_frequencies(batch.state, dict.fromkeys([*range(6), 100, 101], 1))
+        assert set(batch.next_state[batch.state < 3]) == {3}
+        assert set(batch.key[batch.state < 100]).isdisjoint(old.key)
+        assert (len(replay), replay.lost) == (8, 7)
+
+        # A chunk comes twice if its shard stored it and died before it could reply.
+        sent, doomed._write = doomed._write, Twice(doomed._write)
+        play(doomed, [6, 7]).flush()
+        doomed._write = sent
+        doomed.end_episode()
+        play(doomed, [7, 8]).flush()
+        shard = stored(replay, tmp_path)[0]
+        assert everything(sampler, shard).next_state.tolist() == [3, 3, 3, 7, 7, 7, 7, 8]
+
+    with pytest.raises(CheckpointError, match="another replay than 1 shards"):
+        ShardedReplay(traces, sampler, shards=1, directory=tmp_path)
+    with ShardedReplay(traces, sampler, shards=2, directory=tmp_path) as resumed:
+        assert len(resumed) == 10
+
+
+class Twice:
+    def __init__(self, method):
+        self.method = method
+
+    def remote(self, chunk):
+        self.method.remote(chunk)
+        return self.method.remote(chunk)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"traces": tj.CircularTraces(9)}, "a capacity and a schema"),
+        ({"traces": tj.CircularTraces(None, SCHEMA)}, "a capacity and a schema"),
+        ({"sampler": tj.EpisodesSampler()}, "sampler must be"),
+        ({"sampler": tj.BatchSampler(batch_size=1, names="typo")}, "no trace 'typo'"),
+        ({"shards": 0}, "shards must be"),
+        ({"prefetch": -1}, "prefetch must be"),
+    ],
+)
+def test_a_bad_argument_is_explained(ray, tmp_path, change, message):
+    arguments = {"traces": tj.CircularTraces(9, SCHEMA), "sampler": tj.BatchSampler(batch_size=1)}
+    with pytest.raises((TypeError, ValueError), match=message):
+        ShardedReplay(**arguments | {"shards": 1, "directory": tmp_path} | change)

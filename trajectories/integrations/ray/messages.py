@@ -1,0 +1,63 @@
+"""What clients, shards and the learner send each other."""
+
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ... import nested
+from ...traces.circular import CircularTraces
+from ...traces.prioritized import CircularPrioritizedTraces
+
+#: A key is `life << LIFE_SHIFT | key in its shard * shards + shard`. A shard's life counts its
+#: restarts: it uses positions again after one, and the life tells their keys apart.
+LIFE_SHIFT = 48
+
+
+class Blueprint(NamedTuple):
+    """How to make empty traces elsewhere."""
+
+    capacity: int | None
+    schema: dict[str, Any] | None
+    num_envs: int | None
+    shifted: tuple[str, ...]
+    directory: Path | None
+    priorities: dict[str, float] | None
+
+    @classmethod
+    def of(cls, traces: CircularTraces) -> Self:
+        priorities = None
+        if isinstance(traces, CircularPrioritizedTraces):
+            priorities = {"alpha": traces.alpha, "eps": traces.eps}
+        layout = traces.capacity, traces.schema, traces.num_envs, traces.shifted
+        return cls(*layout, traces._directory, priorities)
+
+    def build(self) -> CircularTraces:
+        arguments = self._asdict()
+        priorities = arguments.pop("priorities")
+        if priorities is None:
+            return CircularTraces(**arguments)
+        return CircularPrioritizedTraces(**arguments, **priorities)
+
+
+class Chunk(NamedTuple):
+    """Checked pushes of one client. Every array has time on axis 0."""
+
+    stamp: int  # random, so that a shard knows a chunk that comes a second time
+    streams: slice
+    arrays: dict[nested.Path, NDArray[Any]]
+    where: NDArray[np.bool_]
+    priorities: NDArray[np.float64]  # NaN where none was given
+    cut: NDArray[np.bool_]  # the streams whose open episode ended before these steps
+
+
+class Status(NamedTuple):
+    """A shard's report of itself."""
+
+    life: int
+    lost: int  # steps, over all its lives
+    steps: int
+    mass: float  # of the eligible steps; without priorities each has 1
+    largest: float  # the largest priority that it knows of
+    refused: bool  # whether an update had a key that never named a step

@@ -1,0 +1,48 @@
+"""From the shards' samples to the batches that one buffer would give."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...batch import Batch
+from ...nested import leaves, map_leaves
+from ...ragged import Ragged
+
+
+def mix(parts: Sequence[Batch], picks: NDArray[np.int64]) -> list[Batch]:
+    """A batch for each row of `picks`, which index the samples of all parts, end to end."""
+    by_path = [dict(leaves(part)) for part in parts]
+    joined = [_join([part[path] for part in by_path]) for path in by_path[0]]
+    return [_take(parts[0], joined, samples) for samples in picks]
+
+
+def _join(pieces: list[Any]) -> Any:
+    if not isinstance(pieces[0], Ragged):
+        return np.concatenate(pieces)
+    lengths = np.concatenate([piece.lengths for piece in pieces])
+    return Ragged._trusted(np.concatenate([piece.values for piece in pieces]), _offsets(lengths))
+
+
+def _take(structure: Batch, joined: list[Any], samples: NDArray[np.int64]) -> Batch:
+    taken, offsets = [], None
+    for leaf in joined:
+        if not isinstance(leaf, Ragged):
+            taken.append(leaf.take(samples, 0))
+            continue
+        if offsets is None:  # all traces of a batch share them
+            lengths = leaf.lengths[samples]
+            offsets = _offsets(lengths)
+            steps = np.arange(offsets[-1]) + (leaf.offsets[samples] - offsets[:-1]).repeat(lengths)
+        taken.append(Ragged._trusted(leaf.values.take(steps, 0), offsets))
+    return Batch(map_leaves(lambda _: taken.pop(0), structure))
+
+
+def _offsets(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+    return np.concatenate([[0], lengths.cumsum()])
+
+
+def weigh(batch: Batch, beta: float) -> Batch:
+    """Turn the masses that `weight` holds into weights."""
+    return Batch(batch, weight=((batch.weight.min() / batch.weight) ** beta).astype(np.float32))

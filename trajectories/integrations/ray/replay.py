@@ -1,0 +1,269 @@
+"""The learner's view of all shards."""
+
+import contextlib
+import copy
+import os
+import warnings
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from ... import checks
+from ...batch import Batch
+from ...errors import NotEnoughData, SchemaError
+from ...samplers.base import WindowSampler
+from ...samplers.multistep import MultiStepSampler
+from ...samplers.nstep import NStepBatchSampler
+from ...samplers.single import BatchSampler
+from ...traces.circular import CircularTraces
+from ...traces.convert import convert_keys, numbers
+from ...traces.prioritized import CircularPrioritizedTraces
+from .client import Client
+from .cluster import connected
+from .messages import Blueprint, Status
+from .mixing import mix, weigh
+from .shard import Shard
+
+
+class ShardWarning(UserWarning):
+    """A shard of a `ShardedReplay` went down, or came back without some of its steps."""
+
+
+class ShardedReplay:
+    """Traces spread over Ray actors, and sampled as if they were one buffer.
+
+    It joins the cluster that this process is connected to, and never starts one. It stays in the
+    process that made it, for one thread to use; actors get a `client`.
+
+    Args:
+        traces: empty traces with a capacity and a schema. Every shard has its own of this kind
+            and size, and their `num_envs` is how many environments one shard can take. Set `beta`
+            on this object as training goes.
+        sampler: a `BatchSampler`, `NStepBatchSampler` or `MultiStepSampler`. Changes to it show
+            once the prefetched batches are used up.
+        shards: how many there are.
+        directory: for their checkpoints, at the same path on every node. If it has those of an
+            earlier run, the shards begin from them.
+        prefetch: how many batches a background thread fetches in one round of calls. Up to twice
+            as many miss the newest steps and priorities. With 0, `sample` fetches its own.
+    """
+
+    def __init__(
+        self,
+        traces: CircularTraces,
+        sampler: BatchSampler | NStepBatchSampler | MultiStepSampler,
+        *,
+        shards: int,
+        directory: str | os.PathLike[str],
+        prefetch: int = 16,
+    ) -> None:
+        if not isinstance(traces, CircularTraces):
+            raise TypeError(f"traces must be CircularTraces, but got {traces!r}.")
+        if traces.schema is None or traces.capacity is None or len(traces):
+            raise ValueError(
+                f"traces must be empty, with a capacity and a schema, but got {traces!r}."
+            )
+        if not isinstance(sampler, BatchSampler | NStepBatchSampler | MultiStepSampler):
+            raise TypeError(
+                "sampler must be a BatchSampler, NStepBatchSampler or MultiStepSampler, but got "
+                f"{sampler!r}."
+            )
+        sampler.gather(traces, [])  # raises if it needs a trace that the schema lacks
+        shards = checks.integer("shards", shards)
+        self._prefetch = checks.integer("prefetch", prefetch, least=0)
+        self._traces, self._sampler, self._blueprint = traces, sampler, Blueprint.of(traces)
+        self._rng = np.random.default_rng(sampler._random)
+        self._free = [traces.num_envs or 1] * shards  # streams that no client has
+        self._ready: deque[Batch] = deque()
+        self._updates: deque[tuple[Any, Any]] = deque()
+        self._news: deque[Exception] = deque()  # for the user's thread to warn of or raise
+        self._down: set[int] = set()
+        self._next: Future[list[Batch]] | None = None
+        # Every round of calls runs on this one thread, so none overlap.
+        self._thread = ThreadPoolExecutor(1, "trajectories-ray")
+
+        ray = connected()
+        actor = ray.remote(num_cpus=0, max_restarts=-1, scheduling_strategy="SPREAD")(Shard)
+        folder = Path(directory).absolute()
+        self._shards = [actor.remote(self._blueprint, folder, i, shards) for i in range(shards)]
+        try:
+            self._statuses: list[Status] = ray.get([s.sync.remote([], 1) for s in self._shards])
+        except BaseException as error:
+            self.close()
+            if getattr(error, "actor_init_failed", False):  # such as over a damaged checkpoint
+                raise error.cause.cause from None  # type: ignore[attr-defined]
+            raise
+
+    def client(self, num_envs: int | None = None, *, chunk: int = 256) -> Client:
+        """A client with streams of its own, on the shard that has the most left.
+
+        Args:
+            num_envs: as for `CircularTraces`: if given, every push has that many on axis 0.
+            chunk: how many pushes it sends in one call.
+        """
+        self._check_open()
+        count = 1 if num_envs is None else checks.integer("num_envs", num_envs)
+        index, total = int(np.argmax(self._free)), self._traces.num_envs or 1
+        if count > self._free[index]:
+            raise ValueError(
+                f"this client needs {count} streams of one shard, but the shards have "
+                f"{self._free} left. Give the traces a larger num_envs, or add shards."
+            )
+        first = total - self._free[index]
+        blueprint = self._blueprint._replace(num_envs=num_envs)
+        streams, chunk = slice(first, first + count), checks.integer("chunk", chunk)
+        client = Client(self._shards[index], streams, blueprint, chunk)
+        self._free[index] -= count
+        return client
+
+    def sample(self) -> Batch:
+        """A batch from the shards that are up. Raises `NotEnoughData` if nothing is eligible."""
+        self._check_open()
+        try:
+            if not self._ready:
+                fetching, self._next = self._next or self._start_fetch(), None
+                self._ready.extend(fetching.result())
+                if self._prefetch:
+                    self._next = self._start_fetch()
+        finally:
+            self._tell()
+        batch = self._ready.popleft()
+        return weigh(batch, self._traces._beta) if "weight" in batch else batch
+
+    def update_priorities(self, keys: Any, priorities: Any) -> None:
+        """`CircularPrioritizedTraces.update_priorities`, sent with the next round of calls.
+
+        Keys from before their shard's restart are ignored. If a key never named a step, its shard
+        ignores the update, and a later call raises `KeyError`.
+        """
+        self._check_open()
+        if not isinstance(self._traces, CircularPrioritizedTraces):
+            raise SchemaError("update_priorities needs CircularPrioritizedTraces.")
+        keys, values = convert_keys(keys), numbers(priorities, ("priority",))
+        if values.size != len(keys) or values.shape[1:] not in ((), (1,)):
+            raise SchemaError(
+                f"expected {len(keys)} priorities, one a key, but got shape {values.shape}."
+            )
+        values = values.astype(np.float64).ravel()
+        self._traces._check(values)
+        if len(keys) and keys.min() < 0:
+            raise KeyError(f"key {keys.min()} never named a step of these traces.")
+        self._updates.append((keys, values))
+
+    def save(self) -> None:
+        """Checkpoint every shard, waiting for any that is restarting."""
+        self._refresh()
+        saves = [shard.save.options(max_task_retries=-1).remote() for shard in self._shards]
+        connected().get(saves)
+
+    def __len__(self) -> int:
+        """The steps in the shards that are up. It costs a round of calls."""
+        return sum(status.steps for status in self._refresh().values())
+
+    @property
+    def lost(self) -> int:
+        """How many steps shards have stored and then lost, as of the last round of calls."""
+        return sum(status.lost for status in self._statuses)
+
+    def close(self) -> None:
+        """End the shards and the background thread. It does not save."""
+        self._thread.shutdown()
+        shards, self._shards = self._shards, []
+        for shard in shards:
+            connected().kill(shard)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a ShardedReplay stays in its process. Hand actors replay.client().")
+
+    def _check_open(self) -> None:
+        if not self._shards:
+            raise RuntimeError("this ShardedReplay is closed.")
+        connected()
+
+    def _tell(self) -> None:
+        while self._news:
+            if not isinstance(news := self._news.popleft(), Warning):
+                raise news
+            warnings.warn(news, stacklevel=3)
+
+    def _refresh(self) -> dict[int, Status]:
+        def both_rounds() -> dict[int, Status]:
+            statuses = self._sync(1)
+            self._draw(dict.fromkeys(statuses))
+            return statuses
+
+        self._check_open()
+        statuses = self._thread.submit(both_rounds).result()
+        self._tell()
+        return statuses
+
+    def _start_fetch(self) -> Future[list[Batch]]:
+        return self._thread.submit(self._fetch, copy.copy(self._sampler))
+
+    def _fetch(self, sampler: WindowSampler) -> list[Batch]:
+        """Ask the shards for their masses, choose a shard for every sample by those, and draw."""
+        while True:
+            statuses = self._sync(sampler.stack or 1)
+            masses = np.array([status.mass for status in statuses.values()])
+            if not masses.any():
+                steps = sum(status.steps for status in statuses.values())
+                raise NotEnoughData(
+                    f"no step is eligible: {len(statuses)} of {len(self._shards)} shards are up, "
+                    f"with {steps} steps. A client sends its steps when a chunk is full, or on "
+                    "flush()."
+                )
+            size = max(self._prefetch, 1) * sampler.batch_size
+            counts = self._rng.multinomial(size, masses / masses.sum())
+            orders: dict[int, WindowSampler | None] = dict.fromkeys(statuses)
+            for index, count in zip(statuses, counts, strict=True):
+                if count:
+                    orders[index] = order = copy.copy(sampler)
+                    order.batch_size = count
+                    order._random = self._rng.integers(2**63, size=1, dtype=np.uint64)
+            parts = [part for part in self._draw(orders).values() if part is not None]
+            if len(parts) == np.count_nonzero(counts):  # or else a shard died between the rounds
+                return mix(parts, self._rng.permutation(size).reshape(-1, sampler.batch_size))
+
+    def _sync(self, stack: int) -> dict[int, Status]:
+        connected()
+        updates = [self._updates.popleft() for _ in range(len(self._updates))]
+        statuses = _replies({i: s.sync.remote(updates, stack) for i, s in enumerate(self._shards)})
+        down = set(range(len(self._shards))) - statuses.keys()
+        for index in down - self._down:
+            self._news.append(ShardWarning(f"shard {index} is down. The others go on."))
+        self._down = down
+        for index, status in statuses.items():
+            before, self._statuses[index] = self._statuses[index], status
+            if status.life != before.life:
+                message = (
+                    f"shard {index} died and is back from its last checkpoint, with its open "
+                    f"episodes cut. {status.lost - before.lost} steps were lost."
+                )
+                self._news.append(ShardWarning(message))
+            if status.refused:
+                message = f"shard {index} ignored an update with a key that never named a step."
+                self._news.append(KeyError(message))
+        return statuses
+
+    def _draw(self, orders: dict[int, WindowSampler | None]) -> dict[int, Batch | None]:
+        connected()
+        largest = max(status.largest for status in self._statuses)
+        return _replies({i: self._shards[i].draw.remote(x, largest) for i, x in orders.items()})
+
+
+def _replies(calls: dict[int, Any]) -> dict[int, Any]:
+    """The results of the calls whose shard is up."""
+    ray, replies = connected(), {}
+    for index, call in calls.items():
+        with contextlib.suppress(ray.exceptions.RayActorError, ray.exceptions.ObjectLostError):
+            replies[index] = ray.get(call)
+    return replies

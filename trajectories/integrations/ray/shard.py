@@ -1,0 +1,123 @@
+"""The Ray actor that holds one shard."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...batch import Batch
+from ...checkpoints import load
+from ...errors import CheckpointError, NotEnoughData
+from ...kernels import shares
+from ...kernels.jit import entry
+from ...kernels.tables import CLOSED, LARGEST, OPEN
+from ...samplers.base import WindowSampler
+from .messages import LIFE_SHIFT, Blueprint, Chunk, Status
+
+# The journal is a few integers on disk, rewritten after every chunk. It outlives the shard, which
+# so learns what it has lost. From _STAMPS on, it has the stamp of each stream's newest chunk.
+_SHARDS, _LIFE, _LOST, _WRITTEN, _STAMPS = range(5)
+
+
+class Shard:
+    """Ordinary traces. Ray runs `__init__` again when the process has died."""
+
+    def __init__(self, blueprint: Blueprint, directory: Path, index: int, shards: int) -> None:
+        self._index, self._shards = index, shards
+        self._checkpoint = directory / f"shard-{index}.checkpoint"
+        self._journal_path = directory / f"shard-{index}.journal"
+        if self._checkpoint.exists():
+            self._traces = load(self._checkpoint, directory=blueprint.directory)
+        else:
+            self._traces = blueprint.build()
+        self._traces.end_episode()
+        self._ring = self._traces._storage().ring
+        self._prioritized = blueprint.priorities is not None
+
+        length = _STAMPS + len(self._ring.streams)
+        directory.mkdir(parents=True, exist_ok=True)
+        self._journal_path.touch()
+        journal = np.fromfile(self._journal_path, np.int64)
+        if not len(journal):
+            journal = np.zeros(length, np.int64)
+            journal[[_SHARDS, _LIFE]] = shards, -1
+        found = Blueprint.of(self._traces)
+        if found != blueprint or len(journal) != length or journal[_SHARDS] != shards:
+            raise CheckpointError(
+                f"{directory} holds another replay than {shards} shards of {blueprint}. "
+                "Give the same traces and shards as before, or a new directory."
+            )
+        journal[_LIFE] += 1
+        journal[_LOST] += max(journal[_WRITTEN] - self._written(), 0)
+        self._journal = journal
+        self._record()
+
+    def write(self, chunk: Chunk) -> None:
+        """Store a chunk, unless an earlier life has: Ray sends it again if the reply was lost."""
+        if self._journal[_STAMPS + chunk.streams.start] == chunk.stamp:
+            return
+        ring = self._ring._replace(streams=self._ring.streams[chunk.streams])
+        status = ring.streams["status"]
+        status[chunk.cut & (status == OPEN)] = CLOSED
+        priorities = np.zeros(0)
+        if self._prioritized:
+            given = np.where(chunk.where, chunk.priorities, np.nan).ravel()
+            default = np.fmax(np.fmax.accumulate(np.abs(given)), ring.tree.settings[LARGEST])
+            priorities = np.where(np.isnan(given), default, given)
+        writer = self._traces._bound.writer
+        inputs = writer.inputs(chunk.arrays)
+        writer.write(ring, inputs, len(chunk.where), chunk.where.flatten(), priorities)
+        self._journal[_STAMPS + chunk.streams.start] = chunk.stamp
+        self._record()
+
+    def sync(self, updates: list[tuple[Any, Any]], stack: int) -> Status:
+        """Apply the priority updates that are meant for this shard in this life, and report."""
+        life, refused = int(self._journal[_LIFE]), False
+        for keys, priorities in updates:
+            lives, rest = np.divmod(keys, 1 << LIFE_SHIFT)
+            mine = (lives == life) & (rest % self._shards == self._index)
+            try:
+                self._traces.update_priorities(rest[mine] // self._shards, priorities[mine])
+            except KeyError:
+                refused = True
+        steps, ineligible = len(self._traces), entry(shares.count_ineligible)(self._ring, stack)
+        mass, largest = float(steps - ineligible), 1.0
+        if self._prioritized:
+            mass = entry(shares.eligible_mass)(self._ring, stack, np.zeros(ineligible))
+            largest = float(self._ring.tree.settings[LARGEST])
+        return Status(life, int(self._journal[_LOST]), steps, mass, largest, refused)
+
+    def draw(self, sampler: WindowSampler | None, largest: float) -> Batch | None:
+        """Learn the largest priority anywhere, and sample. `weight` holds each start's mass."""
+        settings = self._ring.tree.settings
+        if self._prioritized:
+            settings[LARGEST] = max(settings[LARGEST], largest)
+        if sampler is None:
+            return None
+        try:
+            batch = sampler.sample(self._traces)
+        except NotEnoughData:  # it has changed since it reported its mass
+            return None
+        self._traces._bound.readers.clear()  # each has memory for one size, and sizes vary
+        keys = (self._journal[_LIFE] << LIFE_SHIFT) + batch.key * self._shards + self._index
+        masses = {"weight": self._masses(batch.key)} if self._prioritized else {}
+        return Batch(batch, key=keys, **masses)
+
+    def save(self) -> None:
+        self._traces.save(self._checkpoint)
+
+    def _masses(self, keys: NDArray[np.int64]) -> NDArray[np.float64]:
+        positions, owners = np.divmod(keys, len(self._ring.streams))
+        streams = self._ring.streams[owners]
+        rows = streams["base"] + (positions - streams["start"]) % streams["size"]
+        return self._ring.tree.sums[rows]
+
+    def _written(self) -> int:
+        """The steps that have gone into these traces: a row each, and one more an episode."""
+        return int((self._ring.streams["end"] - self._ring.streams["episodes"]).sum())
+
+    def _record(self) -> None:
+        self._journal[_WRITTEN] = self._written()
+        with self._journal_path.open("r+b") as file:
+            file.write(self._journal.tobytes())
