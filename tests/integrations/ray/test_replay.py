@@ -12,8 +12,6 @@ import pytest
 
 import trajectories as tj
 from tests.helpers import assert_frequencies, assert_same, everything, play
-from trajectories.checkpoints import load
-from trajectories.errors import CheckpointError
 from trajectories.integrations.gymnasium import Record
 from trajectories.integrations.ray import ShardedReplay, ShardWarning
 
@@ -25,7 +23,7 @@ SCHEMA = {"state": tj.Trace((), "int64"), "reward": tj.Trace()}
 def stored(replay, directory):
     """Both shards' traces."""
     replay.save()
-    return [load(directory / f"shard-{i}.checkpoint") for i in range(2)]
+    return [tj.load(directory / f"shard-{i}.checkpoint") for i in range(2)]
 
 
 def newest(batch):
@@ -35,7 +33,8 @@ def newest(batch):
 
 def assert_windows_match(batch, single, sampler):
     """The batch is what one buffer gives for the same starts. A reward names its step."""
-    key_of = dict(zip(single["reward"].tolist(), single._eligible(None).tolist(), strict=True))
+    keys = tj.BatchSampler(batch_size=1).eligible(single)
+    key_of = dict(zip(single["reward"].tolist(), keys.tolist(), strict=True))
     expected = sampler.gather(single, [key_of[state] for state in newest(batch).tolist()])
     assert list(batch) == list(expected)
     assert batch.state.offsets is batch.reward.offsets
@@ -176,7 +175,7 @@ def test_a_killed_shard_comes_back_from_its_checkpoint_while_the_others_serve(ra
         play(other, range(100, 103)).flush()
         play(doomed, range(4)).flush()
         replay.save()
-        play(doomed, range(3, 11)).flush()
+        play(doomed, [3, *range(20, 26), 3]).flush()
         old = replay.sample()
 
         kill(ray, replay, 0)
@@ -208,7 +207,7 @@ def test_a_killed_shard_comes_back_from_its_checkpoint_while_the_others_serve(ra
         shard = stored(replay, tmp_path)[0]
         assert everything(sampler, shard).next_state.tolist() == [3, 3, 3, 7, 7, 7, 7, 8]
 
-    with pytest.raises(CheckpointError, match="another replay than 1 shards"):
+    with pytest.raises(ray.exceptions.ActorDiedError, match="another replay than 1 shards"):
         ShardedReplay(traces, sampler, shards=1, directory=tmp_path)
     with ShardedReplay(traces, sampler, shards=2, directory=tmp_path) as resumed:
         assert len(resumed) == 10

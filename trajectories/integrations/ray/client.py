@@ -8,7 +8,6 @@ import numpy as np
 from ...kernels.tables import OPEN
 from ...nested import leaves
 from ...traces.convert import convert_step
-from ...traces.staging import Staging
 from .cluster import connected
 from .messages import Blueprint, Chunk
 
@@ -28,7 +27,6 @@ class Client:
         # Each stream's newest step. Pushing here first gives the usual errors and warnings.
         self._traces = blueprint._replace(capacity=1, directory=None).build()
         self._schema, lead = self._traces._storage().schema, self._traces._lead
-        self._staging = Staging(self._schema, lead)
         self._arrays = {
             path: np.zeros((chunk, *lead, *trace.shape), trace.dtype)
             for path, trace in leaves(self._schema.step)
@@ -51,11 +49,7 @@ class Client:
             self._priorities[time] = (
                 np.nan if priority is None else traces._given(priority, lead, self._where[time])
             )
-            staged = self._staging.put(step)
-            arrays = (
-                self._staging.arrays if staged else convert_step(self._schema, step, lead, mask)
-            )
-            for path, array in arrays.items():
+            for path, array in convert_step(self._schema, step, lead, mask).items():
                 self._arrays[path][time] = array
             self._filled += 1
 

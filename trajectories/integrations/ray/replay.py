@@ -91,10 +91,8 @@ class ShardedReplay:
         self._shards = [actor.remote(self._blueprint, folder, i, shards) for i in range(shards)]
         try:
             self._statuses: list[Status] = ray.get([s.sync.remote([], 1) for s in self._shards])
-        except BaseException as error:
+        except BaseException:
             self.close()
-            if getattr(error, "actor_init_failed", False):  # such as over a damaged checkpoint
-                raise error.cause.cause from None  # type: ignore[attr-defined]
             raise
 
     def client(self, num_envs: int | None = None, *, chunk: int = 256) -> Client:
