@@ -22,7 +22,7 @@ SCHEMA = {"state": tj.Trace(4), "action": tj.Trace((), "int64"), "reward": tj.Tr
 GAMMA = 0.995
 LEARNING_RATE = 1e-3  # falls to 0 over the run
 BATCH_SIZE = 128
-TARGET_EVERY = 100  # updates
+TARGET_EVERY = 50  # updates
 ROUND_STEPS, ROUND_UPDATES = 250, 250  # an actor's steps and the learner's updates, side by side
 
 Weights = list[Any]  # of the Q-network, as numpy arrays, which is all that an actor needs
@@ -140,7 +140,7 @@ def main() -> None:
     )
     parser.add_argument("--actors", type=int, default=2, help="processes that play")
     parser.add_argument("--shards", type=int, default=2, help="processes that store steps")
-    parser.add_argument("--rounds", type=int, default=100, help="the most rounds to train for")
+    parser.add_argument("--rounds", type=int, default=60, help="the most rounds to train for")
     parser.add_argument("--seed", type=int, default=0, help="timing makes runs differ even so")
     args = parser.parse_args()
     for name, least in {"actors": 1, "shards": 1, "rounds": 1, "seed": 0}.items():

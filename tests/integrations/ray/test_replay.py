@@ -1,5 +1,6 @@
 """Starting shards takes seconds, so a test follows one replay through several rules."""
 
+import itertools
 import os
 import pickle
 import signal
@@ -9,6 +10,7 @@ import warnings
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 
 import trajectories as tj
 from tests.helpers import assert_frequencies, assert_same, everything, play
@@ -159,6 +161,23 @@ def test_every_step_of_two_actors_is_stored_once_and_in_order(ray, tmp_path):
             pickle.dumps(replay)
     with pytest.raises(RuntimeError, match="closed"):
         replay.sample()
+
+
+def test_structures_and_every_spelling_are_stored_as_traces_would(ray, tmp_path):
+    schema = {"state": {"a": (tj.Trace(2, "uint8"), tj.Trace()), "b": tj.Trace((), "float16")}}
+
+    def state(t):
+        return {"b": torch.full((2, 1), t / 3), "a": ([[t, t], [np.nan] * 2], np.ones(2) / 3)}
+
+    traces, single = (tj.CircularTraces(9, schema, num_envs=2) for _ in range(2))
+    sampler = tj.BatchSampler(batch_size=50, seed=0)
+    with ShardedReplay(traces, sampler, shards=1, directory=tmp_path) as replay:
+        with replay.client(2) as client:
+            for into, t in itertools.product([client, single], range(3)):
+                into.push(state=state(t), next_state=state(t + 1), where=[1, 0])
+        batch = replay.sample()
+    assert len(set(batch.key)) == 3
+    assert_same(batch, sampler.gather(single, batch.key))
 
 
 def kill(ray, replay, index):

@@ -1,5 +1,7 @@
 """An actor's way into its shard."""
 
+import functools
+import operator
 import secrets
 from typing import Any, Self
 
@@ -7,9 +9,12 @@ import numpy as np
 
 from ...kernels.tables import OPEN
 from ...nested import leaves
-from ...traces.convert import convert_step
+from ...traces.convert import convert
+from ...traces.schema import FLAGS
 from .cluster import connected
 from .messages import Blueprint, Chunk
+
+_NO_FLAGS = dict.fromkeys(FLAGS, False)
 
 
 class Client:
@@ -26,10 +31,10 @@ class Client:
         self._write, self._streams = shard.write.options(max_task_retries=-1), streams
         # Each stream's newest step. Pushing here first gives the usual errors and warnings.
         self._traces = blueprint._replace(capacity=1, directory=None).build()
-        self._schema, lead = self._traces._storage().schema, self._traces._lead
+        self._leaves, lead = list(leaves(self._traces._storage().schema.step)), self._traces._lead
         self._arrays = {
             path: np.zeros((chunk, *lead, *trace.shape), trace.dtype)
-            for path, trace in leaves(self._schema.step)
+            for path, trace in self._leaves
         }
         count = blueprint.num_envs or 1
         self._where = np.ones((chunk, count), bool)
@@ -43,14 +48,21 @@ class Client:
         traces = self._traces
 
         def keep(steps: int, episodes: int) -> None:
+            """Add the step to the chunk. It has passed every check by now."""
             time, lead = self._filled, traces._lead
             mask = None if where is None else traces._mask(where, lead)
             self._where[time] = True if mask is None else mask
             self._priorities[time] = (
                 np.nan if priority is None else traces._given(priority, lead, self._where[time])
             )
-            for path, array in convert_step(self._schema, step, lead, mask).items():
-                self._arrays[path][time] = array
+            values = _NO_FLAGS | step
+            for path, trace in self._leaves:
+                array, value = self._arrays[path], functools.reduce(operator.getitem, path, values)
+                exact = type(value) in (bool, int, float) or (
+                    type(value) is np.ndarray
+                    and (value.dtype, value.shape) == (array.dtype, array.shape[1:])
+                )
+                array[time] = value if exact else convert(value, trace, path, lead, mask)
             self._filled += 1
 
         with traces._lock:
