@@ -55,7 +55,7 @@ class Client:
             self._priorities[time] = (
                 np.nan if priority is None else traces._given(priority, lead, self._where[time])
             )
-            values = _NO_FLAGS | step
+            values: Any = _NO_FLAGS | step
             for path, trace in self._leaves:
                 array, value = self._arrays[path], functools.reduce(operator.getitem, path, values)
                 exact = type(value) in (bool, int, float) or (
