@@ -26,7 +26,10 @@ nav:
   - transforms.md
   - saving.md
   - threads.md
+  - integrations.md
+  - ray.md
   - examples.md
+  - performance.md
   - migrating.md
   - architecture.md
   - api.md

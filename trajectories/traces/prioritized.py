@@ -21,6 +21,19 @@ from .schema import Trace
 _PRIORITY = Trace((), "float64")
 
 
+def convert_update(keys: Any, priorities: Any) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    """Flat copies of the arguments of `update_priorities`, of one length."""
+    keys = convert_keys(keys)
+    if type(priorities) is Ragged:
+        raise SchemaError("expected one priority a key, but got a Ragged. Reduce each window.")
+    values = numbers(priorities, ("priority",))
+    if values.size != len(keys) or values.shape[1:] not in ((), (1,)):
+        raise SchemaError(
+            f"expected {len(keys)} priorities, one a key, but got shape {values.shape}."
+        )
+    return keys, values.astype(np.float64).ravel()
+
+
 class CircularPrioritizedTraces(CircularTraces):
     """`CircularTraces` from which samplers draw a step with probability P ∝ (|p| + eps)^alpha.
 
@@ -68,15 +81,7 @@ class CircularPrioritizedTraces(CircularTraces):
 
         Overwritten keys are ignored, and the last of duplicates wins.
         """
-        keys = convert_keys(keys)
-        if type(priorities) is Ragged:
-            raise SchemaError("expected one priority a key, but got a Ragged. Reduce each window.")
-        values = numbers(priorities, ("priority",))
-        if values.size != len(keys) or values.shape[1:] not in ((), (1,)):
-            raise SchemaError(
-                f"expected {len(keys)} priorities, one a key, but got shape {values.shape}."
-            )
-        values = values.astype(np.float64).ravel()
+        keys, values = convert_update(keys, priorities)
         with self._lock:
             bad = 0 if len(keys) else -1
             if self._bound is not None:

@@ -19,8 +19,7 @@ from ...samplers.multistep import MultiStepSampler
 from ...samplers.nstep import NStepBatchSampler
 from ...samplers.single import BatchSampler
 from ...traces.circular import CircularTraces
-from ...traces.convert import convert_keys, numbers
-from ...traces.prioritized import CircularPrioritizedTraces
+from ...traces.prioritized import CircularPrioritizedTraces, convert_update
 from .client import Client
 from .cluster import connected
 from .messages import Blueprint, Status
@@ -140,12 +139,7 @@ class ShardedReplay:
         self._check_open()
         if not isinstance(self._traces, CircularPrioritizedTraces):
             raise SchemaError("update_priorities needs CircularPrioritizedTraces.")
-        keys, values = convert_keys(keys), numbers(priorities, ("priority",))
-        if values.size != len(keys) or values.shape[1:] not in ((), (1,)):
-            raise SchemaError(
-                f"expected {len(keys)} priorities, one a key, but got shape {values.shape}."
-            )
-        values = values.astype(np.float64).ravel()
+        keys, values = convert_update(keys, priorities)
         self._traces._check(values)
         if len(keys) and keys.min() < 0:
             raise KeyError(f"key {keys.min()} never named a step of these traces.")
