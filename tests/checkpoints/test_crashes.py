@@ -133,19 +133,22 @@ def test_ctrl_c_during_a_save_leaves_the_buffer_and_a_checkpoint_whole(tmp_path)
     assert_same_traces(feed(traces, 2, 17), filled(times=19))
 
 
-def test_steps_that_an_interrupted_extend_stored_are_counted():
+@pytest.mark.parametrize(("method", "value"), [("push", 2), ("extend", [2])])
+def test_steps_that_an_interrupted_call_stored_are_counted(method, value):
     def interrupt(frame, event, argument):  # as a signal that came while the kernel ran
-        if event == "c_return" and getattr(argument, "__name__", "").startswith("write"):
+        if event == "c_return" and getattr(argument, "__name__", "").startswith(kernels):
             raise KeyboardInterrupt
 
     trajectory = play(tj.Trajectory(tj.CircularTraces(9), tj.BatchSampler(batch_size=1)), [1, 2])
+    kernels, flag = ("push", "write"), np.zeros_like(value, bool)
+    step = dict.fromkeys(["state", "reward", "next_state"], value)
     sys.setprofile(interrupt)
     try:
         with pytest.raises(KeyboardInterrupt):
-            trajectory.extend(state=[2, 3], reward=[0, 0], next_state=[3, 4])
+            getattr(trajectory, method)(**step, terminated=flag, truncated=flag)
     finally:
         sys.setprofile(None)
-    assert len(trajectory.traces) == trajectory.controller.inserted == 3
+    assert len(trajectory.traces) == trajectory.controller.inserted == 2
 
 
 def test_a_new_checkpoint_keeps_the_old_ones_permissions(tmp_path, monkeypatch):

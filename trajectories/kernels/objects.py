@@ -11,10 +11,21 @@ from numba.core import types
 
 from .jit import inline, kernel_with_gil
 from .raw import copy, load, store
-from .tables import FLOAT32, FLOAT64, Expected, Kinds, Sources
+from .tables import (
+    ARRAY,
+    BOOLEAN,
+    FLOAT32,
+    FLOAT64,
+    INTEGER,
+    NUMPY_REAL,
+    REAL,
+    Expected,
+    Ints,
+    Sources,
+)
 
 _word = types.int64
-_dict_item: Any = types.ExternalFunction("PyDict_GetItem", _word(_word, _word))
+_dict_item: Any = types.ExternalFunction("PyDict_GetItemWithError", _word(_word, _word))
 _as_float: Any = types.ExternalFunction("PyFloat_AsDouble", types.float64(_word))
 _as_integer: Any = types.ExternalFunction("PyLong_AsLongLongAndOverflow", _word(_word, _word))
 
@@ -47,14 +58,14 @@ def _is_like(array: int, model: int, times: int) -> bool:
 
 
 @inline
-def _put_scalar(value: int, kind: int, leaf: Any, kinds: Kinds, target: int) -> bool:
+def _put_scalar(value: int, kind: int, leaf: Any, kinds: Ints, target: int) -> bool:
     """Write a number to `target`, if the leaf's dtype surely holds it."""
     if kind == leaf.scalar:
         copy(target, value + _BODY, leaf.nbytes)
         return True
-    if kind == kinds.real or kind == kinds.numpy_real:
+    if kind == kinds[REAL] or kind == kinds[NUMPY_REAL]:
         real = _as_float(value)
-    elif kind == kinds.integer or kind == kinds.boolean:
+    elif kind == kinds[INTEGER] or kind == kinds[BOOLEAN]:
         integer = _as_integer(value, target)  # which reports an overflow there
         if load(target, np.int32) or not leaf.low <= integer <= leaf.high:
             return False
@@ -75,7 +86,7 @@ def _put_scalar(value: int, kind: int, leaf: Any, kinds: Kinds, target: int) -> 
 
 @kernel_with_gil
 def locate(
-    step: int, times: int, expected: Expected, kinds: Kinds, sources: Sources, begin: int
+    step: int, times: int, expected: Expected, kinds: Ints, sources: Sources, begin: int
 ) -> int:
     """Point `sources` at the values of the dict at address `step`, from leaf `begin` on.
 
@@ -91,7 +102,7 @@ def locate(
         if value == 0:
             return index
         kind = _field(value, _BODY - 8)
-        if kind == kinds.array and _is_like(value, leaf.model, times):
+        if kind == kinds[ARRAY] and _is_like(value, leaf.model, times):
             sources[index, 0], sources[index, 1] = _field(value, _DATA), leaf.nbytes * max(times, 1)
         elif times or not (leaf.scalar and _put_scalar(value, kind, leaf, kinds, target)):
             return index

@@ -73,14 +73,9 @@ EXPECTED = _table("key", "model", "scalar", "nbytes", "dtype", "low", "high")
 Expected = Annotated[NDArray[Any], numba.from_dtype(EXPECTED)[::1]]
 
 
-class Kinds(NamedTuple):
-    """The addresses of `numpy.ndarray`, `float`, `numpy.float64`, `int` and `bool`."""
-
-    array: int
-    real: int
-    numpy_real: int
-    integer: int
-    boolean: int
+#: The Python types that `locate` knows. It is given their addresses, in this order.
+KINDS = (np.ndarray, float, np.float64, int, bool)
+ARRAY, REAL, NUMPY_REAL, INTEGER, BOOLEAN = range(len(KINDS))
 
 
 class Inputs(NamedTuple):

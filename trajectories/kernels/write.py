@@ -2,7 +2,10 @@
 
 from typing import Any
 
-from .jit import inline, kernel
+import numpy as np
+
+from .jit import inline, kernel, kernel_with_gil
+from .objects import locate
 from .raw import at, copy, prefetch, read_number, same, within
 from .ring import Stream, following, row_of
 from .tables import (
@@ -14,13 +17,15 @@ from .tables import (
     STEP,
     UINT8,
     Bools,
+    Expected,
     Floats,
     Inputs,
+    Ints,
     Ring,
 )
 from .tree import mass_of, refresh
 
-NO_ROOM = -1
+NOT_WRITTEN = -1
 
 
 @inline
@@ -75,7 +80,7 @@ def write(
 ) -> tuple[int, int, int, bool]:
     """Append `times` steps to every stream that `where` selects (all, if it is empty).
 
-    Returns the steps written (NO_ROOM, with nothing changed, if a growing ring must grow first),
+    Returns the steps written (or NOT_WRITTEN, if a growing ring must grow first),
     the episodes that ended, the leaf that caused the first cut (or -1), and whether a step
     looked like a vector environment's reset step.
     """
@@ -84,7 +89,7 @@ def write(
     if inputs.grows:
         for owner in range(len(streams)):
             if streams[owner].end - streams[owner].start + 2 * times > streams[owner].size:
-                return NO_ROOM, 0, -1, False
+                return NOT_WRITTEN, 0, -1, False
     default_mass = mass_of(tree, tree.settings[LARGEST]) if len(tree.levels) else 0.0
     terminated, truncated = inputs.leaves[-2], inputs.leaves[-1]
     steps, episodes, cut, saw_reset = 0, 0, -1, False
@@ -134,3 +139,20 @@ def write(
                     refresh(tree, after, after)
     inputs.tally[0], inputs.tally[1] = steps, episodes
     return steps, episodes, cut, saw_reset
+
+
+@kernel_with_gil
+def push(
+    step: int,
+    expected: Expected,
+    kinds: Ints,
+    ring: Ring,
+    inputs: Inputs,
+    where: Bools,
+    priorities: Floats,
+) -> tuple[int, int, int, bool]:
+    """`locate` and `write` in one call, for a step that needs no converting; else NOT_WRITTEN."""
+    inputs.tally[0] = 0
+    if locate(step, np.int64(0), expected, kinds, inputs.sources, np.int64(0)) >= 0:  # type: ignore[arg-type]
+        return NOT_WRITTEN, 0, -1, False
+    return write(ring, inputs, np.int64(1), where, priorities)  # type: ignore[arg-type]

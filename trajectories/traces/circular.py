@@ -4,7 +4,7 @@ import io
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -16,17 +16,14 @@ from ..errors import BoundaryWarning, NotEnoughData, SchemaError
 from ..kernels import choose
 from ..kernels.jit import entry
 from ..kernels.tables import CLOSED, OPEN, Inputs
-from ..kernels.write import NO_ROOM
+from ..kernels.write import NOT_WRITTEN
 from ..nested import label, map_leaves
 from . import container, display, forks, saving
 from .convert import Lead, check_empty, convert, convert_step, count_times, infer
 from .reader import Reader, Request
 from .schema import Schema, Trace, check_shifted, twin
 from .storage import Storage
-from .writer import Writer
-
-#: Told how many steps were written and how many episodes ended, while the lock is held.
-Report = Callable[[int, int], None] | None
+from .writer import Report, Writer
 
 _EVERY_STREAM, _NO_PRIORITIES = np.zeros(0, bool), np.zeros(0)
 _FLAG = Trace((), "bool")
@@ -242,34 +239,49 @@ class CircularTraces:
             lead = (count_times(step, self._bound and self._bound.storage.schema), *lead)
             if lead[0] == 0 and self._bound is None:  # no step, so no schema to infer
                 return check_empty(step)
-        times = lead[0] if many else 1
         mask = _EVERY_STREAM if where is None else self._mask(where, lead)
         given = _NO_PRIORITIES if priority is None else self._given(priority, lead, mask)
         with self._lock:
-            writer = self._bound and self._bound.writer
-            if writer and times and writer.staging.put(step, many and times):
-                inputs = writer.staged
-            else:
-                writer, inputs = self._convert(step, lead, mask)
-            staging = writer.staging  # which keeps alive what `inputs` points at
-            while True:
+            writer, steps = self._bound and self._bound.writer, NOT_WRITTEN
+            if writer and not many and len(step) == writer.flat_size:  # the usual push: one call
+                expected, kinds, ring, inputs = writer.tables
                 try:
-                    steps, episodes, cut, reset = writer.write(
-                        writer.ring, inputs, times, mask, given
+                    steps, episodes, cut, reset = writer.push(
+                        id(step), expected, kinds, ring, inputs, mask, given
                     )
-                except BaseException:  # a Ctrl-C that came while the kernel ran, to its end
-                    if report is not None and inputs.tally[0]:
-                        report(*inputs.tally.tolist())
+                except BaseException:
+                    writer.report_late(report)
                     raise
-                if steps != NO_ROOM:
-                    break
-                writer = self._writer(self._storage().grown(times, self._directory))
-                inputs = writer.staged._replace(sources=inputs.sources)
+            if steps == NOT_WRITTEN:
+                steps, episodes, cut, reset = self._add_any(step, lead, mask, given, report)
             if report is not None:
                 report(steps, episodes)
-            staging.alive = None
         if cut >= 0 or reset:
             self._warn(cut, reset and where is None and self._num_envs is not None)
+
+    def _add_any(
+        self, step: dict[str, Any], lead: Lead, mask: Any, given: Any, report: Report
+    ) -> tuple[int, int, int, bool]:
+        """Write steps of any spelling, and grow if they need room."""
+        many = len(lead) > len(self._lead)
+        times = lead[0] if many else 1
+        writer = self._bound and self._bound.writer
+        if writer and times and writer.staging.put(step, many and times):
+            inputs = writer.staged
+        else:
+            writer, inputs = self._convert(step, lead, mask)
+        staging = writer.staging  # which keeps alive what `inputs` points at
+        while True:
+            try:
+                outcome = writer.write(writer.ring, inputs, times, mask, given)
+            except BaseException:
+                writer.report_late(report)
+                raise
+            if outcome[0] != NOT_WRITTEN:
+                staging.alive = None
+                return outcome
+            writer = self._writer(self._storage().grown(times, self._directory))
+            inputs = writer.staged._replace(sources=inputs.sources)
 
     def _convert(
         self, step: dict[str, Any], lead: Lead, mask: NDArray[np.bool_]
@@ -280,7 +292,7 @@ class CircularTraces:
         if self._bound is None and "terminated" not in step:
             for name in step.keys() & {"done", "dones", "terminal"}:
                 message = f"{name!r} is an ordinary trace, and ends no episode. Push terminated=."
-                warnings.warn(message, BoundaryWarning, stacklevel=4)
+                warnings.warn(message, BoundaryWarning, stacklevel=5)
         writer = self._bound.writer if self._bound else self._writer(self._allocate(schema))
         if writer is None:
             raise RuntimeError(

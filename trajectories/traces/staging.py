@@ -11,12 +11,12 @@ import numpy as np
 
 from ..kernels.jit import entry
 from ..kernels.objects import locate
-from ..kernels.tables import DTYPES, EXPECTED, Kinds
+from ..kernels.tables import DTYPES, EXPECTED, KINDS
 from ..nested import Path, leaves
 from .convert import Lead, convert
 from .schema import FLAGS, Schema, Trace
 
-_KINDS = Kinds(*map(id, (np.ndarray, float, np.float64, int, bool)))
+KIND_ADDRESSES = np.array([id(kind) for kind in KINDS], np.int64)
 
 
 class Staging:
@@ -40,7 +40,7 @@ class Staging:
             scalar = 0 if shape else id(trace.dtype.type)
             dtype = DTYPES.index(trace.dtype)
             table.append((id(key), id(model), scalar, model.nbytes, dtype, *_integers(trace.dtype)))
-        self._expected = np.array(table, EXPECTED)
+        self.expected = np.array(table, EXPECTED)
         self._locate = entry(locate)
         self.sources = np.zeros((len(table), 2), np.int64)
 
@@ -56,11 +56,13 @@ class Staging:
                 step = self.alive = step.copy()
                 for name, node in self._structured:
                     _flatten(node, step[name], (name,), step)
-            index = self._locate(id(step), times, self._expected, _KINDS, self.sources, 0)
+            index = self._locate(id(step), times, self.expected, KIND_ADDRESSES, self.sources, 0)
             while index >= 0 and not times:
                 key, model, trace, path = self._leaves[index]
                 model[...] = convert(step[key], trace, path, self._lead)
-                index = self._locate(id(step), 0, self._expected, _KINDS, self.sources, index + 1)
+                index = self._locate(
+                    id(step), 0, self.expected, KIND_ADDRESSES, self.sources, index + 1
+                )
         except (KeyError, TypeError, ValueError):
             return False
         return index < 0

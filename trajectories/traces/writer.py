@@ -1,6 +1,6 @@
 """Handing checked arrays to the write kernel."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,12 +8,15 @@ from numpy.typing import NDArray
 
 from ..kernels.jit import entry
 from ..kernels.tables import INPUT, Inputs
-from ..kernels.write import write
+from ..kernels.write import push, write
 from ..nested import Path, leaves
 from .convert import Lead
 from .schema import twin
-from .staging import Staging
+from .staging import KIND_ADDRESSES, Staging
 from .storage import Storage
+
+#: Told how many steps were written and how many episodes ended, while the lock is held.
+Report = Callable[[int, int], None] | None
 
 
 class Writer:
@@ -40,6 +43,15 @@ class Writer:
             reward=rewards[0] if rewards else -1,
             grows=grows,
         )
+        self.push = entry(push)
+        self.tables = self.staging.expected, KIND_ADDRESSES, self.ring, self.staged
+        #: How many names a step has, if `push` can take it, which is if none is a structure.
+        self.flat_size = len(self._source_of) if max(map(len, self._source_of)) == 1 else -1
+
+    def report_late(self, report: Report) -> None:
+        """Report a write whose result was lost, since Python raises a Ctrl-C as the kernel ends."""
+        if report is not None and self.staged.tally[0]:
+            report(*self.staged.tally.tolist())
 
     def inputs(self, arrays: Mapping[Path, NDArray[Any]]) -> Inputs:
         """Inputs that point at `arrays`, which `staging` then keeps alive."""
