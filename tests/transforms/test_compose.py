@@ -22,7 +22,7 @@ def pipeline():
         tj.Crop(8, 9, top=-1, pad=True, channels_last=True),
         tj.RandomShift(2, channels_last=True),
         tj.ToDevice("auto", dtype=torch.float32, orig_device="cpu"),
-        tj.ScaleImage(channels_first=True),
+        tj.ScaleImage(to_channels_first=True),
         tj.RandomCrop(6, seed=3),
         tj.CenterCrop(4, names=["state"], out_names=[("views", "small")]),
         tj.Normalize(clip=2.0),
@@ -102,7 +102,7 @@ def test_only_known_classes_are_rebuilt():
 
 
 class Double(tj.Transform):
-    def _apply(self, array):
+    def apply(self, array):
         return array * 2
 
 
@@ -180,7 +180,7 @@ def test_threads_share_one_random_stream_without_loss():
 def test_numpy_transforms_do_not_import_torch():
     program = (
         "import sys, numpy, trajectories as tj\n"
-        "tj.Compose(tj.RandomShift(), tj.Normalize(), tj.Cast('float16'))(numpy.ones((2, 3, 3)))\n"
+        "tj.Compose(tj.RandomShift(1), tj.Normalize(), tj.Cast('float16'))(numpy.ones((2, 3, 3)))\n"
         "assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
@@ -214,3 +214,44 @@ def test_conversions_keep_form_and_values():
 def test_conversions_refuse_what_they_would_mangle(call, message):
     with pytest.raises((ValueError, TypeError), match=re.escape(message)):
         call()
+
+
+def test_an_own_augmentation_of_whole_batches_is_skipped_unless_in_training():
+    class Augment(Whole):
+        random = True
+
+    batch = tj.Batch(state=np.ones(1))
+    assert Augment()(batch).state == 101
+    assert Augment().observation(batch.state) == Augment().as_module().eval()(batch).state == 1
+
+
+def test_a_functions_own_errors_are_not_taken_for_a_missing_trace():
+    with pytest.raises(KeyError):
+        tj.Compose(lambda batch: {}["this batch has no"]).observation(1)
+    with pytest.raises(tj.SchemaError, match="live observation"):
+        tj.Compose(lambda batch: tj.Batch(batch)["reward"]).observation(1)
+
+
+def test_a_module_is_refused_where_it_would_neither_learn_nor_be_saved():
+    module, sampler = tj.Normalize().as_module(), tj.BatchSampler(batch_size=1)
+    with pytest.raises(TypeError, match=r"as_module.*Pass Normalize\(\)"):
+        tj.Compose(module)
+    with pytest.raises(TypeError, match="as_module"):
+        tj.Trajectory(tj.CircularTraces(2), sampler, transform=module)
+
+
+def test_the_json_of_checkpoints_keeps_its_form():
+    transform = tj.Compose(tj.RandomShift(2, seed=0), tj.Normalize("reward"))
+    transform[1].update(np.array([1.0, 3.0]))
+    shift = {"type": "RandomShift", "max_shift": 2, "channels_last": False, "seed": 0}
+    normalize = {"type": "Normalize", "eps": 1e-8, "clip": None, "frozen": False}
+    assert transform.get_config()["transforms"] == [
+        shift | {"names": None, "out_names": None},
+        normalize | {"names": ["reward"], "out_names": None},
+    ]
+    words = np.random.PCG64(0).state["state"]
+    moments = {"path": ["reward"], "count": 2, "shape": [], "mean": [2], "variance": [1]}
+    assert transform.state_dict()["transforms"] == [
+        {"state": str(words["state"]), "inc": str(words["inc"])},
+        {"moments": [moments]},
+    ]

@@ -238,3 +238,14 @@ def test_prefetched_batches_outlive_the_learners_queued_kernels():
             occupy_the_stream()
             sums.append(batch.state.sum())
     assert [x.item() for x in sums] == [reference.sample(traces).state.sum() for _ in range(20)]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_discounts_and_weights_are_never_narrowed(device, dtype):
+    x, move = np.full(2, 0.999, "f4"), tj.ToDevice(device, dtype)
+    batch = tj.Batch(state={"weight": x}, discount=x, weight=x)
+    for moved in (move(batch), move({"critic": [batch]})["critic"][0]):
+        assert moved.state["weight"].dtype == dtype
+        wide = torch.promote_types(dtype, torch.float32)
+        assert moved.discount.dtype == moved.weight.dtype == wide

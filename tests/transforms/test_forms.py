@@ -36,7 +36,6 @@ CASES = {
     "crop": (lambda **k: tj.Crop(2, 3, 1, 2, **LAST, **k), [crop(1, 2, 2, 3)]),
     "padded": (lambda **k: tj.Crop(7, 4, -1, 4, pad=True, **LAST, **k), [crop(-1, 4, 7, 4)]),
     "outside": (lambda **k: tj.Crop(2, 2, -4, 7, pad=True, **LAST, **k), [crop(-4, 7, 2, 2)]),
-    "last-two": (lambda **k: tj.Crop(2, top=3, left=1, **k), [lambda x: x[:, 3:5, 1:3]]),
     "center": (lambda **k: tj.CenterCrop(2, **LAST, **k), [crop(1, 2, 2, 2)]),
     "random": (
         lambda **k: tj.RandomCrop(4, seed=0, **LAST, **k),
@@ -52,7 +51,7 @@ CASES = {
     ),
     "scale": (lambda **k: tj.ScaleImage(**k), [lambda x: (x / 255).astype("f4")]),
     "scale-first": (
-        lambda **k: tj.ScaleImage(channels_first=True, **k),
+        lambda **k: tj.ScaleImage(to_channels_first=True, **k),
         [lambda x: (x.transpose(2, 0, 1) / 255).astype("f4")],
     ),
     "cast": (lambda **k: tj.Cast("int16", **k), [lambda x: x.astype("i2")]),
@@ -193,7 +192,31 @@ def test_an_unnamed_cast_narrows_float64_only():
     assert dtypes == ["float32", "torch.float32", "int64", "float16"]
 
 
+@pytest.mark.parametrize("convert", [np.asarray, torch.as_tensor])
+@pytest.mark.parametrize(
+    ("value", "dtype"),
+    [(-1, "uint8"), (300, "uint8"), (0.5, "int64"), (np.nan, "int32"), (2, "bool")],
+)
+def test_a_cast_refuses_to_mangle_a_value(convert, value, dtype):
+    cast = tj.Cast(dtype, names="action")
+    assert cast(convert([0.0, 1.0])).tolist() == [0, 1]
+    with pytest.raises(ValueError, match=f"turn {value} in trace 'action'"):
+        cast(convert([1, value]))
+
+
+def test_images_are_the_last_two_axes_by_default():
+    x = np.arange(2 * 3 * 5 * 6).reshape(2, 3, 5, 6)
+    assert np.array_equal(tj.Crop(2, top=3, left=1)(x), x[..., 3:5, 1:3])
+
+
+def test_an_observation_may_hold_the_last_reward_though_a_transform_names_that_trace():
+    assert tj.Cast("int8", names="reward").observation({"reward": 0.5}) == {"reward": 0.5}
+
+
 VECTORS = tj.Batch(state={"speed": np.zeros((8, 4), "f4")}, reward=np.zeros(8))
+COLOUR, GREY = tj.Batch(state=KNOWN), tj.Batch(state=np.zeros((2, 4, 8, 8), "u1"))
+STACKS = tj.Batch(state={"pixels": GREY.state, "speed": np.zeros((2, 4, 7), "f4")})
+HINT = r"names=\[\('state', 'pixels'\)\]"
 
 
 @pytest.mark.parametrize(
@@ -209,6 +232,17 @@ VECTORS = tj.Batch(state={"speed": np.zeros((8, 4), "f4")}, reward=np.zeros(8))
         (lambda: tj.RandomCrop(5)(np.zeros((9, 4))), r"\(5, 5\).*\(9, 4\)"),
         (lambda: tj.Crop(1, out_names=["a", "b"]), "one name for each"),
         (lambda: tj.Crop(1, out_names="items"), "must not hide"),
+        (lambda: tj.Crop(1, out_names="discount"), "must not hide.*key, steps, discount, weight"),
+        (lambda: tj.Cast("int32"), "must be a float.*names="),
+        (lambda: tj.RandomShift(1)(COLOUR), "channels last.*channels_last=True"),
+        (lambda: tj.Crop(4, pad=True).observation(KNOWN[0]), "channels_last=True"),
+        (lambda: tj.RandomCrop(4)(COLOUR), "Pass channels_last=True"),
+        (lambda: tj.Crop(2, **LAST)(GREY), "channels_last=False"),
+        (lambda: tj.ScaleImage(to_channels_first=True)(GREY), "to_channels_first=False"),
+        (lambda: tj.RandomShift()(STACKS), r"\(4, 7\) images of trace 'state'\['speed'\]"),
+        (lambda: tj.ScaleImage(names="pixels")(STACKS), HINT),
+        (lambda: tj.ScaleImage(names="pixels").observation(STACKS.state), HINT),
+        (lambda: tj.Crop(1).apply(KNOWN), r"transform\(batch\)"),
         (lambda: tj.Crop(1, names=[]), "names must be"),
         (lambda: tj.Cast("bfloat16")(np.zeros(1)), "after ToDevice"),
         (lambda: tj.Cast("object"), "dtype must be one of"),
@@ -216,5 +250,5 @@ VECTORS = tj.Batch(state={"speed": np.zeros((8, 4), "f4")}, reward=np.zeros(8))
     ],
 )
 def test_bad_input_says_what_came(call, message):
-    with pytest.raises((ValueError, TypeError), match=message):
+    with pytest.raises((ValueError, TypeError, NotImplementedError), match=message):
         call()

@@ -61,7 +61,7 @@ def test_it_sees_steps_as_earlier_stages_deliver_them_and_serves_stacked_ragged_
     transform = tj.Compose(tj.Crop(2, channels_last=True), tj.ToDevice("cpu"))
     sampler = tj.MultiStepSampler(n=3, batch_size=2, stack=2)
     trajectory = build(transform, sampler=sampler)
-    transform.append(tj.Compose(tj.ScaleImage(channels_first=True), tj.Normalize()))
+    transform.append(tj.Compose(tj.ScaleImage(to_channels_first=True), tj.Normalize()))
     trajectory.extend(state=frames[:-1], next_state=frames[1:])
 
     seen = frames[:, :2, :2].transpose(0, 3, 1, 2) / 255
@@ -131,3 +131,21 @@ def test_no_step_is_lost_among_threads():
         list(pool.map(lambda i: trajectories[i % 2].extend(**lone([float(i)])), range(400)))
     assert normalize.count == {"state": 400}
     assert normalize.variance["state"] == pytest.approx(np.var(range(400)))
+
+
+def test_a_frozen_one_that_is_passed_to_load_gets_the_statistics_and_stays_frozen(tmp_path):
+    trajectory, frozen = build(tj.Normalize()), tj.Normalize(frozen=True)
+    trajectory.extend(**lone([1.0, 3.0]))
+    trajectory.save(tmp_path / "replay")
+    tj.load(tmp_path / "replay", transform=frozen).extend(**lone([50.0]))
+    assert (frozen.frozen, frozen.mean) == (True, {"state": 2})
+
+
+def test_one_that_has_learnt_nothing_warns_once_and_only_of_training_batches(recwarn):
+    normalize = tj.Normalize()
+    normalize.observation(1.0)
+    for transform, warned in [(tj.Normalize(), 0), (lambda batch: normalize(batch), 1)]:
+        trajectory = build(transform)
+        trajectory.extend(**lone([1.0, 3.0]))
+        assert len(list(trajectory)) == 2
+        assert sum("learnt nothing of trace 'state'" in str(x.message) for x in recwarn) == warned

@@ -12,7 +12,6 @@ from ..samplers.base import WindowSampler
 from ..trajectory import Trajectory
 from ..transforms.base import Transform
 from ..transforms.image import _Random
-from ..transforms.module import TransformModule
 
 __all__ = ["TrajectoryDataset"]
 
@@ -66,8 +65,6 @@ class TrajectoryDataset(IterableDataset[Any]):
 def _augmentations(stage: Any) -> Iterator[_Random]:
     if isinstance(stage, _Random):
         yield stage
-    elif isinstance(stage, TransformModule):
-        yield from _augmentations(stage.transform)
     elif isinstance(stage, Transform):
         for inner in stage._stages:
             if inner is not stage:

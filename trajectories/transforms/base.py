@@ -1,27 +1,23 @@
-"""What all transforms share: naming, live observations, configuration and state."""
+"""What all transforms share: finding the named arrays, configuration and state."""
 
-import contextlib
 import inspect
 import reprlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
 from ..arrays import Array, is_tensor
 from ..batch import Batch
-from ..errors import SchemaError
-from ..nested import Path, label, map_leaves
+from ..nested import Path, label
 from ..ragged import Ragged
-from ..samplers.single import BatchSampler
-from ..traces.circular import CircularTraces
+from ..traces.schema import BATCH_FIELDS
 from . import naming
-from .convert import plain_array
+from .live import as_observation, as_step, call_on_steps, may_lack
 from .naming import MISSING, Names
+from .values import plain_array
 
 Stage = Callable[[Any], Any]
-
-_CHUNK_BYTES = 1 << 23
 
 
 class Mode(NamedTuple):
@@ -34,6 +30,8 @@ class Mode(NamedTuple):
     lessons: dict[Any, dict[Path, Any]] | None = None
     #: Only the host will read the result, and no stage needs the device.
     on_host: bool = False
+    #: The values are a space's example or bounds, which a `Cast` clips rather than refuses.
+    made_up: bool = False
 
     @property
     def partial(self) -> bool:
@@ -65,8 +63,8 @@ class Transform:
     It takes a `Batch`, a dict, a tuple, a bare array, or the lists and dicts of batches that
     combined samplers give; numpy or torch, dense or `Ragged`. Several threads may call it at once.
 
-    To write your own, subclass this and define `_apply(self, array)`, which returns a new array.
-    Set `random = True` on the class if it is an augmentation, which live observations skip.
+    To write your own, subclass this and define `apply`. Set `random = True` on the class if it is
+    an augmentation, which live observations skip.
 
     Args:
         names: the traces to change: a name, or a list in which a tuple is a nested path. Naming
@@ -94,14 +92,26 @@ class Transform:
                     f"out_names must have one name for each of {naming.spell(self._paths)}, "
                     f"but got {out_names!r}."
                 )
-            if any(hasattr(Batch, str(path[0])) for path in outs):
+            if any(path[0] in BATCH_FIELDS or hasattr(Batch, str(path[0])) for path in outs):
                 raise ValueError(
-                    f"out_names must not hide a Batch's method, but got {out_names!r}."
+                    f"out_names must not hide a Batch's method or its {', '.join(BATCH_FIELDS)}, "
+                    f"but got {out_names!r}."
                 )
 
     def __call__(self, batch: Any) -> Any:
         """A new batch, in which all that is not named has passed through."""
         return self._run(batch, TRAINING)
+
+    def apply(self, array: Array) -> Array:
+        """For a subclass to define: a new array in place of one that is named.
+
+        It is called for each array on its own, so `state` and `next_state` get different random
+        draws. A `Ragged` comes as its flat values. To use a transform, call the transform itself.
+        """
+        raise NotImplementedError(
+            f"{type(self).__name__} has no apply(array). Define it in a transform of your own, "
+            "and use any transform as transform(batch)."
+        )
 
     def observation(self, x: Any) -> Any:
         """A live observation as batches would show it as `state`, but with randomness off.
@@ -120,9 +130,6 @@ class Transform:
         Args:
             steps: traces, or a batch, dict or bare array with unstacked steps along axis 0.
         """
-        for learner in self._learners:
-            if not learner.frozen:
-                self._teach(learner, steps)
 
     def as_module(self) -> Any:
         """A `torch.nn.Module` that calls this transform, with randomness off in `eval()` mode."""
@@ -172,13 +179,9 @@ class Transform:
         )
         return f"{type(self).__name__}({', '.join(shown)})"
 
-    def _apply(self, array: Array) -> Array:
-        """The new value of one named array. A `Ragged` comes as its flat values."""
-        raise NotImplementedError(f"{type(self).__name__} must define _apply(self, array).")
-
     def _change(self, array: Array, site: Site) -> Array:
-        """`_apply`, for the transforms that need to know where the array is from."""
-        return array if self.random and not site.mode.random else self._apply(array)
+        """`apply`, for the transforms that need to know where the array is from."""
+        return array if self.random and not site.mode.random else self.apply(array)
 
     @property
     def _paths(self) -> tuple[Path, ...]:
@@ -202,18 +205,6 @@ class Transform:
     @classmethod
     def _build(cls, arguments: dict[str, Any]) -> Self:
         return cls(**arguments)
-
-    def _study(self, steps: Any, learners: list[Any]) -> dict[Any, dict[Path, Any]]:
-        """What each of `learners` finds in `steps`, to pass to its `_learn`. Nothing changes."""
-        lessons: dict[Any, dict[Path, Any]] = {learner: {} for learner in learners}
-        on_host = all(map(is_known, self._stages))
-        run(self, steps, Mode(random=False, lessons=lessons, on_host=on_host))
-        return lessons
-
-    def _teach(self, learner: Any, steps: Any) -> None:
-        """Learn from all of `steps` at once, so that no other thread sees a part of it."""
-        with steps._lock if isinstance(steps, CircularTraces) else contextlib.nullcontext():
-            learner._learn(self._study(chunk, [learner])[learner] for chunk in in_chunks(steps))
 
     def _run(self, batch: Any, mode: Mode) -> Any:
         if naming.is_group(batch):
@@ -244,7 +235,7 @@ class Transform:
         optional = mode.partial and not any(self is learner for learner in mode.lessons or ())
         for path in paths:
             absent = found[path] is MISSING and found[naming.twin_path(path)] is MISSING
-            if absent and not (optional and path[0] not in naming.children(batch)):
+            if absent and not (optional and may_lack(batch, path, mode.live)):
                 raise naming.unknown(batch, path)
 
         result, batched = batch, isinstance(batch, Batch) and not mode.live
@@ -284,6 +275,11 @@ def is_known(stage: Stage) -> bool:
 def check_stage(name: str, stage: Any) -> Stage:
     if isinstance(stage, type) or not callable(stage):
         raise TypeError(f"{name} must be a function of a batch, but got {stage!r}.")
+    if type(stage).__module__ == f"{__package__}.module":  # which cannot be imported without torch
+        raise TypeError(
+            f"{name} must be the transform itself, not its as_module(), which would neither learn "
+            f"from pushes nor be saved. Pass {stage.transform!r}."
+        )
     return stage
 
 
@@ -295,61 +291,14 @@ def run(stage: Stage, batch: Any, mode: Mode) -> Any:
     """Apply a transform or a plain function."""
     if mode is TRAINING:
         return stage(batch)
-    if isinstance(stage, Transform) and type(stage).__call__ in _usual_calls():
-        return stage._run(batch, mode)
-    if not (mode.partial and isinstance(batch, Batch)):
-        return stage(batch)
-    if mode.live:  # a function that is written for batches expects the twins
-        batch = Batch(batch, **{f"next_{name}": value for name, value in batch.items()})
-    try:
-        result = stage(batch)
-    except (KeyError, AttributeError) as error:
-        if "this batch has no" not in str(error):
-            raise
-        what = "a live observation" if mode.live else "pushed steps, for Normalize to learn from"
-        raise SchemaError(
-            f"{describe(stage)} was given {what}, and {error.args[0]} Let it check first "
-            "(`if name in batch`), or make it a Transform with names=."
-        ) from error
-    if not isinstance(result, Mapping):
-        return result
-    return Batch({k: v for k, v in result.items() if not (mode.live and k.startswith("next_"))})
-
-
-def _usual_calls() -> Iterator[Any]:
-    """A subclass with a `__call__` that is none of these is treated as a plain function."""
-    return (kind.__call__ for kind in Transform._known.values())
-
-
-def as_step(observation: Any) -> Batch:
-    """A batch whose `state` is `observation`, with Python's numbers typed as a push types them."""
-
-    def typed(leaf: Any) -> Any:
-        array = plain_array(leaf) if type(leaf) in (bool, int, float, list) else None
-        return leaf if array is None else array[()]
-
-    return Batch(state=map_leaves(typed, observation))
-
-
-def as_observation(step: Any) -> Any:
-    if not isinstance(step, Batch):
-        return step
-    return step.state if list(step) == ["state"] else dict(step)
-
-
-def in_chunks(steps: Any) -> Iterator[Any]:
-    """Steps in batches that fit in memory. For traces, the caller holds their lock."""
-    if naming.is_group(steps):
-        for each in steps if isinstance(steps, list) else steps.values():
-            yield from in_chunks(each)
-    elif not isinstance(steps, CircularTraces):
-        yield Batch(steps) if isinstance(steps, Mapping) else steps
-    elif len(steps):
-        sampler = BatchSampler(batch_size=1, seed=0)
-        width = sum(leaf.width for leaf in steps._storage().schema.leaves)
-        keys, size = sampler.eligible(steps), max(_CHUNK_BYTES // width, 1)
-        for begin in range(0, len(keys), size):
-            yield sampler.gather(steps, keys[begin : begin + size])
+    if isinstance(stage, Transform):
+        if any(type(stage).__call__ is kind.__call__ for kind in Transform._known.values()):
+            return stage._run(batch, mode)
+        if stage.random and not mode.random:  # otherwise its own `__call__` is a plain function
+            return batch
+    if mode.partial and isinstance(batch, Batch):
+        return call_on_steps(stage, describe(stage), batch, mode.live)
+    return stage(batch)
 
 
 def check_fields(what: str, data: Any, *fields: str) -> None:

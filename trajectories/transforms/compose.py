@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 from .base import Mode, Stage, Transform, check_fields, check_stage, describe, run
+from .teaching import teach
 
 
 class Compose(Transform):
@@ -52,6 +53,9 @@ class Compose(Transform):
             if isinstance(stage, Transform):
                 action = stage.inverse(action)
         return action
+
+    def update(self, steps: Any) -> None:
+        teach(self, steps, self._learning)
 
     def state_dict(self) -> Any:
         """Each stage's state, in order, with None for a plain function."""

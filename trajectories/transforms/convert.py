@@ -1,20 +1,14 @@
 """Between Python's numbers, numpy arrays and tensors."""
 
 import reprlib
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ..arrays import Array, as_numpy, is_tensor, library
-from ..kernels.tables import DTYPES
+from ..arrays import as_numpy, is_tensor
 from ..ragged import Ragged
-from ..traces.convert import _is_plain
-from .naming import children, is_group, map_parts, rebuild
-
-_DTYPE_NAMES = (*(dtype.name for dtype in DTYPES), "bfloat16")
-_NUMERIC = "?bBhHiIlLqQefdFD"  # the dtypes that both libraries have
+from .naming import is_group
+from .values import dtype_name, find_device, map_values, plain_array, shareable
 
 
 def to_torch(x: Any, dtype: Any = None, device: Any = None) -> Any:
@@ -42,7 +36,7 @@ def to_torch(x: Any, dtype: Any = None, device: Any = None) -> Any:
             value = torch.from_numpy(shareable(array))
         return value.to(device=device, dtype=dtype)
 
-    return _map_values(convert, lambda offsets: convert(offsets, None), x)
+    return map_values(convert, x, lambda offsets: convert(offsets, None), is_group)
 
 
 def to_numpy(x: Any) -> Any:
@@ -57,7 +51,7 @@ def to_numpy(x: Any) -> Any:
         array = plain_array(value, narrow=False)
         return _other("to_numpy", value, x) if array is None else array
 
-    return _map_values(convert, as_numpy, x)
+    return map_values(convert, x, as_numpy, is_group)
 
 
 def to_int(x: Any) -> int:
@@ -88,102 +82,3 @@ def _other(function: str, value: Any, whole: Any) -> Any:
     if value is whole:
         raise TypeError(f"{function} takes numbers in a regular shape, not {reprlib.repr(value)}.")
     return value
-
-
-def _map_values(convert: Callable[[Any], Any], offsets: Callable[[Any], Any], tree: Any) -> Any:
-    """`convert` on each leaf, where a list of numbers is one leaf."""
-    shared: dict[int, Any] = {}
-
-    def visit(node: Any) -> Any:
-        if isinstance(node, Ragged):
-            if id(node.offsets) not in shared:
-                shared[id(node.offsets)] = offsets(node.offsets)
-            return Ragged._trusted(convert(node.values), shared[id(node.offsets)])
-        if isinstance(node, Mapping | tuple):
-            return rebuild(node, {key: visit(part) for key, part in children(node).items()})
-        return [visit(item) for item in node] if is_group(node) else convert(node)
-
-    return visit(tree)
-
-
-def map_arrays(function: Callable[[Array], Array], tree: Any) -> Any:
-    """`tree` with `function` applied to each numeric array and tensor, in order.
-
-    Ragged traces that share their offsets still do. Python's own values pass through.
-    """
-    shared: dict[int, Any] = {}
-
-    def visit(leaf: Any) -> Any:
-        if isinstance(leaf, np.ndarray | np.generic):
-            array = np.asarray(leaf)
-            result = function(array) if leaf.dtype.char in _NUMERIC else array
-            return leaf if result is array else result  # an untouched scalar stays one
-        if isinstance(leaf, Ragged):
-            if id(leaf.offsets) not in shared:
-                shared[id(leaf.offsets)] = function(leaf.offsets)
-            return Ragged._trusted(function(leaf.values), shared[id(leaf.offsets)])
-        return function(leaf) if is_tensor(leaf) else leaf
-
-    return map_parts(visit, tree)
-
-
-def plain_array(value: Any, narrow: bool = True) -> NDArray[Any] | None:
-    """`value` as an array, or None if it is not numbers. `narrow` makes Python's floats float32."""
-    try:
-        array = as_numpy(value)
-    except ValueError:
-        return None
-    if array.dtype.char not in _NUMERIC:
-        return None
-    return (
-        array.astype(np.float32) if narrow and array.dtype == float and _is_plain(value) else array
-    )
-
-
-def shareable(array: NDArray[Any]) -> NDArray[Any]:
-    """`array`, or a copy if its memory is read-only or laid out as torch cannot use it."""
-    flags, dtype = array.flags, array.dtype
-    strides_fit = all(stride >= 0 and stride % dtype.itemsize == 0 for stride in array.strides)
-    if flags.writeable and flags.aligned and dtype.isnative and strides_fit and dtype.char != "Q":
-        return array
-    return array.astype(dtype.name, order="C")
-
-
-def dtype_name(dtype: Any) -> str:
-    """The name that numpy and torch share for a dtype of either, or for a spelling of one."""
-    spelled = str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype
-    if isinstance(spelled, np.dtype | type):
-        spelled = np.dtype(spelled).name
-    if not isinstance(spelled, str) or spelled not in _DTYPE_NAMES:
-        raise ValueError(f"dtype must be one of {_DTYPE_NAMES}, but got {reprlib.repr(dtype)}.")
-    return spelled
-
-
-def dtype_of(array: Array) -> str:
-    return str(array.dtype).removeprefix("torch.") if is_tensor(array) else array.dtype.name
-
-
-def cast(array: Array, dtype: str) -> Array:
-    """`array` with the dtype of that name. It is not copied if it has that already."""
-    if is_tensor(array):
-        return array.to(getattr(library(array), dtype))
-    if dtype == "bfloat16":
-        raise TypeError("numpy has no bfloat16. Put this transform after ToDevice.")
-    return array.astype(dtype, copy=False)
-
-
-def find_device(device: Any) -> Any:
-    """The `torch.device` that tensors sent to `device` report, if this machine has it."""
-    import torch
-
-    if not isinstance(device, str | torch.device):
-        raise TypeError(
-            f"a device must be 'auto', a string or a torch.device, but got {reprlib.repr(device)}."
-        )
-    if device == "auto":
-        device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
-    try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        reason = str(error).partition("\n")[0]
-        raise ValueError(f"device {device!r} is not available here: {reason}") from None

@@ -1,5 +1,6 @@
 """The device stage: everything becomes a tensor on one device."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,8 @@ from ..arrays import Array, as_numpy, is_tensor
 from ..batch import Batch
 from ..kernels.tables import DTYPES
 from .base import Mode, Transform
-from .convert import dtype_name, find_device, map_arrays, shareable
+from .naming import children, rebuild
+from .values import dtype_name, find_device, map_arrays, shareable
 
 _set_traces = vars(Batch)["__dict__"].__set__
 _ndarray = np.ndarray
@@ -24,7 +26,8 @@ class ToDevice(Transform):
     Args:
         device: "auto" (the accelerator if there is one, else the CPU), a string or a
             `torch.device`.
-        dtype: a floating dtype, for the floating traces only.
+        dtype: a floating dtype, for the floating traces only. A batch's `discount` and `weight`
+            stay float32 if it is narrower, since bfloat16 rounds 0.999 to 1.
         orig_device: where `inverse` takes actions; by default, to numpy.
     """
 
@@ -70,7 +73,7 @@ class ToDevice(Transform):
                     return batch
             except (TypeError, ValueError):
                 pass
-        return self._send(batch)
+        return self._cast(self._send(batch))
 
     def inverse(self, action: Any) -> Any:
         """Every array of `action` on `orig_device`, or as numpy. The copy is complete on return."""
@@ -87,9 +90,7 @@ class ToDevice(Transform):
         ToDevice.__init__(self, self._device, self._dtype, self._orig_device)
 
     def _run(self, batch: Any, mode: Mode) -> Any:
-        if mode.on_host:
-            return map_arrays(lambda array: self._cast(self._tensor(array)), batch)
-        return self._send(batch)
+        return self._cast(map_arrays(self._tensor, batch) if mode.on_host else self._send(batch))
 
     def _send(self, batch: Any) -> Any:
         if self._stager is None:
@@ -97,18 +98,24 @@ class ToDevice(Transform):
         arrays: list[Array] = []
         map_arrays(arrays.append, batch)
         sent = iter(self._stager.send([shareable(x) for x in arrays if not is_tensor(x)]))
-        return map_arrays(
-            lambda x: self._move(x) if is_tensor(x) else self._cast(next(sent)), batch
-        )
+        return map_arrays(lambda x: self._move(x) if is_tensor(x) else next(sent), batch)
 
     def _tensor(self, array: Array) -> Any:
         return self._from_numpy(shareable(array)) if type(array) is _ndarray else array
 
-    def _cast(self, tensor: Any) -> Any:
-        return tensor.to(self._floats) if self._floats and tensor.is_floating_point() else tensor
+    def _cast(self, node: Any) -> Any:
+        if self._floats is None:
+            return node
+        if isinstance(node, list):
+            return list(map(self._cast, node))
+        if isinstance(node, Mapping | tuple):
+            narrows = isinstance(node, Batch) and self._floats.itemsize < 4
+            kept, parts = ("discount", "weight") if narrows else (), children(node).items()
+            return rebuild(node, {k: x if k in kept else self._cast(x) for k, x in parts})
+        return map_arrays(lambda x: x.to(self._floats) if x.is_floating_point() else x, node)
 
     def _move(self, array: Array) -> Any:
-        tensor = self._cast(self._tensor(array))
+        tensor = self._tensor(array)
         if self._target.type == "mps" and tensor.is_floating_point() and tensor.itemsize == 8:
             tensor = tensor.float()  # MPS has no float64
         return tensor.to(self._target)

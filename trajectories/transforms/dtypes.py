@@ -2,17 +2,23 @@
 
 from typing import Any
 
-from ..arrays import Array
+import numpy as np
+
+from ..arrays import Array, as_numpy, is_tensor, like
+from ..nested import label
 from .base import Mode, Site, Transform
-from .convert import cast, dtype_name, dtype_of, map_arrays
 from .naming import Names
+from .values import cast, dtype_name, dtype_of, map_arrays
 
 
 class Cast(Transform):
     """Gives the named traces another dtype. With no `names`, it narrows every float64 array only.
 
+    A value that an integer dtype or bool cannot hold is an error. Tensors on an accelerator are
+    not checked, since that would wait for the device.
+
     Args:
-        dtype: a numpy or torch dtype, or its name.
+        dtype: a numpy or torch dtype, or its name. With no `names` it must be a float.
     """
 
     def __init__(self, dtype: Any, *, names: Names = None, out_names: Names = None) -> None:
@@ -20,6 +26,11 @@ class Cast(Transform):
             raise ValueError(f"Cast needs names to go with out_names={out_names!r}.")
         super().__init__(names=names, out_names=out_names)
         self._dtype = dtype_name(dtype)
+        if names is None and "float" not in self._dtype:
+            raise ValueError(
+                f"with no names, Cast narrows every float64 array, so dtype must be a float, but "
+                f"got {dtype!r}. Pick the traces with names=."
+            )
 
     def _run(self, batch: Any, mode: Mode) -> Any:
         return super()._run(batch, mode) if self._names else map_arrays(self._narrow, batch)
@@ -28,4 +39,26 @@ class Cast(Transform):
         return cast(array, self._dtype) if dtype_of(array) == "float64" else array
 
     def _change(self, array: Array, site: Site) -> Array:
-        return cast(array, self._dtype)
+        if "float" in self._dtype or dtype_of(array) == self._dtype:
+            return cast(array, self._dtype)
+        with np.errstate(all="ignore"):
+            result = cast(array, self._dtype)
+        if is_tensor(array) and not (array.is_cpu or site.mode.made_up):
+            return result
+        given, got = as_numpy(array), as_numpy(result)
+        if site.mode.made_up:
+            low, high = np.array(limits(got.dtype), got.dtype)
+            return like(np.where(given <= low, low, np.where(given >= high, high, got)), array)
+        if (mangled := given != got).any():
+            raise ValueError(
+                f"Cast to {self._dtype} would turn {given[mangled][0]} in trace {label(site.path)} "
+                f"into {got[mangled][0]}. Round or clip it first, or pick a wider dtype."
+            )
+        return result
+
+
+def limits(dtype: np.dtype[Any]) -> tuple[Any, Any]:
+    """The least and the greatest value of `dtype`."""
+    if dtype.kind == "f":
+        return -np.inf, np.inf
+    return (False, True) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)

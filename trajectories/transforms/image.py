@@ -4,6 +4,7 @@ The helpers at the end see every array as `(samples, frames, height, width, chan
 """
 
 import math
+import reprlib
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,11 @@ from .. import checks
 from ..arrays import Array, is_tensor, library, like
 from ..nested import label
 from .base import Site, Transform, check_fields
-from .convert import dtype_of
 from .naming import Names
+from .values import dtype_of
 
 _MOST = 2**31  # pixels along an axis
+_CHANNELS = 4  # so short an axis, beside two longer ones, is no height or width
 
 
 def _check_image(transform: Transform, array: Array, site: Site, channels_last: bool) -> None:
@@ -29,28 +31,42 @@ def _check_image(transform: Transform, array: Array, site: Site, channels_last: 
         )
 
 
+def _check_channels(option: str, last: bool, array: Array, site: Site) -> None:
+    """Refuse images whose channels seem to be at the other end than `option` says."""
+    if array.ndim - site.batched >= 3:
+        shape = tuple(array.shape)
+        other, *rest = shape[-3:] if last else shape[:-4:-1]
+        if other <= _CHANNELS < min(rest):
+            raise ValueError(
+                f"trace {label(site.path)} of shape {shape} seems to have its channels "
+                f"{'first' if last else 'last'}, and they would be taken for pixels. "
+                f"Pass {option}={not last}."
+            )
+
+
 class ScaleImage(Transform):
     """Turns uint8 images into float32 in [0, 1]. Put it after `ToDevice`: bytes cross faster.
 
     Args:
-        channels_first: also move `(..., height, width, channels)` to `(..., channels, height,
-            width)`, as torch's convolutions take.
+        to_channels_first: also move `(..., height, width, channels)` to `(..., channels,
+            height, width)`, as torch's convolutions take.
     """
 
     def __init__(
-        self, *, channels_first: bool = False, names: Names = None, out_names: Names = None
+        self, *, to_channels_first: bool = False, names: Names = None, out_names: Names = None
     ) -> None:
         super().__init__(names=names, out_names=out_names)
-        self._channels_first = checks.flag("channels_first", channels_first)
+        self._to_channels_first = checks.flag("to_channels_first", to_channels_first)
 
     def _change(self, array: Array, site: Site) -> Array:
-        _check_image(self, array, site, self._channels_first)
+        _check_image(self, array, site, self._to_channels_first)
         if dtype_of(array) != "uint8":
             raise TypeError(
                 f"ScaleImage takes uint8 images, but trace {label(site.path)} is "
                 f"{dtype_of(array)} of shape {tuple(array.shape)}."
             )
-        if self._channels_first:
+        if self._to_channels_first:
+            _check_channels("to_channels_first", True, array, site)
             array = library(array).moveaxis(array, -1, -3)
         if is_tensor(array):
             return array.contiguous().float().div_(255)
@@ -66,6 +82,7 @@ class _Spatial(Transform):
 
     def _change(self, array: Array, site: Site) -> Array:
         _check_image(self, array, site, self._channels_last)
+        _check_channels("channels_last", self._channels_last, array, site)
         split = array.ndim - 2 - self._channels_last
         lead, size, channels = (
             array.shape[:split],
@@ -92,8 +109,7 @@ class _Cropping(_Spatial):
         if not (self._pad or (0 <= top <= height - size[0] and 0 <= left <= width - size[1])):
             raise ValueError(
                 f"a crop of {size} at {(top, left)} leaves the {(height, width)} images of trace "
-                f"{label(site.path)}. Pass pad=True to fill with zeros"
-                + ("." if self._channels_last else ", or channels_last=True if they are so.")
+                f"{label(site.path)}. Check channels_last=, or pass pad=True to fill with zeros."
             )
         return _window(images, top, left, *size)
 
@@ -165,11 +181,13 @@ class _Random(_Spatial):
     def state_dict(self) -> Any:
         bits = self._generator.bit_generator
         with bits.lock:
-            return dict(bits.state["state"])
+            return {key: str(word) for key, word in bits.state["state"].items()}
 
     def load_state_dict(self, state: Any) -> None:
         check_fields(f"the state of {type(self).__name__}", state, "state", "inc")
-        words = {key: checks.integer(key, state[key], least=0, most=2**128 - 1) for key in state}
+        if not all(isinstance(x, str) and x.isdecimal() for x in state.values()):
+            raise TypeError(f"a random stream is strings of digits, but got {reprlib.repr(state)}.")
+        words = {key: checks.integer(key, int(x), 0, 2**128 - 1) for key, x in state.items()}
         bits = np.random.PCG64(0)
         bits.state = {**bits.state, "state": words}  # type: ignore[typeddict-item]
         self._generator = np.random.Generator(bits)
@@ -221,7 +239,7 @@ class RandomCrop(_Random, _Cropping):
 
 
 class RandomShift(_Random):
-    """DrQ's augmentation: moves each sample's images by up to `pad` pixels each way.
+    """DrQ's augmentation: moves each sample's images by up to `max_shift` pixels each way.
 
     Edge pixels are repeated into the gap. Shifts are drawn as `RandomCrop` draws its places, and
     live observations are not moved.
@@ -229,7 +247,7 @@ class RandomShift(_Random):
 
     def __init__(
         self,
-        pad: int = 4,
+        max_shift: int = 4,
         *,
         channels_last: bool = False,
         seed: int | None = None,
@@ -237,13 +255,19 @@ class RandomShift(_Random):
         out_names: Names = None,
     ) -> None:
         super().__init__(channels_last, names, out_names)
-        self._pad = checks.integer("pad", pad, least=0, most=_MOST)
+        self._max_shift = checks.integer("max_shift", max_shift, least=0, most=_MOST)
         self._set_seed(seed)
 
     def _move(self, images: Array, site: Site) -> Array:
+        pad, (height, width) = self._max_shift, images.shape[2:4]
+        if pad >= min(height, width):
+            raise ValueError(
+                f"max_shift={pad} could move the {(height, width)} images of trace "
+                f"{label(site.path)} out of view. If they are stacked vectors, pick the images "
+                "with names=."
+            )
         if not site.mode.random:
             return images
-        pad, (height, width) = self._pad, images.shape[2:4]
         padded = _window(images, -pad, -pad, height + 2 * pad, width + 2 * pad)
         if pad:
             rows, columns = slice(pad, -pad), images[:, :, :, [0, -1]]

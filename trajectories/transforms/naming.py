@@ -1,6 +1,6 @@
 """Finding and replacing the parts of a batch that a transform names."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..batch import Batch
@@ -71,7 +71,13 @@ def unknown(tree: Any, path: Path) -> SchemaError:
         known = known[:-1]
     holder = f"trace {label(known)}" if known else "the batch"
     names = ", ".join(map(repr, children(find(tree, known)))) or "no parts"
-    return SchemaError(f"there is no trace {label(path)}: {holder} has {names}.")
+    hint = f" For that part of 'state', pass names={[('state', *path)]}." * in_state(tree, path)
+    return SchemaError(f"there is no trace {label(path)}: {holder} has {names}.{hint}")
+
+
+def in_state(tree: Any, path: Path) -> bool:
+    """Whether `path` leads somewhere from `state`."""
+    return find(tree, ("state", *path)) is not MISSING
 
 
 def replace(tree: Any, path: Path, value: Any) -> Any:
@@ -93,12 +99,3 @@ def is_group(value: Any) -> bool:
     if isinstance(value, dict):
         return bool(value) and all(isinstance(x, Batch) or is_group(x) for x in value.values())
     return False
-
-
-def map_parts(function: Callable[[Any], Any], tree: Any) -> Any:
-    """`tree` with `function` applied to all that is no mapping, tuple or list. Forms are kept."""
-    if isinstance(tree, list):
-        return [map_parts(function, item) for item in tree]
-    if isinstance(tree, Mapping | tuple):
-        return rebuild(tree, {k: map_parts(function, v) for k, v in children(tree).items()})
-    return function(tree)

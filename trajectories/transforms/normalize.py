@@ -3,6 +3,7 @@
 import reprlib
 import sys
 import threading
+import warnings
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -13,9 +14,10 @@ from .. import checks
 from ..arrays import Array, as_numpy, like
 from ..nested import Path, label
 from . import naming
-from .base import Site, Transform, check_fields
-from .convert import cast, dtype_of
+from .base import TRAINING, Site, Transform, check_fields
 from .naming import Names
+from .teaching import teach
+from .values import cast, dtype_of
 
 # Statistics are replaced whole, so readers need no lock. Writers share this one, which leaves
 # the transforms free to be pickled.
@@ -86,6 +88,7 @@ class Normalize(Transform):
         self._clip = None if clip is None else checks.number("clip", clip)
         self.frozen = frozen
         self._moments: dict[Path, Moments] = {}
+        self._warned = False
 
     @property
     def frozen(self) -> bool:
@@ -111,6 +114,9 @@ class Normalize(Transform):
         """Copies of the population variances, keyed as `count` is."""
         return {key: np.array(moments.variance) for key, moments in self._by_name().items()}
 
+    def update(self, steps: Any) -> None:
+        teach(self, steps, [self])
+
     def state_dict(self) -> Any:
         moments = [
             {
@@ -122,15 +128,15 @@ class Normalize(Transform):
             }
             for path, (steps, mean, variance) in self._moments.items()
         ]
-        return {"frozen": self._frozen, "moments": moments}
+        return {"moments": moments}
 
     def load_state_dict(self, state: Any) -> None:
-        check_fields("the state of Normalize", state, "frozen", "moments")
+        check_fields("the state of Normalize", state, "moments")
         if not isinstance(state["moments"], list):
             raise TypeError(f"moments must be a list, but got {reprlib.repr(state['moments'])}.")
         moments = dict(map(self._read, state["moments"]))
         with _learning:
-            self.frozen, self._moments = state["frozen"], moments
+            self._moments = moments
 
     def _read(self, entry: Any) -> tuple[Path, Moments]:
         check_fields("each of the moments", entry, "path", "count", "shape", "mean", "variance")
@@ -188,6 +194,16 @@ class Normalize(Transform):
             scale = np.where(moments.variance > 0, np.sqrt(moments.variance + self._eps), 1)
             mean, scale = like(np.array([moments.mean, scale], working), array)
             result = (result - mean) / scale
+        else:
+            result = result + 0  # a new array, as it will be once there are statistics
+            if site.mode is TRAINING and not self._warned:
+                self._warned = True
+                warnings.warn(
+                    f"{self} has learnt nothing of trace {label(site.named)}, and passes it "
+                    "through. It learns, unless frozen, as a Trajectory's transform or a stage of "
+                    "it, but not inside a function. Or teach it with update(steps).",
+                    stacklevel=2,
+                )
         if self._clip is not None:
             result = result.clip(-self._clip, self._clip)
         return cast(result, dtype)

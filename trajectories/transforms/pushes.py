@@ -1,16 +1,15 @@
 """Showing a trajectory's steps to the transforms that learn from them."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 from ..batch import Batch
 from ..nested import map_leaves
 from ..traces.circular import CircularTraces
+from ..traces.circular import Report as Report
 from ..traces.convert import convert_step, count_times, infer
 from .base import Transform
-
-Report = Callable[[int, int], None]
+from .teaching import study, teach
 
 
 def catch_up(transform: Transform, traces: CircularTraces) -> None:
@@ -19,7 +18,7 @@ def catch_up(transform: Transform, traces: CircularTraces) -> None:
         if learner._untaught:
             with traces._lock:
                 if learner._untaught:
-                    transform._teach(learner, traces)
+                    teach(transform, traces, [learner])
 
 
 def prepare(
@@ -33,19 +32,20 @@ def prepare(
     """A `report` that also learns from `step`.
 
     All that can fail happens here, and the traces call the result only once they have stored
-    the step. So either both the traces and the statistics change, or neither does.
+    the step. So the step is both stored and learnt, or neither.
     """
     learners = [learner for learner in transform._learners if not learner.frozen]
     steps = _as_stored(traces, step, where, many) if learners else None
     if steps is None:
         return report
     catch_up(transform, traces)
-    lessons = transform._study(steps, learners)
+    lessons = study(transform, steps, learners)
 
     def learn_and_report(steps: int, episodes: int) -> None:
         for learner, lesson in lessons.items():
             learner._learn([lesson])
-        report(steps, episodes)
+        if report:
+            report(steps, episodes)
 
     return learn_and_report
 

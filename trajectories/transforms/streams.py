@@ -6,8 +6,8 @@ from typing import Any
 
 from ..arrays import Array, is_tensor
 from .base import Stage, Transform
-from .convert import map_arrays
 from .device import ToDevice
+from .values import map_arrays
 
 
 def make_ahead(make: Callable[[], Any], transform: Stage | None) -> Callable[[], Any]:

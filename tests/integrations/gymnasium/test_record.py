@@ -337,8 +337,19 @@ def test_stacked_refuses_what_a_sampler_could_not_restore():
 def test_a_sampler_whose_padding_is_not_the_environments_is_reported():
     trajectory = tj.Trajectory(tj.CircularTraces(9), tj.BatchSampler(batch_size=1, stack=2))
     env = FrameStackObservation(gym.make("CartPole-v1"), 2, padding_type="zero")
-    with pytest.warns(tj.BoundaryWarning, match="Pass padding='zero'"):
+    with pytest.warns(tj.BoundaryWarning, match="Pass stack=2, padding='zero'"):
         recorded(env, trajectory, stacked=True)
+
+
+@pytest.mark.parametrize("stack", [None, 3])
+def test_a_sampler_whose_stack_is_not_the_environments_is_reported(stack):
+    env = FrameStackObservation(gym.make("CartPole-v1"), 2)
+    rewards = tj.BatchSampler(batch_size=1, names="reward")
+    recorded(env, tj.Trajectory(tj.CircularTraces(9), rewards), stacked=True)
+    wrong = tj.BatchSampler(batch_size=1, stack=stack)
+    for sampler in (wrong, tj.MetaSampler(rewards=rewards, wrong=wrong)):
+        with pytest.warns(tj.BoundaryWarning, match=f"has stack={stack}.*Pass stack=2"):
+            recorded(env, tj.Trajectory(tj.CircularTraces(9), sampler), stacked=True)
 
 
 def test_a_record_is_an_ordinary_wrapper():

@@ -17,6 +17,7 @@ from ...trajectory import Trajectory
 from . import autoreset
 from .recorder import Recorder
 from .spaces import differs
+from .transformed import check_not_twice
 
 Outcome = tuple[Any, Any, Any, Any, Any]
 
@@ -30,7 +31,8 @@ class Record:
     dtypes of the spaces unless the traces have a schema already. Reset steps are left out, an
     episode ends on its true last observation in every autoreset mode, and a manual reset cuts the
     episodes that it interrupts. The result is a `gymnasium.Wrapper` or a `VectorWrapper`, as `env`
-    needs. Make it the outermost, so that it stores what the agent sees.
+    needs. Make it the outermost, so that it stores what the agent sees. Only a `Transformed` with
+    the trajectory's own transform goes outside it.
 
     Args:
         env: its spaces are Box, Discrete, MultiDiscrete, MultiBinary, or Dicts and Tuples of them.
@@ -49,6 +51,8 @@ class Record:
     ) -> None:
         if not isinstance(env, gym.Env | VectorEnv):
             raise TypeError(f"env must be a Gymnasium Env or VectorEnv, but got {env!r}.")
+        if isinstance(into, Trajectory) and into.transform is not None:
+            check_not_twice(env, into.transform)
         super().__init__(env)  # type: ignore[call-arg]
         # What the agent was last shown. It is None whenever that is unknown, as after an error.
         self._state: Any = None

@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from ... import parts
 from ...errors import BoundaryWarning, SchemaError
 from ...nested import label, leaves, map_leaves
+from ...samplers.base import WindowSampler
 from ...traces.convert import Lead, Mask
 from ...traces.schema import Trace
 from .spaces import differs
@@ -64,18 +66,27 @@ class Stacks:
                 "zeros, but this stack has other frames, which no sampler could restore. Stack "
                 "frames last of all wrappers, or leave stacked out to store whole observations."
             )
-        if getattr(sampler, "stack", None) and sampler.padding not in fits and not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"the sampler has padding={sampler.padding!r}, so an episode's first stacks will "
-                f"differ from those that this environment shows. Pass padding={fits[0]!r}.",
-                BoundaryWarning,
-                stacklevel=4,
-            )
+        for each in [] if self._warned else filter(_gives_states, parts._members(sampler)):
+            if each.stack != self.depth or each.padding not in fits:
+                self._warned = True
+                warnings.warn(
+                    f"the sampler has stack={each.stack} and padding={each.padding!r}, so its "
+                    "states will differ from the stacks that this environment shows. Pass "
+                    f"stack={self.depth}, padding={fits[0]!r}.",
+                    BoundaryWarning,
+                    stacklevel=5,
+                )
+                break
 
     def _frames(self, stack: Any, which: int | slice) -> Any:
         index = (slice(None),) * len(self._lead) + (which,)
         return map_leaves(lambda array: array[index], stack)
+
+
+def _gives_states(sampler: Any) -> bool:
+    if not isinstance(sampler, WindowSampler):
+        return False
+    return not {"state", "next_state"}.isdisjoint(sampler._request.names or ["state"])
 
 
 def _any(flags: Any, where: Mask) -> bool:

@@ -1,19 +1,21 @@
 """An environment whose observations have been through a transform."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, SupportsFloat
 
 import numpy as np
 
-from ... import extras
 from ...arrays import as_numpy
+from ...extras import needs
 from ...nested import leaves, map_leaves
-from ...transforms import Cast, Compose, Normalize
-from ...transforms.base import LIVE, Mode, Stage, as_observation, as_step, is_known, run
-from ...transforms.naming import map_parts
+from ...transforms import Compose, Normalize
+from ...transforms.base import LIVE, Mode, Stage, describe, is_known, run
+from ...transforms.dtypes import limits
+from ...transforms.live import as_observation, as_step
+from ...transforms.values import map_values
 
-with extras.needs("gymnasium"):
+with needs("gymnasium"):
     import gymnasium as gym
     from gymnasium import spaces
 
@@ -27,8 +29,10 @@ class Transformed(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorAr
     function of your own changes is bounded only by its dtype, or by `clip`. With `ToDevice` the
     observations are tensors, and the space describes their values.
 
+    To record too, wrap in this order: `Transformed(Record(env, trajectory), transform)`.
+
     Args:
-        env: one environment. To make a vector environment, wrap each of its members.
+        env: one environment. A vector environment is refused: wrap each of its members.
         transform: a transform or a plain function. It learns nothing from the observations.
     """
 
@@ -49,12 +53,34 @@ class Transformed(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorAr
         observation, info = self.env.reset(seed=seed, options=options)
         return self._pipeline.observation(observation), info
 
-    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+    def step(self, action: Any, **extras: Any) -> tuple[Any, SupportsFloat, bool, bool, Any]:
+        """Step with `inverse(action)`. Keywords are passed on as they are, for a `Record`."""
         action = self._pipeline.inverse(action)
         if isinstance(self.action_space, spaces.Discrete) and isinstance(action, np.ndarray):
             action = action[()]  # environments use it as a key, which a 0-d array cannot be
-        observation, reward, terminated, truncated, info = self.env.step(action)
+        observation, reward, terminated, truncated, info = self.env.step(action, **extras)
         return self._pipeline.observation(observation), reward, terminated, truncated, info
+
+
+def check_not_twice(env: Any, transform: Stage) -> None:
+    """Refuse to record observations that have been through a stage of the batches' transform."""
+    for stage in _stages_within(env):
+        if any(stage is other for other in Compose(transform)):
+            raise ValueError(
+                f"{describe(stage)} is in a Transformed inside this Record, and in the "
+                "trajectory's transform, so batches would go through it twice. Store the raw "
+                "observations: Transformed(Record(env, trajectory), transform)."
+            )
+
+
+def _stages_within(env: Any) -> Iterator[Stage]:
+    if isinstance(env, Transformed):
+        yield from env._pipeline
+    if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
+        yield from _stages_within(env.env)
+    elif isinstance(env, gym.vector.SyncVectorEnv):
+        for member in env.envs:
+            yield from _stages_within(member)
 
 
 class _Extent(NamedTuple):
@@ -72,7 +98,7 @@ def _transformed_space(space: gym.Space[Any], pipeline: Compose) -> gym.Space[An
         as_step(map_leaves(lambda part: _bounds(part)[0], parts)),
         as_step(map_leaves(lambda part: _bounds(part)[1], parts)),
     )
-    mode = LIVE._replace(on_host=all(map(is_known, pipeline)))
+    mode = LIVE._replace(on_host=all(map(is_known, pipeline)), made_up=True)
     for stage in pipeline:
         extent = _through(stage, extent, mode)
     originals = dict(leaves(parts))
@@ -124,9 +150,7 @@ def _through(stage: Stage, extent: _Extent, mode: Mode) -> _Extent:
     example = run(stage, extent.example, mode)
     if is_known(stage) and not isinstance(stage, Normalize):  # these keep the order of values
         with np.errstate(all="ignore"):
-            low, high = run(stage, extent.low, mode), run(stage, extent.high, mode)
-        if not isinstance(stage, Cast) or _fits(stage, extent, low, high):
-            return _Extent(example, low, high)
+            return _Extent(example, run(stage, extent.low, mode), run(stage, extent.high, mode))
 
     before = zip(*([leaf for _, leaf in leaves(step)] for step in extent), strict=True)
     untouched = {id(leaf): bounds for leaf, *bounds in before}
@@ -136,25 +160,7 @@ def _through(stage: Stage, extent: _Extent, mode: Mode) -> _Extent:
         if id(leaf) in untouched:
             return untouched[id(leaf)][side]
         array = as_numpy(leaf)
-        return np.full_like(array, _limits(array.dtype, clip)[side])
+        return np.full_like(array, (limits(array.dtype) if clip is None else (-clip, clip))[side])
 
-    low, high = (map_parts(lambda x, side=side: bound(x, side), example) for side in (0, 1))  # type: ignore[misc]
+    low, high = (map_values(lambda x, side=side: bound(x, side), example) for side in (0, 1))  # type: ignore[misc]
     return _Extent(example, low, high)
-
-
-def _fits(cast: Cast, extent: _Extent, low: Any, high: Any) -> bool:
-    """Whether `cast` took the bounds to `low` and `high` without wrapping around."""
-    config = cast.get_config()
-    if "float" in config["dtype"]:
-        return True
-    exact = Cast.from_config(config | {"dtype": "float64"})
-    wanted = leaves((run(exact, extent.low, LIVE), run(exact, extent.high, LIVE)))
-    pairs = zip(leaves((low, high)), wanted, strict=True)
-    arrays = ((as_numpy(got), as_numpy(value)) for (_, got), (_, value) in pairs)
-    return all(a.dtype == b.dtype or (a == np.trunc(b)).all() for a, b in arrays)
-
-
-def _limits(dtype: np.dtype[Any], clip: float | None) -> tuple[Any, Any]:
-    if dtype.kind == "f":
-        return (-np.inf, np.inf) if clip is None else (-clip, clip)
-    return (False, True) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)

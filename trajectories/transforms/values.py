@@ -1,0 +1,119 @@
+"""Reaching the arrays in a structure, and their dtypes and devices, in numpy and torch alike."""
+
+import reprlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..arrays import Array, as_numpy, is_tensor, library
+from ..errors import SchemaError
+from ..kernels.tables import DTYPES
+from ..ragged import Ragged
+from ..traces.convert import _is_plain
+from ..traces.schema import Trace
+from .naming import children, rebuild
+
+_NUMERIC = "?bBhHiIlLqQefdFD"  # the dtypes that both libraries have
+
+
+def map_values(
+    function: Callable[[Any], Any],
+    tree: Any,
+    offsets: Callable[[Array], Array] | None = None,
+    enters: Callable[[list[Any]], bool] = lambda _: True,
+) -> Any:
+    """`tree` in the same form, with `function` applied to each leaf, in order.
+
+    Ragged traces that share their offsets still do. Those go through `offsets`, by default
+    `function` too. A list is a leaf unless it `enters` it.
+    """
+    shared: dict[int, Any] = {}
+
+    def visit(node: Any) -> Any:
+        if isinstance(node, Ragged):
+            if id(node.offsets) not in shared:
+                shared[id(node.offsets)] = (offsets or function)(node.offsets)
+            return Ragged._trusted(function(node.values), shared[id(node.offsets)])
+        if isinstance(node, Mapping | tuple):
+            return rebuild(node, {key: visit(part) for key, part in children(node).items()})
+        return list(map(visit, node)) if isinstance(node, list) and enters(node) else function(node)
+
+    return visit(tree)
+
+
+def map_arrays(function: Callable[[Array], Array], tree: Any) -> Any:
+    """`map_values` of the numeric arrays and tensors. Python's own values pass through."""
+
+    def visit(leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray | np.generic):
+            array = np.asarray(leaf)
+            result = function(array) if leaf.dtype.char in _NUMERIC else array
+            return leaf if result is array else result  # an untouched scalar stays one
+        return function(leaf) if is_tensor(leaf) else leaf
+
+    return map_values(visit, tree)
+
+
+def plain_array(value: Any, narrow: bool = True) -> NDArray[Any] | None:
+    """`value` as an array, or None if it is not numbers. `narrow` makes Python's floats float32."""
+    try:
+        array = as_numpy(value)
+    except ValueError:
+        return None
+    if array.dtype.char not in _NUMERIC:
+        return None
+    return (
+        array.astype(np.float32) if narrow and array.dtype == float and _is_plain(value) else array
+    )
+
+
+def shareable(array: NDArray[Any]) -> NDArray[Any]:
+    """`array`, or a copy if its memory is read-only or laid out as torch cannot use it."""
+    flags, dtype = array.flags, array.dtype
+    strides_fit = all(stride >= 0 and stride % dtype.itemsize == 0 for stride in array.strides)
+    if flags.writeable and flags.aligned and dtype.isnative and strides_fit and dtype.char != "Q":
+        return array
+    return array.astype(dtype.name, order="C")
+
+
+def dtype_name(dtype: Any) -> str:
+    """The name that numpy and torch share for a dtype of either, or for a spelling of one."""
+    if str(dtype) in ("bfloat16", "torch.bfloat16"):
+        return "bfloat16"
+    try:
+        return Trace((), dtype).dtype.name
+    except SchemaError:
+        names = (*(each.name for each in DTYPES), "bfloat16")
+        raise ValueError(f"dtype must be one of {names}, but got {reprlib.repr(dtype)}.") from None
+
+
+def dtype_of(array: Array) -> str:
+    return str(array.dtype).removeprefix("torch.") if is_tensor(array) else array.dtype.name
+
+
+def cast(array: Array, dtype: str) -> Array:
+    """`array` with the dtype of that name. It is not copied if it has that already."""
+    if is_tensor(array):
+        return array.to(getattr(library(array), dtype))
+    if dtype == "bfloat16":
+        raise TypeError("numpy has no bfloat16. Put this transform after ToDevice.")
+    return array.astype(dtype, copy=False)
+
+
+def find_device(device: Any) -> Any:
+    """The `torch.device` that tensors sent to `device` report, if this machine has it."""
+    import torch
+
+    if not isinstance(device, str | torch.device):
+        raise TypeError(
+            f"a device must be 'auto', a string or a torch.device, but got {reprlib.repr(device)}."
+        )
+    if device == "auto":
+        device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).partition("\n")[0]
+        raise ValueError(f"device {device!r} is not available here: {reason}") from None
