@@ -70,6 +70,16 @@ class Batch(Mapping[str, Any]):
         return batch, mask
 
 
+_set_traces = vars(Batch)["__dict__"].__set__
+
+
+def adopt(traces: dict[str, Any]) -> Batch:
+    """`Batch(traces)`, in less time, for a dict that nothing else holds."""
+    batch = object.__new__(Batch)
+    _set_traces(batch, traces)
+    return batch
+
+
 class _Summary:
     def __init__(self, value: Any) -> None:
         self.value = value

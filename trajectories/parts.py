@@ -18,7 +18,7 @@ from .controllers import (
     InsertSampleRatioController,
 )
 from .samplers.base import WindowSampler
-from .samplers.combined import MetaSampler, MultiBatchSampler
+from .samplers.combined import MetaSampler, MultiBatchSampler, inner_of, members_of
 from .samplers.episodes import EpisodesSampler
 from .samplers.multistep import MultiStepSampler
 from .samplers.nstep import NStepBatchSampler
@@ -66,14 +66,14 @@ def build_controller(saved: Any) -> Controller:
 
 def describe_sampler(sampler: Any) -> list[dict[str, Any]]:
     """A record for each distinct sampler, the outermost first. They refer to others by index."""
-    members = _members(sampler)
+    members = members_of(sampler)
     index = {id(member): i for i, member in enumerate(members)}
     records = []
     for member in members:
         kind = type(member)
         ours = kind in (*_SAMPLERS.values(), MetaSampler, MultiBatchSampler)
         record: dict[str, Any] = {"type" if ours else "yours": kind.__name__}
-        record["inner"] = {name: index[id(inner)] for name, inner in _inner(member).items()}
+        record["inner"] = {name: index[id(inner)] for name, inner in inner_of(member).items()}
         if isinstance(member, WindowSampler):
             names = inspect.signature(kind).parameters if ours else _SETTABLE
             record["arguments"] = {x: getattr(member, x) for x in names if hasattr(member, x)}
@@ -107,7 +107,7 @@ def build_sampler(records: Any, given: Any) -> Any:
 
 def _restore(records: Any, index: int, sampler: Any) -> Any:
     """Give a sampler that was passed again, and those in it, what was saved of them."""
-    record, inner = records[index], _inner(sampler)
+    record, inner = records[index], inner_of(sampler)
     kind = record.get("type") or record["yours"]
     if type(sampler).__name__ != kind or inner.keys() != record["inner"].keys():
         holding = f" of {list(record['inner'])}" if record["inner"] else ""
@@ -126,22 +126,6 @@ def _load_random(sampler: Any, record: Any) -> Any:
     if isinstance(sampler, WindowSampler):
         sampler._random[0] = checks.integer("random", int(record["random"]), 0, 2**64 - 1)
     return sampler
-
-
-def _inner(sampler: Any) -> dict[str, Any]:
-    if isinstance(sampler, MetaSampler):
-        return sampler.samplers
-    return {"sampler": sampler.sampler} if isinstance(sampler, MultiBatchSampler) else {}
-
-
-def _members(sampler: Any) -> list[Any]:
-    """`sampler` and all that it holds, each once."""
-    members = [sampler]
-    for member in members:
-        for inner in _inner(member).values():
-            if not any(inner is known for known in members):
-                members.append(inner)
-    return members
 
 
 def describe_transform(transform: Any) -> dict[str, Any]:

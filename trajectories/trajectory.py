@@ -11,6 +11,7 @@ from .prefetch import Prefetcher
 from .samplers.base import Sampler, check_sampler, check_traces
 from .traces import saving
 from .traces.circular import CircularTraces
+from .traces.writer import Report
 from .transforms import pushes
 from .transforms.base import Transform, check_stage
 from .transforms.streams import make_ahead
@@ -92,7 +93,7 @@ class Trajectory:
         report = self._teaching(steps, where, True) if self._learners else pace.report
         pace.add(steps, where, priority, True, report)
 
-    def _teaching(self, step: dict[str, Any], where: Any, many: bool) -> pushes.Report:
+    def _teaching(self, step: dict[str, Any], where: Any, many: bool) -> Report:
         return pushes.prepare(self._transform, self._traces, step, where, many, self._pace.report)
 
     def end_episode(self, where: Any = None) -> None:

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
-from .. import checks, parts, pytrees  # noqa: F401 (importing `pytrees` registers them)
+from .. import checks, pytrees  # noqa: F401 (importing `pytrees` registers them)
 from ..samplers.base import WindowSampler
+from ..samplers.combined import members_of
 from ..trajectory import Trajectory
 from ..transforms.base import Transform
 from ..transforms.image import _Random
@@ -49,7 +50,7 @@ class TrajectoryDataset(IterableDataset[Any]):
         return (self._trajectory.sample() for _ in turns)
 
     def _reseed(self, seed: int) -> None:
-        members = parts._members(self._trajectory.sampler)
+        members = members_of(self._trajectory.sampler)
         samplers = [each for each in members if isinstance(each, WindowSampler)]
         stages = list(_augmentations(self._trajectory.transform))
         if self._seeds is None:  # a persistent worker keeps its seed, so its sequence goes on

@@ -43,3 +43,20 @@ class MultiBatchSampler:
 
     def __repr__(self) -> str:
         return f"MultiBatchSampler({self.sampler!r}, count={self.count})"
+
+
+def inner_of(sampler: Any) -> dict[str, Any]:
+    """The samplers that `sampler` holds, by name."""
+    if isinstance(sampler, MetaSampler):
+        return sampler.samplers
+    return {"sampler": sampler.sampler} if isinstance(sampler, MultiBatchSampler) else {}
+
+
+def members_of(sampler: Any) -> list[Any]:
+    """`sampler` and all that it holds, each once."""
+    members = [sampler]
+    for member in members:
+        for inner in inner_of(member).values():
+            if not any(inner is known for known in members):
+                members.append(inner)
+    return members

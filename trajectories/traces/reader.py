@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..batch import Batch
+from ..batch import Batch, adopt
 from ..errors import SchemaError
 from ..kernels import choose, gather, tables
 from ..kernels.jit import entry
@@ -20,7 +20,6 @@ from .storage import Storage
 _CHUNK_BYTES = 3 << 10  # of output: about what the processor can be fetching at once
 _INDEX, _FACTOR = Trace((), "int64"), Trace((), "float32")
 _view, _ragged = np.ndarray.view, Ragged._trusted
-_set_traces = vars(Batch)["__dict__"].__set__
 
 
 #: "step": every trace at the start. "folded": the window as one n-step transition.
@@ -100,9 +99,7 @@ class Reader:
             offsets, split = block.arrays[-1].view(), len(outputs.leaves)
             arrays = [_ragged(array[:steps], offsets) for array in block.arrays[:split]]
             arrays += map(_view, block.arrays[split:-1])
-        batch = object.__new__(Batch)
-        _set_traces(batch, dict(zip(self._names, arrays)) if self._flat else self._nest(arrays))  # noqa: B905
-        return batch
+        return adopt(dict(zip(self._names, arrays)) if self._flat else self._nest(arrays))  # noqa: B905
 
     def _copy_in_threads(self, items: Any, count: int, gamma: float, out: Any) -> None:
         def work(low: int, high: int) -> None:

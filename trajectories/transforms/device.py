@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from ..arrays import Array, as_numpy, is_tensor
-from ..batch import Batch
+from ..batch import Batch, adopt
 from ..kernels.tables import DTYPES
+from ..ragged import Ragged
 from .base import Mode, Transform
 from .naming import children, rebuild
 from .values import dtype_name, find_device, map_arrays, shareable
 
-_set_traces = vars(Batch)["__dict__"].__set__
 _ndarray = np.ndarray
 
 
@@ -60,17 +60,23 @@ class ToDevice(Transform):
         return self._target
 
     def __call__(self, batch: Any) -> Any:
-        if self._on_cpu and type(batch) is Batch:  # the hot path: flat, dense and fit to share
+        if self._on_cpu and type(batch) is Batch:  # the hot path: flat, and fit to share
             from_numpy, uncast, traces = self._from_numpy, self._uncast, batch.__dict__.copy()
+            offsets = shared = None
             try:
-                for name, x in traces.items():
+                for name, trace in traces.items():
+                    x = trace.values if type(trace) is Ragged else trace
                     if not (type(x) is _ndarray and x.flags.carray and x.dtype in uncast):
                         break
                     traces[name] = from_numpy(x)
+                    if x is not trace:
+                        if offsets is None:
+                            offsets, shared = trace.offsets, from_numpy(shareable(trace.offsets))
+                        if trace.offsets is not offsets:
+                            break
+                        traces[name] = Ragged._trusted(traces[name], shared)
                 else:
-                    batch = object.__new__(Batch)
-                    _set_traces(batch, traces)
-                    return batch
+                    return adopt(traces)
             except (TypeError, ValueError):
                 pass
         return self._cast(self._send(batch))

@@ -6,8 +6,8 @@ from typing import Any
 from ..batch import Batch
 from ..nested import map_leaves
 from ..traces.circular import CircularTraces
-from ..traces.circular import Report as Report
 from ..traces.convert import convert_step, count_times, infer
+from ..traces.writer import Report
 from .base import Transform
 from .teaching import study, teach
 

@@ -12,10 +12,9 @@ from numpy.typing import NDArray
 from ...arrays import as_numpy
 from ...errors import BoundaryWarning
 from ...nested import leaves, map_leaves
-from ...traces.circular import CircularTraces
 from ...trajectory import Trajectory
 from . import autoreset
-from .recorder import Recorder
+from .recorder import Into, Recorder
 from .spaces import differs
 from .transformed import check_not_twice
 
@@ -36,7 +35,7 @@ class Record:
 
     Args:
         env: its spaces are Box, Discrete, MultiDiscrete, MultiBinary, or Dicts and Tuples of them.
-        into: traces or a trajectory, with the `num_envs` of a vector environment.
+        into: traces, a trajectory or a Ray `Client`, with the `num_envs` of a vector environment.
         stacked: observations are stacks of frames along their first axis, oldest first. Only the
             newest frame is stored, and a sampler's `stack=` restores the rest.
     """
@@ -46,9 +45,7 @@ class Record:
             return object.__new__(RecordVector if isinstance(env, VectorEnv) else RecordPlain)
         return object.__new__(cls)
 
-    def __init__(
-        self, env: Any, into: CircularTraces | Trajectory, *, stacked: bool = False
-    ) -> None:
+    def __init__(self, env: Any, into: Into, *, stacked: bool = False) -> None:
         if not isinstance(env, gym.Env | VectorEnv):
             raise TypeError(f"env must be a Gymnasium Env or VectorEnv, but got {env!r}.")
         if isinstance(into, Trajectory) and into.transform is not None:
@@ -82,7 +79,7 @@ class Record:
 class RecordPlain(Record, gym.Wrapper[Any, Any, Any, Any]):
     """`Record` of one environment."""
 
-    def _set_up(self, into: CircularTraces | Trajectory, stacked: bool) -> None:
+    def _set_up(self, into: Into, stacked: bool) -> None:
         self._recorder = Recorder(into, self.observation_space, self.action_space, None, stacked)
         self._resets_itself = autoreset.resets_itself(self.env)
         self._ended = False
@@ -116,7 +113,7 @@ class RecordPlain(Record, gym.Wrapper[Any, Any, Any, Any]):
 class RecordVector(Record, VectorWrapper[Any, Any, Any, Any, Any]):  # type: ignore[misc]
     """`Record` of a vector environment."""
 
-    def _set_up(self, into: CircularTraces | Trajectory, stacked: bool) -> None:
+    def _set_up(self, into: Into, stacked: bool) -> None:
         self._mode = autoreset.mode_of(self.env)
         self._atari = autoreset.AtariWatch(self.env)
         spaces = self.single_observation_space, self.single_action_space

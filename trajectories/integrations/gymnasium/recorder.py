@@ -15,6 +15,8 @@ from ..ray import Client
 from .spaces import check_declared, snapshot, trace_of
 from .stacks import Stacks
 
+Into = CircularTraces | Trajectory | Client
+
 _OWN = frozenset(("state", "action", "reward", "next_state", *FLAGS, "where"))
 
 
@@ -23,7 +25,7 @@ class Recorder:
 
     def __init__(
         self,
-        into: CircularTraces | Trajectory | Client,
+        into: Into,
         observation_space: gym.Space[Any],
         action_space: gym.Space[Any],
         num_envs: int | None,

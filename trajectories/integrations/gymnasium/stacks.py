@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ... import parts
 from ...errors import BoundaryWarning, SchemaError
 from ...nested import label, leaves, map_leaves
 from ...samplers.base import WindowSampler
+from ...samplers.combined import members_of
 from ...traces.convert import Lead, Mask
 from ...traces.schema import Trace
 from .spaces import differs
@@ -66,7 +66,7 @@ class Stacks:
                 "zeros, but this stack has other frames, which no sampler could restore. Stack "
                 "frames last of all wrappers, or leave stacked out to store whole observations."
             )
-        for each in [] if self._warned else filter(_gives_states, parts._members(sampler)):
+        for each in [] if self._warned else filter(_gives_states, members_of(sampler)):
             if each.stack != self.depth or each.padding not in fits:
                 self._warned = True
                 warnings.warn(

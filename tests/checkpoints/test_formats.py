@@ -1,0 +1,41 @@
+"""What earlier releases saved still opens, whole. These files are never written again."""
+
+import pickle
+from fractions import Fraction
+from pathlib import Path
+
+import pytest
+
+import trajectories as tj
+
+from .common import assert_same_traces, feed, filled
+
+HERE = Path(__file__).parent
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_format_1(mmap):
+    with tj.load(HERE / "format_1.safetensors", mmap=mmap) as run:
+        assert_same_traces(run.traces, filled(times=43))
+        assert run.traces["reward"][:3].tolist() == [33, 34, 35]
+        assert repr(run.sampler) == (
+            "MetaSampler(one=BatchSampler(batch_size=2), "
+            "many=MultiBatchSampler(NStepBatchSampler(n=3, gamma=0.9, batch_size=3, stack=2, "
+            "padding='zero'), count=2), "
+            "ragged=MultiStepSampler(n=4, batch_size=2, names=('state', 'reward')), "
+            "episodes=EpisodesSampler(batch_size=2, partial=True))"
+        )
+        controller = run.controller
+        assert (controller.ratio, controller.threshold, controller.slack) == (Fraction(2, 3), 4, 99)
+        assert (controller.inserted, controller.sampled) == (58, 1)
+        assert [type(stage).__name__ for stage in run.transform] == [
+            *("Crop", "CenterCrop", "RandomCrop", "RandomShift"),
+            *("Cast", "Normalize", "ToDevice", "ScaleImage"),
+        ]
+        assert run.transform[5].count == {"reward": 58}
+        assert next(iter(run))["many"][1].state["pixels"].shape == (3, 2, 5, 5)
+
+
+def test_format_1_in_a_pickle_can_be_pushed_on():
+    traces = pickle.loads((HERE / "format_1.pickle").read_bytes())
+    assert_same_traces(feed(traces, 5, start=43), filled(times=48))
