@@ -17,7 +17,7 @@ HERE = Path(__file__).parent
 def test_format_1(mmap):
     with tj.load(HERE / "format_1.safetensors", mmap=mmap) as run:
         assert_same_traces(run.traces, filled(times=43))
-        assert run.traces["reward"][:3].tolist() == [33, 34, 35]
+        assert run.traces["reward"][:3].tolist() == [34, 35, 36]
         assert repr(run.sampler) == (
             "MetaSampler(one=BatchSampler(batch_size=2), "
             "many=MultiBatchSampler(NStepBatchSampler(n=3, gamma=0.9, batch_size=3, stack=2, "
