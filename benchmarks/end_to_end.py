@@ -1,7 +1,7 @@
 """The share of the DQN example's time spent in replay: `python -m benchmarks.end_to_end`.
 
-The example's own training loop runs on our trajectory, and then on cpprb, which has the fastest
-n-step batches of the peers. Pushing, sampling and conversion to tensors count as replay.
+The example's own training loop runs on our trajectory, and then on the peers with the fastest
+n-step batches and the fastest push. Pushing, sampling and making tensors count as replay.
 """
 
 import contextlib
@@ -12,7 +12,9 @@ from typing import Any
 
 import cpprb
 import gymnasium as gym
+import numpy as np
 import torch
+from stable_baselines3.common.buffers import NStepReplayBuffer
 
 import trajectories as tj
 from trajectories.examples import dqn
@@ -22,33 +24,58 @@ from .work import N
 STEPS = 10_000
 
 
-class OnCpprb:
+class Peer:
     """What the example needs of a trajectory."""
 
-    def __init__(self) -> None:
-        fields = {"obs": {"shape": 4}, "next_obs": {"shape": 4}, "act": {"dtype": "int64"}}
-        nstep = {"size": N, "gamma": dqn.GAMMA, "rew": "rew", "next": "next_obs"}
-        self.buffer = cpprb.ReplayBuffer(100_000, fields | {"rew": {}, "done": {}}, Nstep=nstep)
-        self.steps = 0
+    steps = 0
 
-    def push(self, state: Any, action: int, reward: float, next_state: Any, **ends: bool) -> None:
-        self.buffer.add(
-            obs=state, act=action, rew=reward, next_obs=next_state, done=ends["terminated"]
-        )
-        if any(ends.values()):
-            self.buffer.on_episode_end()
+    def push(self, **step: Any) -> None:
+        self.add(**step)
         self.steps += 1
 
     def __iter__(self) -> Iterator[Any]:
         if self.steps >= dqn.WARM_UP and self.steps % round(1 / dqn.UPDATES_PER_STEP) == 0:
-            batch = self.buffer.sample(dqn.BATCH_SIZE)
-            yield tj.Batch(
-                state=torch.from_numpy(batch["obs"]),
-                action=torch.from_numpy(batch["act"][:, 0]),
-                reward=torch.from_numpy(batch["rew"][:, 0]),
-                next_state=torch.from_numpy(batch["next_obs"]),
-                discount=torch.from_numpy(dqn.GAMMA**N * (1 - batch["done"][:, 0])),
-            )
+            state, action, reward, after, discount = self.sample()
+            columns = {"action": action[:, 0], "reward": reward[:, 0], "discount": discount[:, 0]}
+            yield tj.Batch(columns, state=state, next_state=after)
+
+
+class OnCpprb(Peer):
+    def __init__(self) -> None:
+        fields = {"obs": {"shape": 4}, "next_obs": {"shape": 4}, "act": {"dtype": "int64"}}
+        nstep = {"size": N, "gamma": dqn.GAMMA, "rew": "rew", "next": "next_obs"}
+        self.buffer = cpprb.ReplayBuffer(100_000, fields | {"rew": {}, "done": {}}, Nstep=nstep)
+
+    def add(self, state, action, reward, next_state, terminated, truncated) -> None:
+        self.buffer.add(obs=state, act=action, rew=reward, next_obs=next_state, done=terminated)
+        if terminated or truncated:
+            self.buffer.on_episode_end()
+
+    def sample(self) -> Any:
+        batch = self.buffer.sample(dqn.BATCH_SIZE)
+        arrays = [batch[name] for name in ("obs", "act", "rew", "next_obs")]
+        return map(torch.from_numpy, [*arrays, dqn.GAMMA**N * (1 - batch["done"])])
+
+
+class OnSb3(Peer):
+    def __init__(self) -> None:
+        env = gym.make("CartPole-v1")
+        spaces = env.observation_space, env.action_space
+        self.buffer = NStepReplayBuffer(100_000, *spaces, "cpu", n_steps=N, gamma=dqn.GAMMA)
+
+    def add(self, state, action, reward, next_state, terminated, truncated) -> None:
+        infos = [{"TimeLimit.truncated": truncated and not terminated}]
+        self.buffer.add(state, next_state, np.array(action), reward, terminated or truncated, infos)
+
+    def sample(self) -> Any:
+        x = self.buffer.sample(dqn.BATCH_SIZE)
+        return (
+            x.observations,
+            x.actions,
+            x.rewards,
+            x.next_observations,
+            (1 - x.dones) * x.discounts,
+        )
 
 
 class Timed:
@@ -89,7 +116,7 @@ def train(replay: Any, steps: int) -> tuple[float, float]:
 if __name__ == "__main__":
     torch.set_num_threads(1)
     dqn.SOLVED.clear()  # so that both run every step
-    for name, make in (("trajectories", ours), ("cpprb", OnCpprb)):
+    for name, make in (("trajectories", ours), ("cpprb", OnCpprb), ("Stable-Baselines3", OnSb3)):
         train(make(), dqn.WARM_UP + 10)  # loads the kernels
         replay, total = train(make(), STEPS)
         print(f"{name}: {replay:.2f} s of {total:.1f} s in replay, {replay / total:.1%}")

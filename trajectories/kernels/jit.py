@@ -69,13 +69,13 @@ def entry(kernel: F) -> F:
 @functools.cache
 def _compile(kernel: Any) -> Any:
     parameters = inspect.signature(kernel.py_func).parameters.values()
-    return kernel.compile(tuple(_numba_type(parameter.annotation) for parameter in parameters))
+    return kernel.compile(tuple(numba_type(parameter.annotation) for parameter in parameters))
 
 
-def _numba_type(annotation: Any) -> Any:
+def numba_type(annotation: Any) -> Any:
     if typing.get_origin(annotation) is typing.Annotated:
         return annotation.__metadata__[0]
     if hasattr(annotation, "_fields"):
-        members = [_numba_type(member) for member in annotation.__annotations__.values()]
+        members = [numba_type(member) for member in annotation.__annotations__.values()]
         return numba.types.BaseTuple.from_types(members, annotation)
     return {int: numba.int64, float: numba.float64, bool: numba.boolean}[annotation]

@@ -32,7 +32,7 @@ def _load(typing_context: Any, address: Any, kind: Any) -> Any:
         pointer = context.get_value_type(signature.return_type).as_pointer()
         return builder.load(builder.inttoptr(args[0], pointer), align=1)
 
-    return kind.dtype(types.int64, kind), generate
+    return kind.instance_type(types.int64, kind), generate
 
 
 @intrinsic

@@ -2,10 +2,7 @@
 
 from typing import Any
 
-import numpy as np
-
-from .jit import inline, kernel, kernel_with_gil
-from .objects import locate
+from .jit import inline, kernel
 from .raw import at, copy, prefetch, read_number, same, within
 from .ring import Stream, following, row_of
 from .tables import (
@@ -17,10 +14,8 @@ from .tables import (
     STEP,
     UINT8,
     Bools,
-    Expected,
     Floats,
     Inputs,
-    Ints,
     Ring,
 )
 from .tree import mass_of, refresh
@@ -139,20 +134,3 @@ def write(
                     refresh(tree, after, after)
     inputs.tally[0], inputs.tally[1] = steps, episodes
     return steps, episodes, cut, saw_reset
-
-
-@kernel_with_gil
-def push(
-    step: int,
-    expected: Expected,
-    kinds: Ints,
-    ring: Ring,
-    inputs: Inputs,
-    where: Bools,
-    priorities: Floats,
-) -> tuple[int, int, int, bool]:
-    """`locate` and `write` in one call, for a step that needs no converting; else NOT_WRITTEN."""
-    inputs.tally[0] = 0
-    if locate(step, np.int64(0), expected, kinds, inputs.sources, np.int64(0)) >= 0:  # type: ignore[arg-type]
-        return NOT_WRITTEN, 0, -1, False
-    return write(ring, inputs, np.int64(1), where, priorities)  # type: ignore[arg-type]

@@ -244,11 +244,8 @@ class CircularTraces:
         with self._lock:
             writer, steps = self._bound and self._bound.writer, NOT_WRITTEN
             if writer and not many and len(step) == writer.flat_size:  # the usual push: one call
-                expected, kinds, ring, inputs = writer.tables
                 try:
-                    steps, episodes, cut, reset = writer.push(
-                        id(step), expected, kinds, ring, inputs, mask, given
-                    )
+                    steps, episodes, cut, reset = writer.push(id(step), writer.frozen, mask, given)
                 except BaseException:
                     writer.report_late(report)
                     raise

@@ -1,6 +1,7 @@
 """What a step consists of: its traces, their shapes and dtypes, and which are shifted."""
 
 import math
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -74,7 +75,7 @@ class Leaf(NamedTuple):
 
 
 def twin(name: str) -> str:
-    return f"next_{name}"
+    return sys.intern(f"next_{name}")  # as keywords are, so that finding it compares no text
 
 
 class Schema:

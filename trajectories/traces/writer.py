@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..kernels.jit import entry
+from ..kernels.push import FROZEN_BYTES, Tables, freeze, push
 from ..kernels.tables import INPUT, Inputs
-from ..kernels.write import push, write
+from ..kernels.write import write
 from ..nested import Path, leaves
 from .convert import Lead
 from .schema import twin
@@ -43,8 +44,9 @@ class Writer:
             reward=rewards[0] if rewards else -1,
             grows=grows,
         )
-        self.push = entry(push)
-        self.tables = self.staging.expected, KIND_ADDRESSES, self.ring, self.staged
+        self.push, self.frozen = entry(push), np.zeros(FROZEN_BYTES, np.uint8)
+        tables = Tables(self.staging.expected, KIND_ADDRESSES, self.ring, self.staged)
+        entry(freeze)(tables, self.frozen)
         #: How many names a step has, if `push` can take it, which is if none is a structure.
         self.flat_size = len(self._source_of) if max(map(len, self._source_of)) == 1 else -1
 
