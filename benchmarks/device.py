@@ -1,4 +1,4 @@
-"""Time ToDevice against `.to(device)` per trace, and a training step with and without prefetch."""
+"""Times ToDevice against `.to(device)` per trace, and a training step with and without prefetch."""
 
 import argparse
 import statistics

@@ -64,14 +64,14 @@ def operations(capacity: int, episode: int) -> dict[str, Callable[[], Any]]:
 
 def flatness() -> None:
     buffers = {name: operations(*shape) for name, shape in BUFFERS.items()}
-    print("time as a multiple of that with 1M steps in episodes of 200")
+    print("time as a multiple of that with 1M steps in episodes of 200, median of three runs")
     for operation in buffers["1M"]:
-        times = interleaved({name: each[operation] for name, each in buffers.items()}, rounds=15)
-        base = times.pop("1M")
-        print(
-            f"  {operation} ({base:.1f} µs):",
-            ", ".join(f"{k} {v / base:.2f}" for k, v in times.items()),
-        )
+        functions = {name: each[operation] for name, each in buffers.items()}
+        runs = [interleaved(functions) for _ in range(3)]
+        ratios = {
+            x: statistics.median(run[x] / run["1M"] for run in runs) for x in list(BUFFERS)[1:]
+        }
+        print(f"  {operation}:", ", ".join(f"{name} {ratio:.2f}" for name, ratio in ratios.items()))
 
 
 def beside_assignment(title: str, count: int, add: Callable[..., None], ends: bool) -> None:
