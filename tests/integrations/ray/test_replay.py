@@ -1,5 +1,6 @@
 """Starting shards takes seconds, so a test follows one replay through several rules."""
 
+import contextlib
 import itertools
 import os
 import pickle
@@ -230,6 +231,45 @@ def test_a_killed_shard_comes_back_from_its_checkpoint_while_the_others_serve(ra
         ShardedReplay(traces, sampler, shards=1, directory=tmp_path)
     with ShardedReplay(traces, sampler, shards=2, directory=tmp_path) as resumed:
         assert len(resumed) == 10
+
+
+@pytest.mark.filterwarnings("ignore::trajectories.integrations.ray.ShardWarning")
+def test_actors_push_on_through_a_kill_and_each_step_is_stored_once_or_counted_lost(ray, tmp_path):
+    def act(client, state, stop):
+        first = state
+        with client:
+            while not stop.exists():
+                client.push(state=state, reward=0, next_state=state + 1)
+                state += 1
+                time.sleep(0.001)
+        return state - first
+
+    def sample_until(done):
+        deadline = time.monotonic() + 60
+        while not done():
+            assert time.monotonic() < deadline
+            with contextlib.suppress(tj.NotEnoughData):
+                batch = replay.sample()
+                assert (batch.next_state == batch.state + 1).all()
+                seen.update((batch.state // 10**6).tolist())
+
+    traces, sampler = tj.CircularTraces(10**6, SCHEMA), tj.BatchSampler(batch_size=64)
+    stop, seen = tmp_path / "stop", set()
+    with ShardedReplay(traces, sampler, shards=2, directory=tmp_path, prefetch=0) as replay:
+        remote = ray.remote(num_cpus=0)(act).remote
+        actors = [remote(replay.client(chunk=8), i * 10**6, stop) for i in range(2)]
+        try:
+            sample_until(lambda: seen == {0, 1})
+            replay.save()
+            saved = len(replay)
+            sample_until(lambda: len(replay) > saved + 200)
+            kill(ray, replay, 0)
+            sample_until(lambda: replay.lost)
+        finally:
+            stop.touch()
+        pushed = sum(ray.get(actors))
+        states = np.concatenate([shard["state"] for shard in stored(replay, tmp_path)])
+        assert len(set(states.tolist())) == len(states) == pushed - replay.lost
 
 
 class Twice:
