@@ -18,7 +18,7 @@ from .ring import (
     walk_forward,
 )
 from .tables import AFTER, KEY, LAST, LENGTH, OWNER, START, STEP, Draw, Ints, Random, Ring
-from .tree import descend, refresh, total_mass
+from .tree import descend, swap_ineligible, total_mass
 
 NOTHING_ELIGIBLE = -1
 
@@ -90,19 +90,6 @@ def uniformly(ring: Ring, draw: Draw, random: Random, n: int) -> int:
     return _cut(ring, draw, n)
 
 
-@inline
-def _swap_ineligible(ring: Ring, draw: Draw) -> None:
-    """Swap the masses of the starts that lack history with those parked in `draw.masses`."""
-    parked = draw.windows.shape[1]
-    for owner in range(len(ring.streams)):
-        stream = ring.streams[owner]
-        for position in range(oldest(stream), first_eligible(ring, stream, draw.stack)):
-            row = row_of(stream, position)
-            ring.tree.sums[row], draw.masses[parked] = draw.masses[parked], ring.tree.sums[row]
-            refresh(ring.tree, row, row)
-            parked += 1
-
-
 @kernel
 def by_priority(ring: Ring, draw: Draw, random: Random, n: int) -> int:
     """Draw from the tree, and again for starts that lack history.
@@ -115,7 +102,7 @@ def by_priority(ring: Ring, draw: Draw, random: Random, n: int) -> int:
     done, count = 0, windows.shape[1]
     for attempt in range(_REJECTION_ROUNDS + 1):
         if attempt == _REJECTION_ROUNDS:
-            _swap_ineligible(ring, draw)
+            swap_ineligible(ring, draw.stack, draw.masses[count:])
         total = total_mass(ring.tree)
         if total > 0:
             for i in range(done, count):
@@ -130,7 +117,7 @@ def by_priority(ring: Ring, draw: Draw, random: Random, n: int) -> int:
                 near_oldest = position - oldest(stream) < draw.stack - 1
                 done += not near_oldest or position >= first_eligible(ring, stream, draw.stack)
         if attempt == _REJECTION_ROUNDS:
-            _swap_ineligible(ring, draw)
+            swap_ineligible(ring, draw.stack, draw.masses[count:])
         if done == count:
             return _cut(ring, draw, n)
     return NOTHING_ELIGIBLE

@@ -1,9 +1,9 @@
 """How much of a draw one ring is due, when several rings are sampled as one."""
 
-from .jit import inline, kernel
+from .jit import kernel
 from .ring import first_eligible, oldest, row_of
 from .tables import STEP, Floats, Ring
-from .tree import refresh, total_mass
+from .tree import swap_ineligible, total_mass
 
 
 @kernel
@@ -17,19 +17,6 @@ def count_ineligible(ring: Ring, stack: int) -> int:
     return count
 
 
-@inline
-def _swap(ring: Ring, stack: int, parked: Floats) -> None:
-    i = 0
-    for owner in range(len(ring.streams)):
-        stream = ring.streams[owner]
-        for position in range(oldest(stream), first_eligible(ring, stream, stack)):
-            row = row_of(stream, position)
-            if ring.marks[row] & STEP:
-                ring.tree.sums[row], parked[i] = parked[i], ring.tree.sums[row]
-                refresh(ring.tree, row, row)
-                i += 1
-
-
 @kernel
 def eligible_mass(ring: Ring, stack: int, parked: Floats) -> float:
     """The mass of the steps that have their history. `parked` holds a zero for each other step.
@@ -37,7 +24,7 @@ def eligible_mass(ring: Ring, stack: int, parked: Floats) -> float:
     Those may hold nearly all the mass, so they leave the tree for a moment: subtracting them
     would round the rest away.
     """
-    _swap(ring, stack, parked)
+    swap_ineligible(ring, stack, parked)
     mass = total_mass(ring.tree)
-    _swap(ring, stack, parked)
+    swap_ineligible(ring, stack, parked)
     return mass

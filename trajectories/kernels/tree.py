@@ -8,7 +8,7 @@ import numpy as np
 
 from .jit import inline, kernel
 from .raw import prefetch_line
-from .ring import oldest, row_of, split_key
+from .ring import first_eligible, oldest, row_of, split_key
 from .tables import ALPHA, EPS, LARGEST, STEP, Floats, Ints, Ring, Tree
 
 WIDTH = 8
@@ -51,6 +51,23 @@ def refresh(tree: Tree, first: int, last: int) -> None:
 @kernel
 def rebuild(tree: Tree, first: int, last: int) -> None:
     refresh(tree, first, last)
+
+
+@inline
+def swap_ineligible(ring: Ring, stack: int, parked: Floats) -> None:
+    """Swap the masses of the steps that lack history with those in `parked`.
+
+    With zeros there, one call takes those steps out of the tree, and a second puts them back.
+    """
+    i = 0
+    for owner in range(len(ring.streams)):
+        stream = ring.streams[owner]
+        for position in range(oldest(stream), first_eligible(ring, stream, stack)):
+            row = row_of(stream, position)
+            if ring.marks[row] & STEP:
+                ring.tree.sums[row], parked[i] = parked[i], ring.tree.sums[row]
+                refresh(ring.tree, row, row)
+                i += 1
 
 
 @inline
