@@ -87,3 +87,12 @@ def test_a_wrong_part_is_refused_by_name(part):
     parts = {"traces": tj.CircularTraces(4), "sampler": tj.BatchSampler(batch_size=1)}
     with pytest.raises(TypeError, match=f"{part} must be"):
         tj.Trajectory(**parts | {part: 32})
+
+
+def test_a_learning_transform_takes_every_extend_that_the_traces_take():
+    normalize = tj.Normalize()
+    trajectory = make(transform=normalize, schema={"state": tj.Trace(2)})
+    states = tuple(np.float32([t, -t]) for t in range(4))  # as `zip(*transitions)` gives them
+    trajectory.extend(state=states[:-1], next_state=states[1:])
+    assert (len(trajectory.traces), normalize.count["state"]) == (3, 3)
+    assert normalize.mean["state"].tolist() == [1, -1]

@@ -236,7 +236,7 @@ class CircularTraces:
     ) -> None:
         lead = self._lead
         if many:
-            lead = (count_times(step, self._bound and self._bound.storage.schema), *lead)
+            lead = self._lead_of_many(step)
             if lead[0] == 0 and self._bound is None:  # no step, so no schema to infer
                 return check_empty(step)
         mask = _EVERY_STREAM if where is None else self._mask(where, lead)
@@ -297,6 +297,9 @@ class CircularTraces:
                 "mmap=True, and with directory= if it is larger than memory."
             )
         return writer, writer.inputs(arrays)
+
+    def _lead_of_many(self, steps: dict[str, Any]) -> Lead:
+        return (count_times(steps, self._bound and self._bound.storage.schema), *self._lead)
 
     def _mask(self, where: Any, lead: Lead) -> NDArray[np.bool_]:
         if self._num_envs is None:

@@ -112,7 +112,7 @@ def convert_step(
     return arrays
 
 
-def count_times(steps: Mapping[str, Any], schema: Schema | None = None) -> int:
+def count_times(steps: Mapping[str, Any], schema: Schema | None) -> int:
     """The length of an extend's time axis."""
     if "state" not in steps:
         raise SchemaError(f"trace 'state' is missing. Got only {list(steps)}.")

@@ -6,7 +6,7 @@ from typing import Any
 from ..batch import Batch
 from ..nested import map_leaves
 from ..traces.circular import CircularTraces
-from ..traces.convert import convert_step, count_times, infer
+from ..traces.convert import convert_step, infer
 from ..traces.writer import Report
 from .base import Transform
 from .teaching import study, teach
@@ -52,7 +52,7 @@ def prepare(
 
 def _as_stored(traces: CircularTraces, step: dict[str, Any], where: Any, many: bool) -> Any:
     """The selected steps along one axis, in the schema's dtypes, or None if there are none."""
-    lead = (count_times(step), *traces._lead) if many else traces._lead
+    lead = traces._lead_of_many(step) if many else traces._lead
     if 0 in lead:
         return None
     mask = None if where is None else traces._mask(where, lead)
