@@ -1,6 +1,7 @@
 """What earlier releases saved still opens, whole. These files are never written again."""
 
 import pickle
+import zipfile
 from fractions import Fraction
 from pathlib import Path
 
@@ -8,6 +9,8 @@ import pytest
 
 import trajectories as tj
 
+from ..helpers import assert_same
+from . import releases
 from .common import assert_same_traces, feed, filled
 
 HERE = Path(__file__).parent
@@ -39,3 +42,29 @@ def test_format_1(mmap):
 def test_format_1_in_a_pickle_can_be_pushed_on():
     traces = pickle.loads((HERE / "format_1.pickle").read_bytes())
     assert_same_traces(feed(traces, 5, start=43), filled(times=48))
+
+
+RELEASED = HERE / "released_1"
+PICKLES = zipfile.Path(RELEASED / "pickles.zip")
+
+
+def assert_goes_on_as_it_did(thing, name):
+    expected = pickle.loads((PICKLES / f"{name}.follows").read_bytes())
+    assert_same(releases.plain(releases.use(thing)), expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:")
+@pytest.mark.parametrize("name", [x.name for x in PICKLES.iterdir() if "." not in x.name])
+def test_a_released_pickle_goes_on_with_the_same_batches(name):
+    assert_goes_on_as_it_did(pickle.loads((PICKLES / name).read_bytes()), name)
+
+
+@pytest.mark.parametrize("name", sorted(x.stem for x in RELEASED.glob("*.safetensors")))
+def test_a_released_checkpoint_goes_on_with_the_same_batches(name):
+    own = releases.own_parts() if name == "own_code" else {}
+    assert_goes_on_as_it_did(tj.load(RELEASED / f"{name}.safetensors", **own), name)
+
+
+def test_the_same_seeds_and_pushes_give_the_released_batches():
+    for name, thing in releases.savable().items():
+        assert_goes_on_as_it_did(thing, name)
