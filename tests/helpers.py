@@ -1,3 +1,5 @@
+import contextlib
+import itertools
 import os
 import subprocess
 import sys
@@ -70,3 +72,25 @@ def python(*arguments, cwd=ROOT, check=True, **environment):
     )
     assert not check or result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
     return result
+
+
+def interrupted(action, at):
+    """Run `action`, with a Ctrl-C at the `at`-th call or return. Says whether it got that far."""
+    events = itertools.count()
+
+    def interrupt(frame, event, argument):
+        # Python looks for a signal when a function begins and when a call has returned.
+        if (
+            event in ("call", "c_return")
+            and frame.f_code.co_filename != __file__
+            and next(events) == at
+        ):
+            raise KeyboardInterrupt
+
+    with contextlib.suppress(KeyboardInterrupt):
+        sys.setprofile(interrupt)
+        try:
+            action()
+        finally:
+            sys.setprofile(None)
+    return next(events) > at

@@ -1,6 +1,7 @@
 """What holds for the package as a whole."""
 
 import ast
+import graphlib
 import importlib
 import importlib.util
 import inspect
@@ -15,9 +16,14 @@ PACKAGE = ROOT / "trajectories"
 
 #: Each part may import only those before it.
 ORDER = """
-kernels errors checks extras nested arrays ragged batch pytrees traces samplers transforms
-controllers pacing prefetch parts trajectory checkpoints plotting returns testing __init__
-integrations examples __main__
+kernels _util errors ragged batch checkpoints traces samplers transforms controllers pacing
+trajectory loading plotting returns testing _legacy __init__ integrations examples __main__
+""".split()  # noqa: SIM905
+
+#: How parts talk to the rest of the package. docs/architecture.md says that these are no promise.
+INNER = """
+part_arguments inner_parts part_state load_part_state stream_entropy reseed_stream from_arguments
+run_in_mode run_unrandom lessons taught owed
 """.split()  # noqa: SIM905
 
 PUBLIC = """
@@ -27,9 +33,9 @@ trajectories.integrations.ray
 """.split()  # noqa: SIM905
 
 
-def imports(path):
+def imports(path, root):
     """The full name of everything that a file imports, in functions too."""
-    package = ".".join(path.relative_to(ROOT).parent.parts)
+    package = ".".join(path.relative_to(root).parent.parts)
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
@@ -38,15 +44,62 @@ def imports(path):
             yield from (f"{module}.{alias.name}" for alias in node.names)
 
 
+def module_graph(package):
+    """For each module, the package's modules that it imports."""
+    paths = {
+        ".".join(x.relative_to(package.parent).with_suffix("").parts): x
+        for x in package.rglob("*.py")
+    }
+
+    def module_of(name):
+        while name not in paths and f"{name}.__init__" not in paths:
+            name = name.rpartition(".")[0]
+        return name if name in paths else f"{name}.__init__"
+
+    return {
+        module: {
+            module_of(x) for x in imports(path, package.parent) if x.split(".")[0] == package.name
+        }
+        for module, path in paths.items()
+    }
+
+
+def check_imports(package):
+    graph = module_graph(package)
+    graphlib.TopologicalSorter(graph).prepare()
+    for module, others in graph.items():
+        _, part, *rest = module.split(".")
+        for other in others:
+            _, its_part, *its_rest = other.split(".")
+            assert ORDER.index(its_part) <= ORDER.index(part), f"{module} imports {other}"
+            if part == its_part == "integrations":
+                assert rest[0] == its_rest[0], f"{module} imports {other}"
+    for path in package.rglob("*.py"):
+        tops = {name.split(".")[0] for name in imports(path, package.parent)}
+        assert "numba" not in tops or path.parent.name == "kernels", f"{path} imports numba"
+
+
 def test_imports_point_one_way():
-    for path in PACKAGE.rglob("*.py"):
-        part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        for name in imports(path):
-            top, other, *_ = [*name.split("."), "__init__"]
-            if top == "trajectories":
-                rank = ORDER.index(other if other in ORDER else "__init__")
-                assert rank <= ORDER.index(part), f"{path} imports {name}"
-            assert top != "numba" or part == "kernels", f"{path} imports {name}"
+    check_imports(PACKAGE)
+
+
+@pytest.mark.parametrize(
+    ("file", "line"),
+    [
+        ("kernels/ring.py", "from .tree import refresh"),
+        ("kernels/ring.py", "from ..errors import warn"),
+        ("integrations/sb3.py", "from .ray import Client"),
+        ("returns.py", "def late():\n    import numba"),
+    ],
+)
+def test_an_import_the_wrong_way_is_noticed(file, line, tmp_path):
+    copy = shutil.copytree(
+        PACKAGE, tmp_path / PACKAGE.name, ignore=shutil.ignore_patterns("__pyc*")
+    )
+    with (copy / file).open("a") as source:
+        print(line, file=source)
+    with pytest.raises((AssertionError, graphlib.CycleError)):
+        check_imports(copy)
 
 
 def test_an_actor_pushes_samples_and_saves_without_torch(tmp_path):
@@ -126,10 +179,10 @@ def surface():
                 members = {
                     m for kind in ours for m in [*vars(kind), *inspect.get_annotations(kind)]
                 }
-                for member in sorted(m for m in members if m[0] != "_"):
+                for member in sorted(m for m in members if m[0] != "_" and m not in INNER):
                     value = getattr(thing, member, None)
                     yield f"{title}.{member}" + (
-                        signature(value) if inspect.isroutine(value) else ""
+                        signature(value) if callable(value) and inspect.isroutine(value) else ""
                     )
 
 

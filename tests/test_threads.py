@@ -228,3 +228,50 @@ def test_a_signal_handler_may_close_a_prefetching_trajectory_during_a_push():
     next(iter(trajectory))
     trajectory.push(state=2, reward=0, next_state=Closing())
     assert len(list(trajectory)) == 1
+
+
+def test_no_push_comes_between_the_calls_of_a_users_own_sampler(pool):
+    class Oldest:
+        steps = tj.BatchSampler(batch_size=1)
+
+        def sample(self, traces):
+            keys = self.steps.eligible(traces)[:1]
+            stop.wait(0.001)
+            return self.steps.gather(traces, keys)
+
+    def push():
+        while not stop.is_set():
+            play(trajectory, [0, 0])
+
+    trajectory, stop = (
+        play(tj.Trajectory(tj.CircularTraces(3), Oldest()), [0, 0]),
+        threading.Event(),
+    )
+    pusher = pool.submit(push)
+    try:
+        keys = {trajectory.sample().key.item() for _ in range(50) if not stop.wait(0.001)}
+        with trajectory.traces.lock, trajectory.traces.lock:
+            Oldest().sample(trajectory.traces)
+    finally:
+        stop.set()
+    pusher.result()
+    assert len(keys) > 5
+
+
+def test_a_thread_that_holds_the_lock_never_waits_for_another():
+    with (
+        blocking() as trajectory,
+        trajectory.traces.lock,
+        pytest.raises(RuntimeError, match="lock"),
+    ):
+        play(trajectory, [1, 2])
+    trajectory = tj.Trajectory(tj.CircularTraces(9), tj.BatchSampler(batch_size=1), prefetch=2)
+    with trajectory, trajectory.traces.lock:
+        assert len(list(play(trajectory, [1, 2]))) == 1
+
+
+def test_a_subclass_may_have_a_lock_of_its_own():
+    traces = type("Mine", (tj.CircularTraces,), {})(9)
+    traces.lock = threading.Lock()
+    with traces.lock:
+        assert play(traces, [1, 2])["state"].tolist() == [1]

@@ -2,21 +2,20 @@
 
 import sys as _sys
 
+from . import _legacy  # noqa: F401
 from .batch import Batch
-from .checkpoints import load
 from .controllers import (
     AsyncInsertSampleRatioController,
     EpisodeSampleRatioController,
     InsertSampleRatioController,
 )
 from .errors import BoundaryWarning, CheckpointError, NotEnoughData, SchemaError, TrajectoryClosed
+from .loading import load
 from .plotting import plot
 from .ragged import Ragged
 from .samplers.combined import MetaSampler, MultiBatchSampler
 from .samplers.episodes import EpisodesSampler
-from .samplers.multistep import MultiStepSampler
-from .samplers.nstep import NStepBatchSampler
-from .samplers.single import BatchSampler
+from .samplers.windows import BatchSampler, MultiStepSampler, NStepBatchSampler
 from .traces.circular import CircularTraces
 from .traces.prioritized import CircularPrioritizedTraces
 from .traces.schema import Trace
@@ -39,7 +38,7 @@ from .transforms import (
 )
 
 if _sys.modules.get("torch") is not None:
-    from . import pytrees  # noqa: F401
+    from .transforms import pytrees  # noqa: F401
 
 __all__ = [
     "AsyncInsertSampleRatioController",

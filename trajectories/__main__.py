@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .checkpoints import open_checkpoint, read_traces
-from .nested import label, leaves
+from ._util.trees import label, leaves
+from .checkpoints import container
 from .plotting import plot
 from .samplers.episodes import EpisodesSampler
-from .traces import container, saving
+from .traces import saving
 from .traces.circular import CircularTraces
+from .traces.prioritized import traces_over
 from .traces.schema import Trace
 
 _STEPS_AT_ONCE = 1 << 20
@@ -102,9 +103,8 @@ def main() -> None:
     )
     args = parser.parse_args()
     try:
-        with open_checkpoint(args.path) as file, saving.blaming(args.path):
-            reader = container.Reader(file)
-            traces = read_traces(reader, mmap=True, directory=None, progress=False)
+        with container.reading(args.path) as reader:
+            traces = traces_over(saving.read(reader, mapped=True))
             holds = "traces" if reader.manifest["trajectory"] is None else "a trajectory"
         returns = episode_returns(traces)
         summary = {"holds": holds, "bytes": reader.nbytes} | summarize(traces, returns)

@@ -3,12 +3,20 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from .arrays import Array
-from .nested import leaves, map_leaves
-from .ragged import Ragged
+from ._util.arrays import Array
+from ._util.trees import Kept, leaves, map_leaves
+from .ragged import Ragged, holds
 
 
-class Batch(Mapping[str, Any]):
+class MissingKey(KeyError):
+    """A batch was asked for a trace that it lacks, with `[]`."""
+
+
+class MissingAttribute(AttributeError):
+    """A batch was asked for a trace that it lacks, as an attribute."""
+
+
+class Batch(Kept, Mapping[str, Any]):
     """A read-only mapping from trace names to arrays, with attribute access.
 
     `batch.reward` is `batch["reward"]`. The arrays are the batch's own: while you hold one, or
@@ -25,7 +33,7 @@ class Batch(Mapping[str, Any]):
         try:
             return self.__dict__[name]
         except KeyError:
-            raise KeyError(self.__missing(name)) from None
+            raise MissingKey(self.__missing(name)) from None
         except TypeError:
             raise TypeError("a Batch takes a trace's name. Index each of its arrays.") from None
 
@@ -39,7 +47,7 @@ class Batch(Mapping[str, Any]):
         return name in self.__dict__
 
     def __getattr__(self, name: str) -> Any:
-        raise AttributeError(self.__missing(name))
+        raise MissingAttribute(self.__missing(name))
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError(f"a Batch is read-only. Make a new one: Batch(batch, {name}=...).")
@@ -63,10 +71,10 @@ class Batch(Mapping[str, Any]):
         def pad(leaf: Any) -> Any:
             nonlocal mask
             if isinstance(leaf, Ragged):
-                leaf, mask = leaf.padded(length, fill if leaf._holds(fill) else 0)
+                leaf, mask = leaf.padded(length, fill if holds(leaf.values, fill) else 0)
             return leaf
 
-        batch = Batch(map_leaves(pad, self))
+        batch = map_leaves(pad, self)
         return batch, mask
 
 

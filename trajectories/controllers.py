@@ -3,28 +3,40 @@
 Controllers only count and compare. The trajectory does the locking and the waiting.
 """
 
-import inspect
 from fractions import Fraction
 from typing import Any
 
-from . import checks
+import numpy as np
+
+from ._util import checks
+from ._util.parts import Part, built_in, show
+from .kernels.write import EPISODES, STEPS
 
 
-class Controller:
+class Controller(Part):
     """The ratio rule, over whatever the subclass counts as inserted.
 
     Attributes:
-        inserted: what has been pushed through the trajectory.
         sampled: the batches that iteration has yielded.
     """
 
-    inserted: int
     sampled: int
+    _counts = STEPS
 
     def __init__(self, ratio: float | Fraction = 1.0, threshold: int = 1) -> None:
         self.ratio, self.threshold = ratio, threshold
-        self.inserted = 0
+        #: The steps and the ended episodes. The kernel that stores them adds to it.
+        self.tally = np.zeros(2, np.int64)
         self.sampled = 0
+
+    @property
+    def inserted(self) -> int:
+        """What has been pushed through the trajectory."""
+        return self.tally.item(self._counts)
+
+    @inserted.setter
+    def inserted(self, value: int) -> None:
+        self.tally[self._counts] = value
 
     @property
     def ratio(self) -> float | Fraction:
@@ -49,25 +61,33 @@ class Controller:
     def threshold(self, value: int) -> None:
         self._threshold = checks.integer("threshold", value, least=0)
 
-    def _count(self, steps: int, episodes: int) -> None:
-        raise NotImplementedError
-
-    def _owed(self) -> int:
+    def owed(self) -> int:
         """How many batches are allowed now."""
-        beyond = self.inserted - self._threshold
+        beyond = self.tally.item(self._counts) - self._threshold
         if beyond < 0:
             return 0
         numerator, denominator = self._fraction
         return beyond * numerator // denominator + 1 - self.sampled
 
-    def _arguments(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in inspect.signature(type(self)).parameters}
+    def part_state(self) -> dict[str, Any]:
+        return {"inserted": self.inserted, "sampled": self.sampled}
+
+    def load_part_state(self, record: dict[str, Any]) -> None:
+        self.inserted = checks.integer("inserted", record["inserted"], least=0)
+        self.sampled = checks.integer("sampled", record["sampled"], least=0)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k != "tally"} | self.part_state()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, tally=np.zeros(2, np.int64))
+        self.inserted = vars(self).pop("inserted")
 
     def __repr__(self) -> str:
-        shown = self._arguments() | {"inserted": self.inserted, "sampled": self.sampled}
-        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in shown.items())})"
+        return show(self, self.part_arguments() | self.part_state())
 
 
+@built_in
 class InsertSampleRatioController(Controller):
     """Allows a batch while `inserted >= threshold` and `sampled <= (inserted - threshold) * ratio`.
 
@@ -75,17 +95,15 @@ class InsertSampleRatioController(Controller):
     batches that it has yielded. Steps put straight into the traces earn no batches.
     """
 
-    def _count(self, steps: int, episodes: int) -> None:
-        self.inserted += steps
 
-
+@built_in
 class EpisodeSampleRatioController(Controller):
     """Like `InsertSampleRatioController`, but `inserted` counts episodes that ended or were cut."""
 
-    def _count(self, steps: int, episodes: int) -> None:
-        self.inserted += episodes
+    _counts = EPISODES
 
 
+@built_in
 class AsyncInsertSampleRatioController(InsertSampleRatioController):
     """Holds actor threads and a learner thread to the ratio by making them wait.
 

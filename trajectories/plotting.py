@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .arrays import as_numpy
+from ._util.arrays import as_numpy
+from ._util.extras import needs
 from .batch import Batch
-from .extras import needs
 from .kernels.tables import OPEN, STEP
-from .traces.circular import CircularTraces
+from .traces import columns
+from .traces.circular import CircularTraces, store_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -49,7 +50,7 @@ def plot(traces: CircularTraces, batch: Batch | None = None, *, ax: Any = None) 
             from matplotlib import pyplot
         ax = pyplot.subplots(figsize=(10, 1.6 + 0.7 * shown), layout="constrained")[1]
 
-    with traces._lock:
+    with store_of(traces).lock:
         title = f"{len(traces):,} steps"
         bands = [_Band(traces, stream) for stream in range(shown)] if traces.schema else []
     width = max((len(band.steps) for band in bands), default=0)
@@ -81,17 +82,18 @@ class _Band:
     """A copy of what there is to draw of one stream."""
 
     def __init__(self, traces: CircularTraces, index: int) -> None:
-        storage = traces._storage()
-        stream, used = storage.ring.streams[index], int(storage.used()[index])
+        ring = store_of(traces).ring
+        stream, used = ring.streams[index], int(columns.used(ring)[index])
         self.clipped = used > _MOST_ROWS
         self.first = int(stream["end"]) - min(used, _MOST_ROWS)
-        slots = np.arange(self.first, stream["end"]) - stream["start"]
-        rows = stream["base"] + slots % max(stream["size"], 1)
-        marks, self.episodes, *columns = (column[rows] for column in storage.columns())
-        self.masses = columns.pop() if storage.prioritized else np.zeros(0)
+        rows = columns.rows_at(
+            ring, np.arange(self.first, stream["end"]) * len(ring.streams) + index
+        )
+        marks, self.episodes, *views = (view[rows] for view in columns.views(ring))
+        self.masses = views.pop() if len(ring.levels) else np.zeros(0)
         self.steps = marks & STEP > 0
 
-        terminated, truncated = (column.view(bool) for column in columns[-2:])
+        terminated, truncated = (view.view(bool) for view in views[-2:])
         lasts = np.flatnonzero(self.steps[:-1] & ~self.steps[1:])
         is_open = (lasts == len(rows) - 2) & (stream["status"] == OPEN)
         causes = [terminated[lasts], truncated[lasts], is_open]

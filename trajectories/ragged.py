@@ -5,12 +5,12 @@ import reprlib
 import weakref
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
-from . import checks
-from .arrays import Array, as_numpy, is_tensor, library, like
+from ._util import checks
+from ._util.arrays import Array, as_numpy, is_tensor, library, like
 
 
 class Ragged(Sequence[Array]):
@@ -48,13 +48,10 @@ class Ragged(Sequence[Array]):
         self.values = values
         self.offsets = like(offsets if is_tensor(offsets) else bounds.astype(np.int64), values)
 
-    @classmethod
-    def _trusted(cls, values: Array, offsets: Array) -> Self:
-        """Skips the checks, which would cost a microsecond or a wait for the GPU."""
-        ragged = object.__new__(cls)
-        ragged.values = values
-        ragged.offsets = offsets
-        return ragged
+    @staticmethod
+    def _trusted(values: Array, offsets: Array) -> "Ragged":
+        """Pickles name this."""
+        return trusted(values, offsets)
 
     def __len__(self) -> int:
         return self.offsets.shape[0] - 1
@@ -72,7 +69,7 @@ class Ragged(Sequence[Array]):
         return (self.values[begin:end] for begin, end in pairwise(self.offsets.tolist()))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self)._trusted, (self.values, self.offsets)
+        return self._trusted, (self.values, self.offsets)
 
     def __repr__(self) -> str:
         shape = tuple(self.values.shape)
@@ -95,7 +92,7 @@ class Ragged(Sequence[Array]):
                 f"expected an array with {self.values.shape[0]} steps on axis 0, but got "
                 f"{type(values).__name__} of shape {shape}."
             )
-        return self._trusted(values, like(self.offsets, values))
+        return trusted(values, like(self.offsets, values))
 
     def padded(self, length: int | None = None, fill: float = 0) -> tuple[Array, Array]:
         """A `(windows, length, ...)` array, filled at the end, and a mask of its real steps.
@@ -107,10 +104,10 @@ class Ragged(Sequence[Array]):
         length = longest if length is None else checks.integer("length", length)
         tensors, lib = is_tensor(lengths), library(lengths)
         if tensors and lib.compiler.is_compiling():  # a graph can assert, but cannot branch
-            lib._check(longest <= length)
+            lib._check(longest <= length)  # noqa: SLF001 (its documented name)
         elif length < longest:
             raise ValueError(f"length is {length}, but the longest window has {longest} steps.")
-        if not self._holds(fill):
+        if not holds(self.values, fill):
             raise ValueError(f"fill is {fill}, which values of {self.values.dtype} cannot hold.")
         shape = (len(self), length, *self.values.shape[1:])
         if tensors:
@@ -122,13 +119,6 @@ class Ragged(Sequence[Array]):
         array[mask] = self.values
         return array, mask
 
-    def _holds(self, fill: float) -> bool:
-        name = str(self.values.dtype).removeprefix("torch.")
-        if fill == 0 or "float" in name:
-            return True
-        low, high = (0, 1) if name == "bool" else (np.iinfo(name).min, np.iinfo(name).max)
-        return low <= fill <= high and fill == int(fill)
-
     def nested(self) -> Any:
         """A torch jagged tensor. Those of one batch share their offsets, so they combine."""
         import torch
@@ -136,6 +126,22 @@ class Ragged(Sequence[Array]):
         values = torch.as_tensor(self.values)
         offsets = self.offsets if is_tensor(self.offsets) else _as_tensor(self.offsets)
         return torch.nested.nested_tensor_from_jagged(values, offsets)
+
+
+def trusted(values: Array, offsets: Array) -> Ragged:
+    """A `Ragged` without the checks, which would cost a microsecond or a wait for the GPU."""
+    ragged = object.__new__(Ragged)
+    ragged.values = values
+    ragged.offsets = offsets
+    return ragged
+
+
+def holds(values: Array, fill: float) -> bool:
+    name = str(values.dtype).removeprefix("torch.")
+    if fill == 0 or "float" in name:
+        return True
+    low, high = (0, 1) if name == "bool" else (np.iinfo(name).min, np.iinfo(name).max)
+    return low <= fill <= high and fill == int(fill)
 
 
 _tensors: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from . import checks
-from .arrays import Array, is_tensor, library, like
+from ._util import checks
+from ._util.arrays import Array, is_tensor, library, like
 from .ragged import Ragged
 
 __all__ = ["lambda_returns", "retrace"]

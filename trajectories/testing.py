@@ -7,8 +7,8 @@ stream 1 has `state` 1_002_004 and `next_state` 1_002_005; its `reward` equals i
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from . import checks
-from .extras import needs
+from ._util import checks
+from ._util.extras import needs
 from .traces.circular import CircularTraces
 
 with needs("testing"):

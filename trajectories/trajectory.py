@@ -3,17 +3,18 @@
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
-from . import checks, parts
+from ._util import checks
+from .checkpoints import container, parts
 from .controllers import AsyncInsertSampleRatioController, Controller, InsertSampleRatioController
 from .errors import NotEnoughData
-from .pacing import BlockingPace, Pace
-from .prefetch import Prefetcher
-from .samplers.base import Sampler, check_sampler, check_traces
+from .pacing.blocking import Gate
+from .pacing.prefetch import Prefetcher
+from .samplers.base import Sampler, check_sampler
 from .traces import saving
-from .traces.circular import CircularTraces
-from .traces.writer import Report
-from .transforms import pushes
+from .traces.circular import CircularTraces, check_traces
+from .traces.writer import Writer
 from .transforms.base import Transform, check_stage
+from .transforms.learning import Teacher
 from .transforms.streams import make_ahead
 
 
@@ -43,14 +44,13 @@ class Trajectory:
         controller = InsertSampleRatioController() if controller is None else controller
         if not isinstance(controller, Controller):
             raise TypeError(f"controller must be one of the controllers, but got {controller!r}.")
-        self._traces, self._controller = check_traces(traces), controller
+        self._store, self._traces, self._controller = check_traces(traces), traces, controller
+        self._writer = Writer(self._store, traces.num_envs, tally=controller.tally)
         self.sampler, self.transform = sampler, transform
         self._prefetch = checks.integer("prefetch", prefetch, least=0, most=1024)
         self._prefetcher = Prefetcher(self._prefetch) if self._prefetch else None
-        if isinstance(controller, AsyncInsertSampleRatioController):
-            self._pace: Pace = BlockingPace(traces, controller)
-        else:
-            self._pace = Pace(traces, controller)
+        blocks = isinstance(controller, AsyncInsertSampleRatioController)
+        self._gate = Gate(self._store, controller) if blocks else None  # type: ignore[arg-type]
 
     @property
     def traces(self) -> CircularTraces:
@@ -79,32 +79,35 @@ class Trajectory:
     @transform.setter
     def transform(self, value: Callable[[Any], Any] | None) -> None:
         self._transform: Any = None if value is None else check_stage("transform", value)
-        self._learners = value._learners if isinstance(value, Transform) else []
+        self._teacher = Teacher(value, self._store) if isinstance(value, Transform) else None
 
     def push(self, /, *, where: Any = None, priority: Any = None, **step: Any) -> None:
         """`CircularTraces.push`, counted by the controller."""
-        pace = self._pace
-        report = self._teaching(step, where, False) if self._learners else pace.report
-        pace.add(step, where, priority, False, report)
+        self._add(self._writer, step, where, priority, False)
 
     def extend(self, /, *, where: Any = None, priority: Any = None, **steps: Any) -> None:
         """`CircularTraces.extend`, counted by the controller."""
-        pace = self._pace
-        report = self._teaching(steps, where, True) if self._learners else pace.report
-        pace.add(steps, where, priority, True, report)
+        self._add(self._writer, steps, where, priority, True)
 
-    def _teaching(self, step: dict[str, Any], where: Any, many: bool) -> Report:
-        return pushes.prepare(self._transform, self._traces, step, where, many, self._pace.report)
+    def _add(self, writer: Writer, step: Any, where: Any, priority: Any, many: bool) -> None:
+        if (teacher := self._teacher) and teacher.has_learners():
+            return teacher.add(writer, self._gate and self._gate.push, step, where, priority, many)
+        if self._gate is None:
+            return writer.add(step, where, priority, many)
+        return self._gate.push(writer.add, step, where, priority, many)
 
     def end_episode(self, where: Any = None) -> None:
         """`CircularTraces.end_episode`, counted by the controller."""
-        self._traces._end_episode(where, self._pace.report)
+        self._writer.end_episode(where)
+        if self._gate is not None:
+            self._gate.wake()
 
     def sample(self) -> Any:
         """One transformed batch, now. The controller does not count it."""
-        batch = self._sampler.sample(self._traces)
-        if self._learners:
-            pushes.catch_up(self._transform, self._traces)
+        with self._store.lock:
+            batch = self._sampler.sample(self._traces)
+            if (teacher := self._teacher) and teacher.has_learners():
+                teacher.catch_up()
         return batch if self._transform is None else self._transform(batch)
 
     def _sample_ahead(self) -> Callable[[], Any]:
@@ -112,33 +115,52 @@ class Trajectory:
 
     def __iter__(self) -> Iterator[Any]:
         """The batches that are allowed now. With nothing eligible, it keeps its credit."""
-        pace = self._pace
-        while ticket := pace.claim():
+        controller, store, gate = self._controller, self._store, self._gate
+        counted, progress = False, 0
+
+        def count() -> None:
+            nonlocal counted, progress
+            progress = gate.progress() if gate else 0
+            controller.sampled += 1  # Python looks for a Ctrl-C at calls, so these two are one
+            counted = True
+
+        while True:
+            counted = False
             try:
-                if self._prefetcher is None:
+                if gate is not None:
+                    gate.claim(count)
+                else:
+                    with store.lock:
+                        if controller.owed() > 0:
+                            count()
+                if not counted:
+                    return
+                if self._prefetcher is None or store.held():
                     batch = self.sample()
                 else:
-                    version = self._traces._clears, self.sampler, self._transform
+                    version = store.clears, self._sampler, self._transform
                     batch = self._prefetcher.take(self._sample_ahead, version)()
             except BaseException as error:
-                pace.refund()
+                with store.lock:
+                    controller.sampled -= counted
                 if not isinstance(error, NotEnoughData):
                     raise
-                if not pace.starve(ticket):
+                if gate is None:
                     return
+                gate.starve(progress)
             else:
                 yield batch
 
-    def save(self, path: saving.PathLike, *, progress: bool = False) -> None:
+    def save(self, path: container.PathLike, *, progress: bool = False) -> None:
         """`CircularTraces.save`, with the state of the sampler, controller and transform too."""
-        with saving.creating(path) as file, self._traces._lock:
+        with container.creating(path) as file, self._store.lock:
             described = {
                 "sampler": parts.describe_sampler(self.sampler),
                 "controller": parts.describe_controller(self._controller),
                 "transform": parts.describe_transform(self._transform),
                 "prefetch": self._prefetch,
             }
-            self._traces._write(file, described, progress)
+            saving.write(file, self._store, described, progress)
 
     def __getstate__(self) -> dict[str, Any]:
         """Threads, and what was prefetched, stay behind."""
@@ -160,10 +182,11 @@ class Trajectory:
 
         With a blocking controller, iteration then ends and pushes raise `TrajectoryClosed`.
         """
-        self._pace.close()
+        if self._gate is not None:
+            self._gate.close()
         if self._prefetcher is not None:
             # A signal handler may have interrupted a push, whose lock the thread then waits for.
-            self._prefetcher.close(wait=not self._traces._lock._is_owned())  # type: ignore[attr-defined]
+            self._prefetcher.close(wait=not self._store.held())
 
     def __enter__(self) -> Self:
         return self

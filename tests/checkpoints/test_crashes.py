@@ -1,10 +1,8 @@
-import contextlib
 import itertools
 import os
 import random
 import resource
 import signal
-import sys
 import time
 
 import numpy as np
@@ -12,7 +10,7 @@ import pytest
 
 import trajectories as tj
 
-from ..helpers import everything, play
+from ..helpers import everything, interrupted, play
 from .common import assert_same_traces, feed, filled
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:")
@@ -77,24 +75,6 @@ def test_a_save_never_replaces_what_is_no_checkpoint(tmp_path):
     assert (tmp_path / "link").read_text() == "keep me"
 
 
-def interrupted(action, at):
-    """Run `action`, with a Ctrl-C at the `at`-th call or return. Says whether it got that far."""
-    events = itertools.count()
-
-    def interrupt(frame, event, argument):
-        # Python delivers no signal just before it calls C, such as a lock's __exit__.
-        if event != "c_call" and "trajectories" in frame.f_code.co_filename and next(events) == at:
-            raise KeyboardInterrupt
-
-    with contextlib.suppress(KeyboardInterrupt):
-        sys.setprofile(interrupt)
-        try:
-            action()
-        finally:
-            sys.setprofile(None)
-    return next(events) > at
-
-
 @pytest.mark.parametrize("capacity", [3, None])
 @pytest.mark.parametrize("times", [1, 90])
 def test_ctrl_c_at_any_moment_of_a_push_stores_all_or_nothing(capacity, times):
@@ -131,24 +111,6 @@ def test_ctrl_c_during_a_save_leaves_the_buffer_and_a_checkpoint_whole(tmp_path)
         assert len(tj.load(path)) in (len(filled(times=3)), len(traces))
     assert at > 50
     assert_same_traces(feed(traces, 2, 17), filled(times=19))
-
-
-@pytest.mark.parametrize(("method", "value"), [("push", 2), ("extend", [2])])
-def test_steps_that_an_interrupted_call_stored_are_counted(method, value):
-    def interrupt(frame, event, argument):  # as a signal that came while the kernel ran
-        if event == "c_return" and getattr(argument, "__name__", "").startswith(kernels):
-            raise KeyboardInterrupt
-
-    trajectory = play(tj.Trajectory(tj.CircularTraces(9), tj.BatchSampler(batch_size=1)), [1, 2])
-    kernels, flag = ("push", "write"), np.zeros_like(value, bool)
-    step = dict.fromkeys(["state", "reward", "next_state"], value)
-    sys.setprofile(interrupt)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            getattr(trajectory, method)(**step, terminated=flag, truncated=flag)
-    finally:
-        sys.setprofile(None)
-    assert len(trajectory.traces) == trajectory.controller.inserted == 2
 
 
 def test_a_new_checkpoint_keeps_the_old_ones_permissions(tmp_path, monkeypatch):

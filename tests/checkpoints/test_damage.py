@@ -1,15 +1,16 @@
 import copy
+import itertools
 import os
 import re
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import trajectories as tj
 
-from ..helpers import everything
+from ..helpers import assert_same, everything
 from .common import assert_same_traces, filled, put_together, take_apart
 
 
@@ -91,27 +92,46 @@ def test_a_header_that_lies_with_good_checksums_is_refused_or_harmless(path, sou
     assert loaded  # some are no lie: a batch size of 7
 
 
-@settings(max_examples=400)
-@given(st.data(), st.sampled_from(["streams", "marks", "episodes", "masses"]), st.booleans())
-def test_counters_and_marks_that_lie_never_mislead_a_kernel(path, sound, data, name, mmap):
+def is_possible(name, values, index, traces):
+    """Whether pushes could have left this changed value. Both streams of `filled` are sound."""
+    if name == "masses":  # any mass of a step
+        marks = np.frombuffer(traces["marks"], np.int8)
+        return 0 <= values[index] <= 2e280 * (marks[index] & 1)
+    if name == "streams":  # any status and any count of cuts
+        return (index % 5 == 3 and 0 <= values[index] <= 2) or (
+            index % 5 == 4 and 0 <= values[index] < 2**59
+        )
+    return False
+
+
+@pytest.mark.parametrize("name", ["streams", "marks", "episodes", "masses"])
+def test_counters_and_marks_that_lie_are_refused_unless_pushes_could_have_made_them(
+    path, sound, name
+):
     header, tensors = take_apart(sound)
-    values = np.frombuffer(tensors[name], np.int8 if name == "marks" else np.int64).copy()
-    index = data.draw(st.integers(0, len(values) - 1))
-    bits = data.draw(st.integers(1, 7) | st.sampled_from([-1, 2**40, 2**62, -(2**63)]))
-    values[index] ^= np.int64(bits).astype(values.dtype)
-    try:
-        traces = load(path, put_together(header, tensors | {name: values.tobytes()}), mmap).traces
-    except tj.CheckpointError:
-        return
-    sampler = tj.MultiStepSampler(n=50, batch_size=50, stack=3)
-    assert set(sampler.sample(traces).key) <= set(sampler.eligible(traces))
-    assert everything(tj.EpisodesSampler(partial=True), traces).steps.sum() == len(traces)
+    truth = np.frombuffer(tensors[name], np.int8 if name == "marks" else np.int64)
+    expected, wrongly = everything(tj.MultiStepSampler(n=50, batch_size=1), filled()), []
+    for index, bits in itertools.product(range(len(truth)), [1, 2, 3, 4, -1, 2**62 + 8]):
+        values = truth.copy()
+        values[index] ^= np.int64(bits).astype(values.dtype)
+        try:
+            run = load(path, put_together(header, tensors | {name: values.tobytes()}), index % 2)
+        except tj.CheckpointError:
+            continue
+        batch = everything(tj.MultiStepSampler(n=50, batch_size=1), run.traces)
+        assert_same((batch.state, batch.next_state), (expected.state, expected.next_state))
+        if not is_possible(
+            name, values.view(float) if name == "masses" else values, index, tensors
+        ):
+            wrongly.append((index, bits))
+    # All that can hide is whether the oldest step of the wrapped stream began its episode.
+    assert [bits for _, bits in wrongly] == [2] * (name == "marks"), wrongly
 
 
 def test_each_cause_is_named(path, sound):
     header, tensors = take_apart(sound)
-    header["__metadata__"]["version"] = "2"
-    assert "version '2'" in refusal(path, put_together(header, tensors))
+    header["__metadata__"]["version"] = "3"
+    assert "version '3'" in refusal(path, put_together(header, tensors))
     assert "cut short" in refusal(path, sound[:-1])
     assert "cut short" in refusal(path, sound[:100])
     assert "checksum" in refusal(path, sound[:-99] + b"x" + sound[-98:])

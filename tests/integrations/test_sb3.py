@@ -12,8 +12,8 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 import trajectories as tj
+from trajectories._util.trees import leaves
 from trajectories.integrations.sb3 import ReplayBuffer
-from trajectories.nested import leaves
 
 from ..helpers import assert_same
 

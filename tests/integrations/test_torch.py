@@ -127,3 +127,15 @@ def test_spawned_workers_draw_what_forked_ones_do():
         for context in ("spawn", "fork")
     )
     assert spawned == forked
+
+
+def test_a_sampler_inside_the_users_own_gives_each_worker_other_batches():
+    class Wrapper:
+        def sample(self, traces, inner=tj.BatchSampler(batch_size=16, seed=0)):  # noqa: B008
+            return inner.sample(traces)
+
+    traces = tj.CircularTraces(99)
+    traces.extend(state=np.arange(99), next_state=np.arange(1, 100))
+    dataset = TrajectoryDataset(tj.Trajectory(traces, Wrapper()), batches=4)
+    loader = DataLoader(dataset, batch_size=None, num_workers=2, multiprocessing_context="fork")
+    assert len({tuple(batch.key.tolist()) for batch in [*loader, *loader]}) == 8

@@ -255,3 +255,13 @@ def test_the_json_of_checkpoints_keeps_its_form():
         {"state": str(words["state"]), "inc": str(words["inc"])},
         {"moments": [moments]},
     ]
+
+
+@pytest.mark.parametrize("index", [*range(8), slice(2)])
+def test_every_transform_has_apply(index):
+    stages, array = pipeline(), IMAGES if index != 6 else np.ones((2, 3, 6, 6))
+    array = IMAGES[..., 0] if index in (4, 5) else array
+    stage = stages[index]
+    expected = copy.deepcopy(stage)(array)
+    expected = expected["views"]["small"] if index == 5 else expected
+    assert np.array_equal(tj.to_numpy(stage.apply(array)), tj.to_numpy(expected))

@@ -1,4 +1,5 @@
 import contextlib
+import threading
 from typing import NamedTuple
 
 import numpy as np
@@ -166,15 +167,15 @@ def test_changing_one_trace_in_place_does_not_spoil_the_gradients_of_another():
 
 
 def test_a_batch_is_made_on_the_side_stream_and_claimed_by_the_learners(monkeypatch):
-    log = []
+    log, here = [], threading.local()
 
     class Stream:
         def record_event(self):
-            log.append("record")
-            return "ready"
+            log.append(("record", self))
+            return log[-1]
 
         def wait_event(self, event):
-            log.append(f"wait until {event}")
+            log.append(("wait", self, event))
 
     class Device:  # CUDA by name, and the CPU in fact
         type = "cuda"
@@ -184,23 +185,31 @@ def test_a_batch_is_made_on_the_side_stream_and_claimed_by_the_learners(monkeypa
 
     @contextlib.contextmanager
     def on(stream):
-        log.append("enter")
+        here.stream = stream
         yield
-        log.append("exit")
+        del here.stream
 
-    learner = Stream()
+    def note_stream(batch):
+        log.append(("make", getattr(here, "stream", learner)))
+        return batch
+
+    learner, side, claimed = Stream(), Stream(), {}
     monkeypatch.setattr(tj.ToDevice, "device", Device())
-    monkeypatch.setattr(streams, "_side_stream", lambda device: Stream())
+    monkeypatch.setattr(streams, "_side_stream", lambda device: side)
     monkeypatch.setattr(torch.cuda, "stream", on)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: learner)
-    monkeypatch.setattr(torch.Tensor, "record_stream", lambda x, stream: log.append(stream))
-    batch = tj.Batch(state=tj.Ragged(torch.zeros(2), [0, 2]), steps=torch.ones(1))
-    receive = streams.make_ahead(
-        lambda: log.append("make") or batch, tj.Compose(tj.ToDevice("cpu"))
+    monkeypatch.setattr(
+        torch.cuda, "current_stream", lambda device: getattr(here, "stream", learner)
     )
-    assert log == ["enter", "make", "record", "exit"]
-    assert receive() is batch
-    assert log[4:] == ["wait until ready", learner, learner, learner]
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda x, to: claimed.update({id(x): to}))
+    sampler = tj.MultiStepSampler(n=2, batch_size=2, names="state")
+    transform = tj.Compose(tj.ToDevice("cpu"), note_stream)
+    with tj.Trajectory(tj.CircularTraces(9), sampler, None, transform, prefetch=1) as trajectory:
+        trajectory.push(state=1, next_state=2)
+        [batch] = trajectory
+    assert log[:2] == [("make", side), ("record", side)]
+    assert [x[1:] for x in log if x[0] == "wait" and x[2] is log[1]] == [(learner, log[1])]
+    tensors = batch.state.values, batch.state.offsets, batch.key, batch.steps
+    assert claimed == dict.fromkeys(map(id, tensors), learner)
 
 
 def occupy_the_stream():

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import trajectories as tj
-from trajectories.nested import leaves
+from trajectories._util.trees import leaves
 
 FRAME = (5, 6, 3)
 KNOWN = np.random.default_rng(0).integers(256, size=(9, *FRAME), dtype=np.uint8)
@@ -242,7 +242,7 @@ HINT = r"names=\[\('state', 'pixels'\)\]"
         (lambda: tj.RandomShift()(STACKS), r"\(4, 7\) images of trace 'state'\['speed'\]"),
         (lambda: tj.ScaleImage(names="pixels")(STACKS), HINT),
         (lambda: tj.ScaleImage(names="pixels").observation(STACKS.state), HINT),
-        (lambda: tj.Crop(1).apply(KNOWN), r"transform\(batch\)"),
+        (lambda: tj.Transform().apply(KNOWN), r"transform\(batch\)"),
         (lambda: tj.Crop(1, names=[]), "names must be"),
         (lambda: tj.Cast("bfloat16")(np.zeros(1)), "after ToDevice"),
         (lambda: tj.Cast("object"), "dtype must be one of"),

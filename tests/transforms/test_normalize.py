@@ -149,3 +149,35 @@ def test_one_that_has_learnt_nothing_warns_once_and_only_of_training_batches(rec
         trajectory.extend(**lone([1.0, 3.0]))
         assert len(list(trajectory)) == 2
         assert sum("learnt nothing of trace 'state'" in str(x.message) for x in recwarn) == warned
+
+
+def test_an_infinite_element_leaves_the_others_statistics_alone():
+    normalize, inf = tj.Normalize(), np.inf
+    build(normalize).extend(**lone([[1, inf, 2], [3, inf, -inf], [8, inf, 4]]))
+    for each in (normalize, tj.Normalize()):
+        each.load_state_dict(normalize.state_dict())
+        each.update(np.array([[4.0, inf, 6]]))
+    assert normalize.mean["state"].tolist() == [4, 0, 4]
+    assert normalize.variance["state"].tolist() == pytest.approx([6.5, 0, 8 / 3])
+    assert normalize.observation([4, inf, 4]).tolist() == [0, inf, 0]
+    assert each.mean["state"].tolist() == [4, 0, 4.5]
+
+
+@pytest.mark.parametrize("form", [np.asarray, tj.to_torch])
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_large_integers_keep_their_differences(form, dtype):
+    normalize, times = tj.Normalize(), np.arange(50, dtype=dtype)
+    normalize.update(1_700_000_000 + times)
+    result = tj.to_numpy(normalize(form(1_700_000_000 + times)))
+    assert result.dtype == np.float32
+    np.testing.assert_allclose(result, (times - times.mean()) / times.std(), rtol=1e-5)
+
+
+def test_the_statistics_of_large_frames_are_saved(tmp_path):
+    frames = np.random.default_rng(0).integers(256, size=(4, 3, 720, 1280), dtype=np.uint8)
+    trajectory = build(tj.Normalize(), tj.CircularTraces(3))
+    trajectory.extend(state=frames[:-1], next_state=frames[1:])
+    trajectory.save(tmp_path / "replay")
+    loaded = tj.load(tmp_path / "replay").transform
+    for name in ("mean", "variance"):
+        assert np.array_equal(*(getattr(x, name)["state"] for x in (loaded, trajectory.transform)))

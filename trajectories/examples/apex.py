@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import trajectories as tj
-from trajectories.extras import needs
+from trajectories._util.extras import needs
 from trajectories.integrations.ray import Client, ShardedReplay, local_cluster
 
 with needs("examples"):

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import trajectories as tj
-from trajectories.extras import needs
+from trajectories._util.extras import needs
 
 with needs("atari"):
     import ale_py

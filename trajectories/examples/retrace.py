@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import trajectories as tj
-from trajectories.extras import needs
+from trajectories._util.extras import needs
 from trajectories.returns import retrace
 
 with needs("examples"):

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from .._util.extras import needs
+from .._util.trees import Path, label, leaves, map_leaves
 from ..errors import NotEnoughData, SchemaError
-from ..extras import needs
-from ..nested import Path, label, leaves, map_leaves
 from ..samplers.episodes import EpisodesSampler
-from ..samplers.multistep import MultiStepSampler
-from ..traces.circular import CircularTraces
-from ..traces.convert import convert, numbers
+from ..samplers.windows import MultiStepSampler
+from ..traces.circular import CircularTraces, store_of
 from ..traces.schema import FLAGS, Trace
+from ..traces.steps import convert, numbers
 
 with needs("minari"):
     import minari
@@ -72,7 +72,7 @@ def load_dataset(
 
     if traces is None:
         traces = CircularTraces(rows, {k: schema[k] for k in ("state", "action", "reward")})
-    with traces._lock:
+    with store_of(traces).lock:
         traces.end_episode()
         for episode in filter(len, dataset):
             _store(traces, _fields(episode))
@@ -102,7 +102,7 @@ def save_dataset(traces: CircularTraces, dataset_id: str, **options: Any) -> min
     options.setdefault("jpeg_encoding", False)
     try:
         dataset = minari.create_dataset_from_buffers(dataset_id, [], **options)
-        with traces._lock:
+        with store_of(traces).lock:
             _check_space(traces, "state", dataset.observation_space)
             _check_space(traces, "action", dataset.action_space)
             dataset.storage.update_episodes(_episodes(traces))

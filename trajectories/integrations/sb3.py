@@ -1,19 +1,17 @@
 """A replay buffer for Stable-Baselines3's off-policy algorithms. It needs the `sb3` extra."""
 
-import io
 from typing import Any
 
 import numpy as np
 import torch
 
-from .. import checks
-from ..checkpoints import read_traces
-from ..extras import needs
-from ..nested import map_leaves
-from ..samplers.multistep import MultiStepSampler
-from ..samplers.nstep import NStepBatchSampler
-from ..traces import container, saving
-from ..traces.circular import CircularTraces
+from .._util import checks
+from .._util.extras import needs
+from .._util.trees import map_leaves
+from ..samplers.windows import MultiStepSampler, NStepBatchSampler
+from ..traces import saving
+from ..traces.circular import CircularTraces, store_of
+from ..traces.prioritized import traces_over
 from ..traces.schema import Trace
 
 with needs("sb3"):
@@ -86,15 +84,14 @@ class ReplayBuffer(buffers.ReplayBuffer):
                     truncated = np.array([info.get(_TIMEOUT, False) for info in infos], bool)
                     terminated = terminated > truncated
                     break
-        step = {
-            "state": _fit(obs, shape),
-            "next_state": _fit(next_obs, shape),
-            "action": np.asarray(action).reshape(self.n_envs, self.action_dim),
-            "reward": _fit(reward, each),
-            "terminated": terminated,
-            "truncated": truncated,
-        }
-        self.traces._add(step, None, None, False, None)  # `push`, without copying the dict twice
+        self.traces.push(
+            state=_fit(obs, shape),
+            next_state=_fit(next_obs, shape),
+            action=np.asarray(action).reshape(self.n_envs, self.action_dim),
+            reward=_fit(reward, each),
+            terminated=terminated,
+            truncated=truncated,
+        )
         self.pos = (self.pos + 1) % self.buffer_size
         self.full = self.full or self.pos == 0
 
@@ -102,7 +99,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         """A batch in SB3's form, normalized by `env` if that is a `VecNormalize`."""
         if self._settings != (batch_size, self.n_steps, self.gamma):
             self._build_samplers(batch_size)
-        self._sampler._random[0] = int(np.random.random() * 2**53)  # noqa: NPY002
+        self._sampler.random_stream[0] = int(np.random.random() * 2**53)  # noqa: NPY002
         batch = self._sampler.sample(self.traces)
         state, next_state, reward = batch.state, batch.next_state, batch.reward
         if env is not None:
@@ -139,19 +136,16 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def __getstate__(self) -> dict[str, Any]:
         """SB3's attributes and a checkpoint: a pickle names nothing of ours but this class."""
-        self.traces._write(file := io.BytesIO(), None, False)
         kept = {name: value for name, value in vars(self).items() if name not in _REBUILT}
-        return kept | {"traces": file.getvalue()}
+        return kept | {"traces": saving.dumps(store_of(self.traces))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        with saving.blaming("the pickled replay buffer"):
-            reader = container.Reader(io.BytesIO(state["traces"]))
-            self._adopt(read_traces(reader, False, None, False))
+        self._adopt(traces_over(saving.loads(state["traces"], "replay buffer")))
 
     def _adopt(self, traces: CircularTraces) -> None:
         # Each `learn()` resets without a flag, and SB3's environments have no reset steps.
-        traces._warned.update(("cut", "reset"))
+        store_of(traces).warned.update(("cut", "reset"))
         self.traces, self._no_timeouts = traces, np.zeros(self.n_envs, bool)
         self._shape = map_leaves(lambda x: (self.n_envs, *x.shape), (traces.schema or {})["state"])
         if self.optimize_memory_usage:

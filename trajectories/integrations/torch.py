@@ -7,12 +7,10 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
-from .. import checks, pytrees  # noqa: F401 (importing `pytrees` registers them)
-from ..samplers.base import WindowSampler
-from ..samplers.combined import members_of
+from .._util import checks
+from .._util.parts import Seeded, every_seeded, members_of
 from ..trajectory import Trajectory
-from ..transforms.base import Transform
-from ..transforms.image import _Random
+from ..transforms import pytrees  # noqa: F401 (importing it registers them)
 
 __all__ = ["TrajectoryDataset"]
 
@@ -21,8 +19,8 @@ class TrajectoryDataset(IterableDataset[Any]):
     """Yields `trajectory.sample()`. Its items are batches, so give the loader `batch_size=None`.
 
     Each worker samples its own copy of the steps, as they were when it started. Its samplers and
-    random transforms get new streams for each epoch, which depend on their own and on the
-    loader's seed (`torch.manual_seed`, or its `generator`).
+    random transforms, also those inside your own code, get new streams for each epoch, which
+    depend on their own and on the loader's seed (`torch.manual_seed`, or its `generator`).
 
     Args:
         trajectory: what to sample. Its controller plays no part.
@@ -50,23 +48,14 @@ class TrajectoryDataset(IterableDataset[Any]):
         return (self._trajectory.sample() for _ in turns)
 
     def _reseed(self, seed: int) -> None:
-        members = members_of(self._trajectory.sampler)
-        samplers = [each for each in members if isinstance(each, WindowSampler)]
-        stages = list(_augmentations(self._trajectory.transform))
+        members = members_of(self._trajectory.sampler) + members_of(self._trajectory.transform)
+        known = {id(part): part for part in members if isinstance(part, Seeded)}
         if self._seeds is None:  # a persistent worker keeps its seed, so its sequence goes on
-            own = [int(each._random[0]) for each in samplers]
-            own += [int(each._generator.integers(2**63)) for each in stages]
-            self._seeds = np.random.SeedSequence([seed, *own])
-        for sampler in samplers:
-            sampler._random[:] = self._seeds.spawn(1)[0].generate_state(1, np.uint64)
-        for stage in stages:
-            stage._generator = np.random.default_rng(self._seeds.spawn(1)[0])
-
-
-def _augmentations(stage: Any) -> Iterator[_Random]:
-    if isinstance(stage, _Random):
-        yield stage
-    elif isinstance(stage, Transform):
-        for inner in stage._stages:
-            if inner is not stage:
-                yield from _augmentations(inner)
+            self._seeds = np.random.SeedSequence(
+                [seed, *(x.stream_entropy() for x in known.values())]
+            )
+        for part in every_seeded():  # the user's own code may hold others, in no known order
+            if id(part) not in known:
+                part.reseed_stream(np.random.SeedSequence([seed, part.stream_entropy()]))
+        for part in known.values():
+            part.reseed_stream(self._seeds.spawn(1)[0])

@@ -3,7 +3,7 @@
 from .jit import inline, kernel
 from .ring import Stream, oldest, row_of
 from .tables import CLOSED, FIRST, FLAGGED, STEP, Ring
-from .tree import LIMIT
+from .tree import MOST_MASS
 
 
 @inline
@@ -24,7 +24,7 @@ def _is_sound(ring: Ring, stream: Stream) -> bool:
             fits = begins and episode == before + 1
         if not fits:
             return False
-        if len(ring.tree.levels) and not 0 <= ring.tree.sums[row] <= 2 * LIMIT * (mark & STEP):
+        if len(ring.levels) and not 0 <= ring.sums[row] <= 2 * MOST_MASS * (mark & STEP):
             return False
         after_step, before = mark & STEP != 0, episode
     return not after_step and before == stream.episodes and stream.status <= FLAGGED

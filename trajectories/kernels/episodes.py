@@ -1,13 +1,34 @@
-"""Finding whole episodes. Rows number them in order, so each is a binary search away."""
+"""Finding whole episodes."""
 
 from .jit import inline, kernel
-from .ring import Stream, first_eligible, key_of, row_of
+from .ring import (
+    episode_span,
+    first_eligible,
+    first_slot,
+    key_of,
+    oldest,
+    row_of,
+    split_key,
+    stream_at,
+)
 from .tables import FIRST, OPEN, Ints, Ring
 
 
+@kernel
+def index_episodes(ring: Ring) -> None:
+    """Fill `ring.firsts` for rows that were copied in."""
+    for owner in range(len(ring.streams)):
+        stream = ring.streams[owner]
+        for position in range(oldest(stream), stream.end):
+            row = row_of(stream, position)
+            if ring.marks[row] & FIRST:
+                ring.firsts[first_slot(stream, owner, ring.episodes[row])] = position
+
+
 @inline
-def _admitted(ring: Ring, stream: Stream, stack: int, partial: bool) -> tuple[int, int, int]:
+def _admitted(ring: Ring, owner: int, stack: int, partial: bool) -> tuple[int, int, int]:
     """The oldest eligible position, the number of the first admitted episode, and how many are."""
+    stream = ring.streams[owner]
     low = first_eligible(ring, stream, stack)
     if low == stream.end:
         return low, 0, 0
@@ -20,28 +41,34 @@ def _admitted(ring: Ring, stream: Stream, stack: int, partial: bool) -> tuple[in
 
 
 @kernel
-def count_episodes(ring: Ring, stack: int, partial: bool) -> int:
+def count_episodes(ring: Ring, stack: int, partial: bool, totals: Ints) -> None:
+    """The running total of the streams' admitted episodes."""
     total = 0
     for owner in range(len(ring.streams)):
-        total += _admitted(ring, ring.streams[owner], stack, partial)[2]
-    return total
+        total += _admitted(ring, owner, stack, partial)[2]
+        totals[owner] = total
 
 
 @kernel
-def find_episodes(ring: Ring, stack: int, partial: bool, indices: Ints, keys: Ints) -> None:
-    """Write each episode's first key. `indices` ascend, and count stream after stream."""
-    i = passed = 0
-    for owner in range(len(ring.streams)):
-        stream = ring.streams[owner]
-        oldest, first, count = _admitted(ring, stream, stack, partial)
-        while i < len(indices) and indices[i] < passed + count:
-            low, high = oldest, stream.end
-            while low < high:
-                middle = (low + high) >> 1
-                if ring.episodes[row_of(stream, middle)] < first + indices[i] - passed:
-                    low = middle + 1
-                else:
-                    high = middle
-            keys[i] = key_of(ring, owner, low)
-            i += 1
-        passed += count
+def find_episodes(ring: Ring, stack: int, partial: bool, totals: Ints, indices: Ints) -> None:
+    """Turn the index of each admitted episode, counted stream after stream, into its first key."""
+    for i in range(len(indices)):
+        owner = stream_at(totals, indices[i])
+        low, first, count = _admitted(ring, owner, stack, partial)
+        position = episode_span(ring, owner, first + count - totals[owner] + indices[i])[0]
+        indices[i] = key_of(ring, owner, max(position, low))
+
+
+@kernel
+def first_unadmitted(ring: Ring, stack: int, partial: bool, keys: Ints) -> int:
+    """The index of the first key at which no admitted episode begins, or -1."""
+    for i in range(len(keys)):
+        owner, position = split_key(ring, keys[i])
+        low, first, count = _admitted(ring, owner, stack, partial)
+        if not low <= position < ring.streams[owner].end:
+            return i
+        row = row_of(ring.streams[owner], position)
+        begins = position == low or ring.marks[row] & FIRST
+        if not (begins and first <= ring.episodes[row] < first + count):
+            return i
+    return -1

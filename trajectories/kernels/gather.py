@@ -1,160 +1,160 @@
-"""Copying the chosen windows out of the ring, into one output block."""
+"""Copying the chosen windows out of the ring, into one output block.
 
-from typing import Any
+The kernels for traces all take the windows `low` to `high`, so threads may share a batch.
+"""
+
+from typing import Annotated, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .jit import inline, kernel
-from .raw import at, copy, itemsize, memcpy, prefetch, read_number, store
+from .raw import at, copy, itemsize, memcpy, prefetch, prefetch_line, read_number, store
 from .ring import following, walk_back
-from .tables import (
-    AFTER,
-    COPY,
-    FLOAT64,
-    KEY,
-    LAST,
-    LENGTH,
-    OWNER,
-    STACK,
-    START,
-    Bytes,
-    Ints,
-    Outputs,
-    Ring,
-    Windows,
-)
+from .structs import Struct
+from .tables import FLOAT64, Bytes, Ints, Ring, Windows, rows_of, table
+
+#: A column to gather, into the output block at `target`. `row` is START, LAST or AFTER.
+OUTPUT = table("column", "target", "row")
+
+
+class Outputs(Struct):
+    """What one kernel gathers."""
+
+    leaves: Annotated[NDArray[Any], rows_of(OUTPUT)]
+    stack: int
+    zero_padding: bool
+    chunk: int  # how many windows are copied while the next so many are fetched
+
+
+class Fields(Struct):
+    """Where in the output block each of these goes (-1: nowhere)."""
+
+    key: int
+    steps: int
+    discount: int
+    weight: int
+    offsets: int
 
 
 @inline
-def _copy_rows(
-    ring: Ring, leaf: Any, width: int, rows: Ints, low: int, high: int, out: Bytes
+def _copy_chunk(
+    ring: Ring, leaf: Any, width: int, rows: Ints, low: int, high: int, limit: int, out: Bytes
 ) -> None:
     """Copy `rows[low:high]`. Each copy fetches a row of the next chunk, so the two overlap."""
-    offset, stride, target = leaf.offset, leaf.stride, leaf.target
-    now, ahead = rows[low:high], rows[high:]
-    for i in range(len(now)):
-        if i < len(ahead):
-            prefetch(at(ring.memory, offset + ahead[i] * stride, width), width)
-        source = at(ring.memory, offset + now[i] * stride, width)
-        copy(at(out, target + (low + i) * width, width), source, width)
-
-
-@inline
-def _copy_stack(
-    ring: Ring, outputs: Outputs, leaf: Any, windows: Windows, i: int, out: Bytes
-) -> None:
-    """The last `stack` frames up to the leaf's row, oldest first, padded in front."""
-    stream, width = ring.streams[windows[OWNER, i]], leaf.width
-    frames, row = walk_back(ring, stream, windows[leaf.row, i], outputs.stack)
-    padding = outputs.stack - frames
-    for place in range(outputs.stack):
-        target = leaf.target + (i * outputs.stack + place) * width
-        if place < padding and outputs.zero_padding:
-            out[target : target + width] = 0
-        else:
-            source = at(ring.memory, leaf.offset + row * leaf.stride, width)
-            memcpy(at(out, target, width), source, width)
-        if place >= padding:
-            row = following(stream, row)
-
-
-@inline
-def _sum_rewards(
-    ring: Ring, leaf: Any, windows: Windows, low: int, high: int, gamma: float, out: Bytes
-) -> None:
-    """Σ gamma**j * reward[t + j] over each window, summed in float64."""
-    dtype, stride, size = leaf.dtype, leaf.stride, itemsize(leaf.dtype)
-    elements = leaf.width // size
-    for element in range(elements):
-        offset = leaf.offset + element * size
-        for i in range(low, high):
-            stream, row = ring.streams[windows[OWNER, i]], windows[START, i]
-            ahead = i + high - low
-            if ahead < windows.shape[1]:
-                first = at(ring.memory, offset + windows[START, ahead] * stride, size)
-                for step in range(windows[LENGTH, ahead]):
-                    prefetch(first + step * stride, 1)
-            total, factor = 0.0, 1.0
-            for _ in range(windows[LENGTH, i]):
-                total += factor * read_number(at(ring.memory, offset + row * stride, size), dtype)
-                factor *= gamma
-                row = following(stream, row)
-            if dtype == FLOAT64:
-                store(at(out, leaf.target + 8 * (i * elements + element), 8), total)
-            else:
-                store(at(out, leaf.target + 4 * (i * elements + element), 4), np.float32(total))
+    column, target = ring.columns[leaf.column], leaf.target
+    offset, stride, ahead = column.offset, column.stride, high - low
+    for i in range(low, high):
+        if i + ahead < limit:
+            prefetch(at(ring.memory, offset + rows[np.uint64(i + ahead)] * stride, width), width)
+        source = at(ring.memory, offset + rows[np.uint64(i)] * stride, width)
+        copy(at(out, target + i * width, width), source, width)
 
 
 @kernel
-def copy_traces(
+def copy_rows(
     ring: Ring, outputs: Outputs, windows: Windows, low: int, high: int, gamma: float, out: Bytes
 ) -> None:
-    """Gather every leaf for the windows `low` to `high`. Threads may share a batch this way."""
+    """One row of each window."""
     for index in range(len(outputs.leaves)):
         leaf = outputs.leaves[index]
-        for row in windows[leaf.row, low : min(low + outputs.chunk, high)]:
-            prefetch(at(ring.memory, leaf.offset + row * leaf.stride, leaf.width), leaf.width)
+        column, rows = ring.columns[leaf.column], windows.rows[leaf.row * len(windows.start) :]
+        for i in range(low, min(low + outputs.chunk, high)):
+            width = column.width
+            prefetch(at(ring.memory, column.offset + rows[i] * column.stride, width), width)
     for begin in range(low, high, outputs.chunk):
         end = min(begin + outputs.chunk, high)
         for index in range(len(outputs.leaves)):
             leaf = outputs.leaves[index]
-            if leaf.action == COPY:
-                rows = windows[leaf.row, :high]
-                # A constant width turns the copy into a single move.
-                if leaf.width == 1:
-                    _copy_rows(ring, leaf, 1, rows, begin, end, out)
-                elif leaf.width == 4:
-                    _copy_rows(ring, leaf, 4, rows, begin, end, out)
-                else:
-                    _copy_rows(ring, leaf, leaf.width, rows, begin, end, out)
-            elif leaf.action == STACK:
-                for i in range(begin, end):
-                    _copy_stack(ring, outputs, leaf, windows, i, out)
+            width, rows = (
+                ring.columns[leaf.column].width,
+                windows.rows[leaf.row * len(windows.start) :],
+            )
+            # In these branches the width is a constant, which turns the copy into a single move.
+            if width == 1 or width == 4:
+                _copy_chunk(ring, leaf, width, rows, begin, end, high, out)
             else:
-                _sum_rewards(ring, leaf, windows, begin, end, gamma, out)
+                _copy_chunk(ring, leaf, width, rows, begin, end, high, out)
+
+
+@kernel
+def copy_stacks(
+    ring: Ring, outputs: Outputs, windows: Windows, low: int, high: int, gamma: float, out: Bytes
+) -> None:
+    """The last `stack` frames up to one row of each window, oldest first, padded in front."""
+    for i in range(low, high):
+        stream = ring.streams[windows.owner[i]]
+        for index in range(len(outputs.leaves)):
+            leaf = outputs.leaves[index]
+            column = ring.columns[leaf.column]
+            frames, row = walk_back(
+                ring, stream, windows.rows[leaf.row * len(windows.start) + i], outputs.stack
+            )
+            padding, width = outputs.stack - frames, column.width
+            for place in range(outputs.stack):
+                target = leaf.target + (i * outputs.stack + place) * width
+                if place < padding and outputs.zero_padding:
+                    out[target : target + width] = 0
+                else:
+                    source = at(ring.memory, column.offset + row * column.stride, width)
+                    memcpy(at(out, target, width), source, width)
+                if place >= padding:
+                    row = following(stream, row)
+
+
+@kernel
+def sum_rewards(
+    ring: Ring, outputs: Outputs, windows: Windows, low: int, high: int, gamma: float, out: Bytes
+) -> None:
+    """Σ gamma**j * reward[t + j] over each window, summed in float64."""
+    for index in range(len(outputs.leaves)):
+        column, target = ring.columns[outputs.leaves[index].column], outputs.leaves[index].target
+        dtype, stride, size = column.dtype, column.stride, itemsize(column.dtype)
+        elements = column.width // size
+        for element in range(elements):
+            offset = column.offset + element * size
+            for i in range(low, high):
+                if i + outputs.chunk < high:
+                    first = at(ring.memory, offset + windows.start[i + outputs.chunk] * stride, 1)
+                    for step in range(windows.length[i + outputs.chunk]):
+                        prefetch_line(first + step * stride)
+                stream, row = ring.streams[windows.owner[i]], windows.start[i]
+                total, factor = 0.0, 1.0
+                for _ in range(windows.length[i]):
+                    reward = read_number(at(ring.memory, offset + row * stride, size), dtype)
+                    total += factor * reward
+                    factor *= gamma
+                    row = following(stream, row)
+                if dtype == FLOAT64:
+                    store(at(out, target + 8 * (i * elements + element), 8), total)
+                else:
+                    store(at(out, target + 4 * (i * elements + element), 4), np.float32(total))
 
 
 @kernel
 def describe(
-    ring: Ring, outputs: Outputs, windows: Windows, gamma: float, beta: float, out: Bytes
+    ring: Ring, fields: Fields, windows: Windows, count: int, gamma: float, beta: float, out: Bytes
 ) -> None:
-    """Write what a batch says of each window as a whole: key, steps, offsets, discount, weight."""
-    count = windows.shape[1]
-    for i in range(count):
-        store(at(out, outputs.key + 8 * i, 8), windows[KEY, i])
-    if outputs.steps >= 0:
-        for i in range(count):
-            store(at(out, outputs.steps + 8 * i, 8), windows[LENGTH, i])
-    if outputs.offsets >= 0:
+    """Write what a batch says of each window as a whole."""
+    memcpy(at(out, fields.key, 8 * count), windows.key.ctypes.data, 8 * count)
+    if fields.steps >= 0:
+        memcpy(at(out, fields.steps, 8 * count), windows.length.ctypes.data, 8 * count)
+    if fields.offsets >= 0:
         total = 0
         for i in range(count + 1):
-            store(at(out, outputs.offsets + 8 * i, 8), np.int64(total))
-            total += windows[LENGTH, i] if i < count else 0
-    if outputs.discount >= 0:
+            store(at(out, fields.offsets + 8 * i, 8), np.int64(total))
+            total += windows.length[i] if i < count else 0
+    if fields.discount >= 0:
+        terminated = ring.columns[-2]
         for i in range(count):
-            flag = outputs.terminated + windows[LAST, i] * outputs.terminated_stride
-            discount = 0.0 if ring.memory[flag] else gamma ** windows[LENGTH, i]
-            store(at(out, outputs.discount + 4 * i, 4), np.float32(discount))
-    if outputs.weight >= 0:
-        masses, smallest = ring.tree.sums, np.inf
-        for row in windows[START]:
-            smallest = min(smallest, masses[row])
+            ends = ring.memory[terminated.offset + windows.last[i] * terminated.stride]
+            discount = 0.0 if ends else gamma ** windows.length[i]
+            store(at(out, fields.discount + 4 * i, 4), np.float32(discount))
+    if fields.weight >= 0:
+        smallest = np.inf
         for i in range(count):
-            mass = masses[windows[START, i]]
+            smallest = min(smallest, ring.sums[windows.start[i]])
+        for i in range(count):
+            mass = ring.sums[windows.start[i]]
             weight = (smallest / mass) ** beta if mass > smallest else 1.0
-            store(at(out, outputs.weight + 4 * i, 4), np.float32(weight))
-
-
-@kernel
-def unroll(ring: Ring, windows: Windows, steps: Windows) -> None:
-    """Make each step of each window a window of its own, to gather a ragged batch."""
-    step = 0
-    for i in range(windows.shape[1]):
-        owner, row = windows[OWNER, i], windows[START, i]
-        stream = ring.streams[owner]
-        for _ in range(windows[LENGTH, i]):
-            steps[OWNER, step] = owner
-            steps[START, step] = row
-            row = following(stream, row)
-            steps[AFTER, step] = row
-            step += 1
+            store(at(out, fields.weight + 4 * i, 4), np.float32(weight))

@@ -3,20 +3,19 @@
 import functools
 import hashlib
 import inspect
-import typing
 from collections.abc import Callable
 from importlib import resources
 from typing import Any, TypeVar, cast
 
 import numba
 
+from .structs import numba_type
+from .threads import aside
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 #: With NUMBA_BOUNDSCHECK=1, raw copies check their ranges as array indexing does.
 CHECKED = bool(numba.config.BOUNDSCHECK)  # type: ignore[attr-defined]
-
-#: The cores that this process may use, or NUMBA_NUM_THREADS if that is set.
-CORES = int(numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
 
 
 def _fingerprint() -> str:
@@ -57,25 +56,13 @@ def _cached(function: F, nogil: bool) -> F:
         return cast(F, numba.njit(function, nogil=nogil, **_OPTIONS))
 
 
-def entry(kernel: F) -> F:
+@functools.cache
+def entry(kernel: Any) -> Callable[..., Any]:
     """The machine code of `kernel`, for the argument types in its annotations.
 
     numba's own dispatch spends over a microsecond a call on finding those types, which is
     more than a push costs. This skips it, so the arguments must match the annotations.
     """
-    return cast(F, _compile(kernel))
-
-
-@functools.cache
-def _compile(kernel: Any) -> Any:
     parameters = inspect.signature(kernel.py_func).parameters.values()
-    return kernel.compile(tuple(numba_type(parameter.annotation) for parameter in parameters))
-
-
-def numba_type(annotation: Any) -> Any:
-    if typing.get_origin(annotation) is typing.Annotated:
-        return annotation.__metadata__[0]
-    if hasattr(annotation, "_fields"):
-        members = [numba_type(member) for member in annotation.__annotations__.values()]
-        return numba.types.BaseTuple.from_types(members, annotation)
-    return {int: numba.int64, float: numba.float64, bool: numba.boolean}[annotation]
+    signature = tuple(numba_type(parameter.annotation) for parameter in parameters)
+    return aside(lambda: kernel.compile(signature))  # an interrupt in there would break numba

@@ -1,109 +1,160 @@
-"""Checking a step's Python objects as a C extension would. In Python that costs more than the push.
+"""Finding a step's values among Python objects, as a C extension would.
 
-It uses three functions of Python's stable ABI, and the fields of an array that numpy's own
-`PyArray_DATA` and its kin read. Whatever it is not sure of, it leaves to Python.
+In Python that costs more than the push. It uses functions of Python's stable ABI, and the fields
+of an array that numpy's own `PyArray_DATA` and its kin read. Whatever it is not sure of, it
+declines, and Python parses the step.
 """
 
-from typing import Any
+import sys
+from typing import Annotated, Any
 
 import numpy as np
 from numba.core import types
+from numpy.typing import NDArray
 
-from .jit import inline, kernel_with_gil
+from .jit import inline
 from .raw import copy, load, store
-from .tables import (
-    ARRAY,
-    BOOLEAN,
-    FLOAT32,
-    FLOAT64,
-    INTEGER,
-    NUMPY_REAL,
-    REAL,
-    Expected,
-    Ints,
-    Sources,
+from .structs import Struct
+from .tables import DTYPES, FLOAT32, FLOAT64, Ints, rows_of, table
+
+#: A dict, tuple or array that a push should hold. Each comes after the one that holds it.
+VALUE = table(
+    "parent",  # the index of that one
+    "key",  # its place in a tuple, or the address of its name in a dict
+    "kind",
+    "length",  # of a dict or a tuple, or an array's number of axes, without time
+    "shape",  # where an array's axes begin in `Intake.shapes`
+    "dtype",
+    "width",  # bytes for one step of one stream
+    "low",  # with `high`, the integers that the dtype surely holds
+    "high",
+    # The rest is set by `find`.
+    "address",  # of the object, or of an array's bytes
+    "stride",  # from one step of one stream to the next; 0 if they all have the same value
+    "number",  # eight bytes for a number that came in no array
 )
+DICT, TUPLE, ARRAY, OPTIONAL, ABSENT = range(5)  # the last two: an array that may or must be None
+WHERE, PRIORITY, THE_STEP = range(3)  # the first values
+
+#: For each column, the indices of the values that are its x and, if it is shifted, its next_x.
+INPUT = table("now", "next")
+
+#: The objects that `find` knows. `Intake.known` has their addresses, in this order.
+KNOWN = (*(dtype.type for dtype in DTYPES), None, dict, tuple, np.ndarray, float, int, bool)
+_NONE, _DICT, _TUPLE, _ARRAY, _FLOAT, _INT, _BOOL = range(len(DTYPES), len(KNOWN))
+
+
+class Intake(Struct):
+    """What a push or an extend should hold, and where `find` found it."""
+
+    values: Annotated[NDArray[Any], rows_of(VALUE)]
+    shapes: Ints
+    known: Ints
+    many: bool  # whether arrays have time on axis 0
+    streams: int  # how many it writes to
+    step_bytes: int  # of all arrays, for one time
+    inputs: Annotated[NDArray[Any], rows_of(INPUT)]
+    shifted: int  # how many columns are shifted
+    state: int  # how many of those belong to `state`
+    reward: int  # which column is the scalar reward, or -1
+
 
 _word = types.int64
-_dict_item: Any = types.ExternalFunction("PyDict_GetItemWithError", _word(_word, _word))
+_dict_item: Any = types.ExternalFunction("PyDict_GetItem", _word(_word, _word))
+_tuple_item: Any = types.ExternalFunction("PyTuple_GetItem", _word(_word, _word))
+_length: Any = types.ExternalFunction("PyObject_Size", _word(_word))
 _as_float: Any = types.ExternalFunction("PyFloat_AsDouble", types.float64(_word))
 _as_integer: Any = types.ExternalFunction("PyLong_AsLongLongAndOverflow", _word(_word, _word))
 
 _BODY = object.__basicsize__  # where an object's own fields begin; its type is just before
 _DATA, _NDIM, _SHAPE, _DTYPE, _FLAGS = (_BODY + 8 * field for field in (0, 1, 2, 5, 6))
 _SCALAR_TYPE, _BYTE_ORDER = _BODY, _BODY + 10  # of a dtype
+_SWAPPED = ord(">" if sys.byteorder == "little" else "<")
 _C_CONTIGUOUS = 1
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+_NUMBER, _VALUE_BYTES = VALUE.fields["number"][1], VALUE.itemsize  # type: ignore[index]
 
 
 @inline
-def _field(address: int, offset: int) -> int:
-    return load(address + offset, np.int64)
+def _is_right(intake: Intake, value: Any, array: int, times: int) -> bool:
+    """Whether `array` is contiguous, with the value's dtype and shape."""
+    shape, dtype = load(array + _SHAPE, np.int64), load(array + _DTYPE, np.int64)
+    right = load(dtype + _SCALAR_TYPE, np.int64) == intake.known[value.dtype]
+    right &= load(dtype + _BYTE_ORDER, np.int8) != _SWAPPED
+    right &= load(array + _FLAGS, np.int32) & _C_CONTIGUOUS != 0
+    for axis in range(value.length):
+        right &= (
+            load(shape + 8 * (axis + intake.many), np.int64) == intake.shapes[value.shape + axis]
+        )
+    return right and (not intake.many or load(shape, np.int64) == times)
 
 
 @inline
-def _is_like(array: int, model: int, times: int) -> bool:
-    """Whether `array` is contiguous, and like `model` or like so many `times` that on axis 0."""
-    ndim, shape = load(model + _NDIM, np.int32), _field(array, _SHAPE)
-    if load(array + _NDIM, np.int32) != ndim + (times > 0) or (times and _field(shape, 0) != times):
-        return False
-    for axis in range(ndim):
-        if _field(shape, 8 * (axis + (times > 0))) != _field(_field(model, _SHAPE), 8 * axis):
-            return False
-    contiguous = load(array + _FLAGS, np.int32) & _C_CONTIGUOUS != 0
-    # Unpickled arrays have dtype objects of their own, so identity is not enough.
-    one, other = _field(array, _DTYPE), _field(model, _DTYPE)
-    same_order = load(one + _BYTE_ORDER, np.int8) == load(other + _BYTE_ORDER, np.int8)
-    return contiguous and same_order and _field(one, _SCALAR_TYPE) == _field(other, _SCALAR_TYPE)
-
-
-@inline
-def _put_scalar(value: int, kind: int, leaf: Any, kinds: Ints, target: int) -> bool:
-    """Write a number to `target`, if the leaf's dtype surely holds it."""
-    if kind == leaf.scalar:
-        copy(target, value + _BODY, leaf.nbytes)
+def _put_number(intake: Intake, value: Any, number: int, kind: int) -> bool:
+    """Write a number to the value's address, if its dtype surely holds it."""
+    known, target = intake.known, value.address
+    if kind == known[value.dtype]:
+        copy(target, number + _BODY, value.width)
         return True
-    if kind == kinds[REAL] or kind == kinds[NUMPY_REAL]:
-        real = _as_float(value)
-    elif kind == kinds[INTEGER] or kind == kinds[BOOLEAN]:
-        integer = _as_integer(value, target)  # which reports an overflow there
-        if load(target, np.int32) or not leaf.low <= integer <= leaf.high:
+    if kind == known[_FLOAT] or kind == known[FLOAT64]:
+        real = _as_float(number)
+    elif kind == known[_INT] or kind == known[_BOOL]:
+        integer = _as_integer(number, target)  # which reports an overflow there
+        if load(target, np.int32) or not value.low <= integer <= value.high:
             return False
-        if leaf.dtype > FLOAT64:
+        if value.dtype > FLOAT64:
             store(target, integer)  # its low bytes are the narrower integer
             return True
         real = float(integer)
     else:
         return False
-    if leaf.dtype == FLOAT64:
+    if value.dtype == FLOAT64:
         store(target, real)
-    elif leaf.dtype == FLOAT32 and abs(real) < _LARGEST_FLOAT32:
+    elif value.dtype == FLOAT32 and abs(real) < _LARGEST_FLOAT32:
         store(target, np.float32(real))
     else:
         return False
     return True
 
 
-@kernel_with_gil
-def locate(
-    step: int, times: int, expected: Expected, kinds: Ints, sources: Sources, begin: int
-) -> int:
-    """Point `sources` at the values of the dict at address `step`, from leaf `begin` on.
+@inline
+def find(intake: Intake, step: int, where: int, priority: int) -> int:
+    """Point each of `intake.values` at its bytes. Returns the length of time, or -1 to decline."""
+    values, known = intake.values, intake.known
+    values[THE_STEP].address = step
+    times, named = -1 if intake.many else 1, 0
+    for index in range(len(values)):
+        value = values[index]
+        if index == THE_STEP:
+            continue
+        if index < THE_STEP:
+            found = where if index == WHERE else priority
+            found = 0 if found == known[_NONE] else found
+        elif values[value.parent].kind == DICT:
+            found = _dict_item(values[value.parent].address, value.key)
+            named += found != 0 and value.parent == THE_STEP
+        else:
+            found = _tuple_item(values[value.parent].address, value.key)
+        value.address = np.int64(values.ctypes.data) + index * _VALUE_BYTES + _NUMBER
+        if found == 0:
+            if value.kind < OPTIONAL:
+                return -1
+            value.number, value.stride = index == WHERE, 0
+            continue
 
-    `times` is the length of an extend, or 0 for a push. An array that is just right is used where
-    it lies, and a pushed scalar is put in the leaf's model. Returns the first leaf whose value is
-    neither, with its source pointed at its model, or -1.
-    """
-    for index in range(begin, len(expected)):
-        leaf = expected[index]
-        target = _field(leaf.model, _DATA)
-        sources[index, 0], sources[index, 1] = target, leaf.nbytes
-        value = _dict_item(step, leaf.key)
-        if value == 0:
-            return index
-        kind = _field(value, _BODY - 8)
-        if kind == kinds[ARRAY] and _is_like(value, leaf.model, times):
-            sources[index, 0], sources[index, 1] = _field(value, _DATA), leaf.nbytes * max(times, 1)
-        elif times or not (leaf.scalar and _put_scalar(value, kind, leaf, kinds, target)):
-            return index
-    return -1
+        kind, value.stride = load(found + _BODY - 8, np.int64), value.width
+        if value.kind <= TUPLE:
+            if kind != known[_DICT + value.kind] or _length(found) != value.length:
+                return -1
+            value.address = found
+        elif value.kind == ABSENT:
+            return -1
+        elif kind == known[_ARRAY] and load(found + _NDIM, np.int32) == value.length + intake.many:
+            if times < 0:
+                times = load(load(found + _SHAPE, np.int64), np.int64)
+            if not _is_right(intake, value, found, times):
+                return -1
+            value.address = load(found + _DATA, np.int64)
+        elif value.length or intake.many or not _put_number(intake, value, found, kind):
+            return -1
+    return times if named == _length(step) else -1

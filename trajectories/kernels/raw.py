@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
@@ -56,6 +55,7 @@ def _prefetch_line(typing_context: Any, address: Any) -> Any:
 
 
 # To a type checker, intrinsics take a typing context that their callers never pass.
+int64: Any = np.int64
 memcpy: Any = _memcpy
 load: Any = _load
 store: Any = _store
@@ -73,7 +73,7 @@ def within(address: int, nbytes: int, offset: int, size: int) -> int:
 @inline
 def at(array: Bytes, offset: int, size: int) -> int:
     """The address of `array[offset : offset + size]`."""
-    return within(numba.int64(array.ctypes.data), len(array), offset, size)  # type: ignore[arg-type]
+    return within(int64(array.ctypes.data), len(array), offset, size)
 
 
 @inline
@@ -126,7 +126,7 @@ def read_number(address: int, dtype: int) -> float:
     if dtype == tables.FLOAT64:
         return np.float64(load(address, np.float64))
     if dtype == tables.FLOAT16:
-        return _decode_half(numba.int64(load(address, np.uint16)))
+        return _decode_half(int64(load(address, np.uint16)))
     if dtype == tables.INT8:
         return float(load(address, np.int8))
     if dtype == tables.INT16:

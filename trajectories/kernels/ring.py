@@ -14,7 +14,7 @@ An open episode looks like a finished one, so the write head needs no rule of it
 from typing import Any
 
 from .jit import inline
-from .tables import FIRST, STEP, Ring
+from .tables import FIRST, STEP, Ints, Ring
 
 Stream = Any  # one record of `Ring.streams`
 
@@ -61,6 +61,33 @@ def split_key(ring: Ring, key: int) -> tuple[int, int]:
 
 
 @inline
+def stream_at(totals: Ints, index: int) -> int:
+    """The first stream whose running total is above `index`."""
+    owner, span = 0, len(totals)
+    while span > 1:
+        half = span >> 1
+        owner += half * (totals[owner + half - 1] <= index)
+        span -= half
+    return owner
+
+
+@inline
+def first_slot(stream: Stream, owner: int, episode: int) -> int:
+    """Where `Ring.firsts` has an episode. All but the oldest take two rows or more."""
+    return (stream.base >> 1) + owner + episode % ((stream.size >> 1) + 1)
+
+
+@inline
+def episode_span(ring: Ring, owner: int, episode: int) -> tuple[int, int]:
+    """The positions of an episode's oldest stored step and of its newest."""
+    stream = ring.streams[owner]
+    first, end = ring.firsts[first_slot(stream, owner, episode)], stream.end
+    if episode < stream.episodes:
+        end = ring.firsts[first_slot(stream, owner, episode + 1)]
+    return max(first, oldest(stream)), end - 2
+
+
+@inline
 def walk_forward(ring: Ring, stream: Stream, row: int, n: int) -> tuple[int, int]:
     """The steps from `row` to its episode's end, at most `n`, and the last one's row.
 
@@ -89,12 +116,12 @@ def walk_back(ring: Ring, stream: Stream, row: int, stack: int) -> tuple[int, in
 
 
 @inline
-def first_eligible(ring: Ring, stream: Stream, stack: int) -> int:
-    """The oldest step whose stack is whole, or `stream.end`. Later steps all have theirs."""
+def first_eligible(ring: Ring, stream: Stream, history: int) -> int:
+    """The oldest step that has its history, or `stream.end`. Later steps all have theirs."""
     first = position = oldest(stream)
     while position < stream.end:
         mark = ring.marks[row_of(stream, position)]
-        if mark & STEP and (mark & FIRST or position - first >= stack - 1):
+        if mark & STEP and (mark & FIRST or position - first >= history - 1):
             break
         position += 1
     return position

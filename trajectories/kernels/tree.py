@@ -9,17 +9,17 @@ import numpy as np
 from .jit import inline, kernel
 from .raw import prefetch_line
 from .ring import first_eligible, oldest, row_of, split_key
-from .tables import ALPHA, EPS, LARGEST, STEP, Floats, Ints, Ring, Tree
+from .tables import ALPHA, EPS, LARGEST, LIMIT, STEP, Floats, Ints, Ring
 
 WIDTH = 8
 
 #: Priorities and masses stay below this, so that no sum of them overflows.
-LIMIT = 1e280
+MOST_MASS = 1e280
 
 
 @inline
-def mass_of(tree: Tree, priority: float) -> float:
-    return (abs(priority) + tree.settings[EPS]) ** tree.settings[ALPHA]
+def mass_of(ring: Ring, priority: float) -> float:
+    return (abs(priority) + ring.settings[EPS]) ** ring.settings[ALPHA]
 
 
 @inline
@@ -29,32 +29,32 @@ def _sum_of(sums: Floats, i: int) -> float:
 
 
 @inline
-def total_mass(tree: Tree) -> float:
-    return _sum_of(tree.sums, tree.levels[-1])
+def total_mass(ring: Ring) -> float:
+    return _sum_of(ring.sums, ring.levels[-1])
 
 
 @inline
-def _recompute(tree: Tree, level: int, node: int) -> None:
-    children = tree.levels[level - 1] + WIDTH * node
-    tree.sums[tree.levels[level] + node] = _sum_of(tree.sums, children)
+def _recompute(ring: Ring, level: int, node: int) -> None:
+    children = ring.levels[level - 1] + WIDTH * node
+    ring.sums[ring.levels[level] + node] = _sum_of(ring.sums, children)
 
 
 @inline
-def refresh(tree: Tree, first: int, last: int) -> None:
+def refresh(ring: Ring, first: int, last: int) -> None:
     """Recompute all that lies above the leaves `first` to `last`."""
-    for level in range(1, len(tree.levels)):
+    for level in range(1, len(ring.levels)):
         first, last = first // WIDTH, last // WIDTH
         for node in range(first, last + 1):
-            _recompute(tree, level, node)
+            _recompute(ring, level, node)
 
 
 @kernel
-def rebuild(tree: Tree, first: int, last: int) -> None:
-    refresh(tree, first, last)
+def rebuild(ring: Ring, first: int, last: int) -> None:
+    refresh(ring, first, last)
 
 
 @inline
-def swap_ineligible(ring: Ring, stack: int, parked: Floats) -> None:
+def swap_ineligible(ring: Ring, history: int, parked: Floats) -> None:
     """Swap the masses of the steps that lack history with those in `parked`.
 
     With zeros there, one call takes those steps out of the tree, and a second puts them back.
@@ -62,11 +62,11 @@ def swap_ineligible(ring: Ring, stack: int, parked: Floats) -> None:
     i = 0
     for owner in range(len(ring.streams)):
         stream = ring.streams[owner]
-        for position in range(oldest(stream), first_eligible(ring, stream, stack)):
+        for position in range(oldest(stream), first_eligible(ring, stream, history)):
             row = row_of(stream, position)
             if ring.marks[row] & STEP:
-                ring.tree.sums[row], parked[i] = parked[i], ring.tree.sums[row]
-                refresh(ring.tree, row, row)
+                ring.sums[row], parked[i] = parked[i], ring.sums[row]
+                refresh(ring, row, row)
                 i += 1
 
 
@@ -82,17 +82,17 @@ def _pass(child: int, target: float, mass: float, count: int) -> tuple[int, floa
 
 
 @inline
-def descend(tree: Tree, targets: Floats, rows: Ints) -> None:
+def descend(ring: Ring, targets: Floats, rows: Ints) -> None:
     """For each target in [0, total), find the row where the running sum of masses passes it.
 
     All go down together, level by level, so that their cache misses overlap.
     """
-    sums = tree.sums
+    sums = ring.sums
     for i in range(len(rows)):
         rows[i] = 0
-    for level in range(len(tree.levels) - 1, -1, -1):
-        begin = tree.levels[level]
-        below = np.int64(sums.ctypes.data) + 8 * tree.levels[max(level - 1, 0)]
+    for level in range(len(ring.levels) - 1, -1, -1):
+        begin = ring.levels[level]
+        below = np.int64(sums.ctypes.data) + 8 * ring.levels[max(level - 1, 0)]
         for i in range(len(rows)):
             first = child = begin + WIDTH * rows[i]
             target = targets[i]
@@ -108,16 +108,15 @@ def descend(tree: Tree, targets: Floats, rows: Ints) -> None:
 
 
 @kernel
-def update_priorities(ring: Ring, keys: Ints, priorities: Floats, limit: float, rows: Ints) -> int:
+def update_priorities(ring: Ring, keys: Ints, priorities: Floats, rows: Ints) -> int:
     """Apply priorities to the keys that are still stored, with `rows` as scratch.
 
     Returns -1, or changes nothing and returns the index of a bad key or priority.
     """
-    tree = ring.tree
     for i in range(len(keys)):
         owner, position = split_key(ring, keys[i])
         stream = ring.streams[owner]
-        if not abs(priorities[i]) < limit or not 0 <= position < stream.end:
+        if not abs(priorities[i]) < ring.settings[LIMIT] or not 0 <= position < stream.end:
             return i
         rows[i] = row_of(stream, position) if position >= oldest(stream) else -1
     for i in range(len(keys)):
@@ -126,17 +125,30 @@ def update_priorities(ring: Ring, keys: Ints, priorities: Floats, limit: float, 
 
     # Going backwards, the last of duplicates claims its leaf first.
     for i in range(len(keys) - 1, -1, -1):
-        if rows[i] >= 0 and tree.sums[rows[i]] < 0:
+        if rows[i] >= 0 and ring.sums[rows[i]] < 0:
             rows[i] = -1
         elif rows[i] >= 0:
-            tree.sums[rows[i]] = -1.0
+            ring.sums[rows[i]] = -1.0
     for i in range(len(keys)):
         if rows[i] >= 0:
-            tree.sums[rows[i]] = mass_of(tree, priorities[i])
-            tree.settings[LARGEST] = max(tree.settings[LARGEST], abs(priorities[i]))
-    for level in range(1, len(tree.levels)):
+            ring.sums[rows[i]] = mass_of(ring, priorities[i])
+            ring.settings[LARGEST] = max(ring.settings[LARGEST], abs(priorities[i]))
+    for level in range(1, len(ring.levels)):
         for i in range(len(keys)):
             if rows[i] >= 0:
                 rows[i] //= WIDTH
-                _recompute(tree, level, rows[i])
+                _recompute(ring, level, rows[i])
     return -1
+
+
+@kernel
+def eligible_mass(ring: Ring, history: int, parked: Floats) -> float:
+    """The mass of the steps that have their history. `parked` holds a zero for each other step.
+
+    Those may hold nearly all the mass, so they leave the tree for a moment: subtracting them
+    would round the rest away.
+    """
+    swap_ineligible(ring, history, parked)
+    mass = total_mass(ring)
+    swap_ineligible(ring, history, parked)
+    return mass

@@ -1,66 +1,85 @@
-"""Writing steps into the ring. A push or an extend is one call, so nothing can interrupt it."""
+"""Writing steps into the ring, and counting them. It is one call, so nothing can interrupt it."""
 
 from typing import Any
 
-from .jit import inline, kernel
-from .raw import at, copy, prefetch, read_number, same, within
-from .ring import Stream, following, row_of
+import numpy as np
+from numba.core import types
+
+from .jit import inline, kernel_with_gil
+from .objects import PRIORITY, WHERE, Intake, find
+from .raw import at, copy, int64, load, prefetch, read_number, same
+from .ring import first_slot, following, row_of
+from .structs import Object, Struct
 from .tables import (
     CLOSED,
     FIRST,
     FLAGGED,
     LARGEST,
+    LIMIT,
     OPEN,
+    RESIZES,
     STEP,
-    UINT8,
-    Bools,
-    Floats,
-    Inputs,
+    WRITES,
+    Ints,
     Ring,
 )
 from .tree import mass_of, refresh
 
-NOT_WRITTEN = -1
+DECLINED = -1
+SAW_RESET, CUT = 1, 2
+
+#: From so many bytes on, other threads run during a write. They could free or change the objects
+#: that it found, so it takes those only from Python's parser, which keeps them.
+LARGE = 1 << 22
+
+STEPS, EPISODES = range(2)
+
+
+class Destination(Struct):
+    first: int  # the first stream that is written
+    tally: Ints  # the steps and the ended episodes so far
+
+
+_release_gil: Any = types.ExternalFunction("PyEval_SaveThread", types.int64())
+_take_gil: Any = types.ExternalFunction("PyEval_RestoreThread", types.void(types.int64))
 
 
 @inline
-def _stored(ring: Ring, leaf: Any, row: int) -> int:
-    return at(ring.memory, leaf.offset + row * leaf.stride, leaf.width)
+def _stored(ring: Ring, column: Any, row: int) -> int:
+    return at(ring.memory, column.offset + row * column.stride, column.width)
 
 
 @inline
-def _given(inputs: Inputs, source: int, item: int, width: int) -> int:
-    return within(inputs.sources[source, 0], inputs.sources[source, 1], item * width, width)
+def given(value: Any, item: int) -> int:
+    """The address of a value that `find` found, for one step of one stream."""
+    return value.address + item * value.stride
 
 
 @inline
-def _number(inputs: Inputs, leaf: Any, item: int, dtype: int) -> float:
-    return read_number(_given(inputs, leaf.source, item, leaf.width), dtype)
-
-
-@inline
-def _first_mismatch(ring: Ring, inputs: Inputs, item: int, row: int) -> int:
-    """The first shifted leaf whose x is not the next_x stored in `row`, or `inputs.shifted`."""
-    for index in range(inputs.shifted):
-        leaf = inputs.leaves[index]
-        given = _given(inputs, leaf.source, item, leaf.width)
-        if not same(given, _stored(ring, leaf, row), leaf.width, leaf.dtype):
+def _first_mismatch(ring: Ring, intake: Intake, item: int, row: int) -> int:
+    """The first shifted column whose x is not the next_x stored in `row`, or `intake.shifted`."""
+    for index in range(intake.shifted):
+        column, now = ring.columns[index], given(intake.values[intake.inputs[index].now], item)
+        if not same(now, _stored(ring, column, row), column.width, column.dtype):
             return index
-    return inputs.shifted
+    return intake.shifted
 
 
 @inline
-def _append(ring: Ring, stream: Stream, inputs: Inputs, item: int, row: int, begins: bool) -> int:
+def _append(ring: Ring, owner: int, intake: Intake, item: int, row: int, begins: bool) -> int:
     """Write one step into `row`, and its next_x into the row after, which is returned."""
+    stream, values = ring.streams[owner], intake.values
     after = following(stream, row)
-    for index in range(len(inputs.leaves)):
-        leaf = inputs.leaves[index]
-        width = leaf.width
-        if begins or index >= inputs.shifted:
-            copy(_stored(ring, leaf, row), _given(inputs, leaf.source, item, width), width)
-        if index < inputs.shifted:
-            copy(_stored(ring, leaf, after), _given(inputs, leaf.next_source, item, width), width)
-    stream.episodes += begins
+    for index in range(len(ring.columns)):
+        column, source = ring.columns[index], intake.inputs[index]
+        if begins or index >= intake.shifted:
+            copy(_stored(ring, column, row), given(values[source.now], item), column.width)
+        if index < intake.shifted:
+            copy(_stored(ring, column, after), given(values[source.next], item), column.width)
+    if begins:
+        stream.episodes += 1
+        ring.firsts[first_slot(stream, owner, stream.episodes)] = stream.end
+    ring.changes[RESIZES] += stream.end - stream.start < stream.size
     stream.end += 1 + begins
     if stream.end > stream.lap + stream.size:
         stream.lap += stream.size
@@ -69,68 +88,91 @@ def _append(ring: Ring, stream: Stream, inputs: Inputs, item: int, row: int, beg
     return after
 
 
-@kernel
-def write(
-    ring: Ring, inputs: Inputs, times: int, where: Bools, priorities: Floats
-) -> tuple[int, int, int, bool]:
-    """Append `times` steps to every stream that `where` selects (all, if it is empty).
+@inline
+def _can_write(ring: Ring, intake: Intake, first: int, times: int) -> bool:
+    """Whether there is room, and all priorities are in range."""
+    for owner in range(first, first + intake.streams * ring.grows):
+        stream = ring.streams[owner]
+        if stream.end - stream.start + 2 * times > stream.size:
+            return False
+    where, priority = intake.values[WHERE], intake.values[PRIORITY]
+    for item in range(times * intake.streams if priority.stride else 0):
+        good = abs(load(given(priority, item), np.float64)) < ring.settings[LIMIT]
+        if load(given(where, item), np.int8) and not good:
+            return False
+    return True
 
-    Returns the steps written (or NOT_WRITTEN, if a growing ring must grow first),
-    the episodes that ended, the leaf that caused the first cut (or -1), and whether a step
-    looked like a vector environment's reset step.
+
+@kernel_with_gil
+def write(
+    ring: Ring,
+    intake: Intake,
+    to: Destination,
+    step: Object,
+    where: Object,
+    priority: Object,
+    parsed: bool,
+) -> int:
+    """Append steps to each of the destination's streams that `where` selects.
+
+    Returns DECLINED, with nothing changed, or the sum of SAW_RESET if a step looked like a vector
+    environment's reset step, and CUT times one more than the column that caused the first cut.
     """
-    streams, tree = ring.streams, ring.tree
-    inputs.tally[0] = 0
-    if inputs.grows:
-        for owner in range(len(streams)):
-            if streams[owner].end - streams[owner].start + 2 * times > streams[owner].size:
-                return NOT_WRITTEN, 0, -1, False
-    default_mass = mass_of(tree, tree.settings[LARGEST]) if len(tree.levels) else 0.0
-    terminated, truncated = inputs.leaves[-2], inputs.leaves[-1]
+    times = find(intake, int64(step), int64(where), int64(priority))
+    large = times * intake.step_bytes >= LARGE
+    if times < 0 or (large and not parsed) or not _can_write(ring, intake, to.first, times):
+        return DECLINED
+    thread = _release_gil() if large else 0
+    values, inputs = intake.values, intake.inputs
+    default_mass = mass_of(ring, ring.settings[LARGEST]) if len(ring.levels) else 0.0
+    terminated, truncated = values[inputs[-2].now], values[inputs[-1].now]
     steps, episodes, cut, saw_reset = 0, 0, -1, False
 
     for time in range(times):
-        for owner in range(len(streams)):
-            item = time * len(streams) + owner
-            if len(where) and not where[item]:
+        for owner in range(to.first, to.first + intake.streams):
+            item = time * intake.streams + owner - to.first
+            if not load(given(values[WHERE], item), np.int8):
                 continue
-            stream = streams[owner]
+            stream = ring.streams[owner]
             row = row_of(stream, stream.end - 1)
             begins = True
             if stream.status != CLOSED:
-                mismatch = _first_mismatch(ring, inputs, item, row)
+                mismatch = _first_mismatch(ring, intake, item, row)
                 if stream.status == OPEN:
-                    begins = mismatch < inputs.shifted
+                    begins = mismatch < intake.shifted
                     if begins:
                         stream.cuts += 1
                         episodes += 1
                         cut = mismatch if cut < 0 else cut
-                elif mismatch >= inputs.state and inputs.reward >= 0:
-                    reward = inputs.leaves[inputs.reward]
-                    saw_reset |= _number(inputs, reward, item, reward.dtype) == 0
+                elif mismatch >= intake.state and intake.reward >= 0:
+                    reward = values[inputs[intake.reward].now]
+                    saw_reset |= read_number(given(reward, item), reward.dtype) == 0
             if begins:
                 row = following(stream, row)
-            after = _append(ring, stream, inputs, item, row, begins)
+            after = _append(ring, owner, intake, item, row, begins)
 
             # With many streams, their next rows are more than the processor can foresee.
-            record = terminated.stride
-            prefetch(_stored(ring, terminated, after) + 1, record)
+            prefetch(_stored(ring, ring.columns[-2], after) + 1, ring.columns[-2].stride)
 
-            ends = _number(inputs, terminated, item, UINT8) != 0
-            ends |= _number(inputs, truncated, item, UINT8) != 0
+            ends = load(given(terminated, item), np.int8) | load(given(truncated, item), np.int8)
             stream.status = FLAGGED if ends else OPEN
             steps += 1
-            episodes += ends
+            episodes += ends != 0
 
-            if len(tree.levels):
-                tree.sums[row], tree.sums[after] = default_mass, 0.0
-                if len(priorities):
-                    tree.sums[row] = mass_of(tree, priorities[item])
-                    tree.settings[LARGEST] = max(tree.settings[LARGEST], abs(priorities[item]))
+            if len(ring.levels):
+                ring.sums[row], ring.sums[after] = default_mass, 0.0
+                if values[PRIORITY].stride:
+                    chosen = load(given(values[PRIORITY], item), np.float64)
+                    ring.sums[row] = mass_of(ring, chosen)
+                    ring.settings[LARGEST] = max(ring.settings[LARGEST], abs(chosen))
                 if after > row:
-                    refresh(tree, row, after)
+                    refresh(ring, row, after)
                 else:
-                    refresh(tree, row, row)
-                    refresh(tree, after, after)
-    inputs.tally[0], inputs.tally[1] = steps, episodes
-    return steps, episodes, cut, saw_reset
+                    refresh(ring, row, row)
+                    refresh(ring, after, after)
+    if large:
+        _take_gil(thread)
+    ring.changes[WRITES] += 1
+    to.tally[STEPS] += steps
+    to.tally[EPISODES] += episodes
+    return SAW_RESET * saw_reset + CUT * (cut + 1)

@@ -1,18 +1,24 @@
 """What the samplers share."""
 
-import inspect
 from collections.abc import Iterable
 from typing import Any, ClassVar, Literal, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import checks
+from .._util import checks
+from .._util.parts import Seeded, show
 from ..batch import Batch
 from ..errors import NotEnoughData
-from ..traces.circular import CircularTraces
-from ..traces.convert import convert_keys
-from ..traces.reader import Form, Reader, Request
+from ..kernels import select
+from ..kernels.cut import cut_windows
+from ..kernels.jit import entry
+from ..kernels.tables import Windows
+from ..traces.circular import CircularTraces, check_traces
+from ..traces.gather import Request, gatherer, rounded
+from ..traces.selection import selection
+from ..traces.steps import convert_keys
+from ..traces.store import Store
 
 Names = str | Iterable[str] | None
 Padding = Literal["repeat", "zero"]
@@ -32,24 +38,10 @@ def check_sampler(name: str, sampler: Any) -> Sampler:
     return sampler
 
 
-def check_traces(traces: Any) -> CircularTraces:
-    if not isinstance(traces, CircularTraces):
-        hint = " Pass its .traces." if hasattr(traces, "traces") else ""
-        raise TypeError(f"traces must be CircularTraces, but got {type(traces).__name__}.{hint}")
-    return traces
+class WindowSampler(Seeded):
+    """Selects starts, cuts a window from each, and gathers them in the subclass's form."""
 
-
-def random_stream(seed: int | None) -> NDArray[np.uint64]:
-    """The state of the kernels' generator, from a seed or from the system's entropy."""
-    entropy = None if seed is None else checks.integer("seed", seed, least=0, most=2**128)
-    return np.random.SeedSequence(entropy).generate_state(1, np.uint64).view(np.uint64)
-
-
-class WindowSampler:
-    """Draws starts, cuts a window from each, and gathers it in the subclass's form."""
-
-    _form: ClassVar[Form]
-    _weighted = True
+    _form: ClassVar[Request]
     _n = 1
     _gamma = 1.0
 
@@ -58,25 +50,22 @@ class WindowSampler:
     ) -> None:
         if not isinstance(padding, str) or padding not in ("repeat", "zero"):
             raise ValueError(f"padding must be 'repeat' or 'zero', but got {padding!r}.")
-        self._request = Request(
-            form=self._form,
-            size=0,
+        self._request = self._form._replace(
             names=None if names is None else checks.names("names", names),
             stack=None if stack is None else checks.integer("stack", stack),
             zero_padding=padding == "zero",
-            weighted=self._weighted,
         )
         self.batch_size = batch_size
-        self._random = random_stream(seed)
+        self.reseed_stream(np.random.SeedSequence(checks.seed(seed)))
 
     @property
     def batch_size(self) -> Any:
         """How many starts a batch has. It can be set at any time."""
-        return self._request.size or None
+        return self._size or None
 
     @batch_size.setter
     def batch_size(self, value: Any) -> None:
-        self._request = self._request._replace(size=self._check_size(value))
+        self._size = self._check_size(value)
 
     @property
     def stack(self) -> int | None:
@@ -95,54 +84,85 @@ class WindowSampler:
 
     def sample(self, traces: CircularTraces) -> Batch:
         """Draw a batch, with replacement: uniformly, or by priority if the traces have them."""
-        with (traces if type(traces) is CircularTraces else check_traces(traces))._lock:
-            reader = traces._reader(self._request)
-            steps = reader.draw(self._random, self._n)
-            if steps < 0:
-                raise NotEnoughData(self._why_none(traces))
-            return reader.batch(steps, self._gamma, traces._beta)
+        store, count = check_traces(traces), self._size
+        with store.lock:
+            chosen = selection(store, count, self._request.stack or 1)
+            draw = entry(select.uniformly if store.priorities is None else select.by_priority)
+            if not draw(store.ring, chosen.draw, self.random_stream, count):
+                raise NotEnoughData(self._why_none(store))
+            return self._batch(store, chosen.windows, count, count)
 
     def eligible(self, traces: CircularTraces) -> NDArray[np.int64]:
         """The keys that can be drawn, in the order of `traces[name]`."""
-        return check_traces(traces)._eligible(self.stack)
+        return check_traces(traces).keys(self.stack or 1)
 
     def gather(self, traces: CircularTraces, keys: Any) -> Batch:
         """The batch that starts at `keys`. One that is not eligible raises `KeyError`."""
-        keys = convert_keys(keys)
-        with check_traces(traces)._lock:
-            if len(keys) and traces._bound is None:
+        keys, store = convert_keys(keys), check_traces(traces)
+        with store.lock:
+            if len(keys) and store.ring is None:
                 raise KeyError(f"key {keys[0]} is not eligible: nothing has been pushed yet.")
-            request = self._request
-            if len(keys) == request.size:
-                reader = traces._reader(request)
-            else:
-                reader = Reader(traces._storage(), request._replace(size=len(keys)))
-            return reader.batch(reader.find(keys, self._n), self._gamma, traces._beta)
+            size = len(keys) if len(keys) == self._size else rounded(len(keys))
+            return self._batch(store, self._select_keys(store, keys, size), len(keys), size)
+
+    def _select_keys(self, store: Store, keys: NDArray[np.int64], size: int) -> Windows:
+        return selection(store, size, self._request.stack or 1).by_key(store, keys)
+
+    def _batch(self, store: Store, windows: Windows, count: int, size: int) -> Batch:
+        """Cut and gather the first `count` of `size` windows."""
+        steps, request = entry(cut_windows)(store.ring, windows, count, self._n), self._request
+        room = rounded(steps) if request.ragged else size
+        return gatherer(store, request, size, room).gather(
+            store, windows, count, steps, self._gamma
+        )
+
+    def part_state(self) -> dict[str, Any]:
+        return {"random": str(self.random_stream[0])}
+
+    def load_part_state(self, record: dict[str, Any]) -> None:
+        for name in record["arguments"].keys() & {"n", "gamma", "batch_size"}:
+            setattr(self, name, record["arguments"][name])
+        self.random_stream[0] = checks.integer("random", int(record["random"]), 0, 2**64 - 1)
+
+    def stream_entropy(self) -> int:
+        return int(self.random_stream[0])
+
+    def reseed_stream(self, seeds: np.random.SeedSequence) -> None:
+        #: The whole state of the kernels' generator.
+        self.random_stream = seeds.generate_state(1, np.uint64).view(np.uint64)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """It names no inner class, so that those are free to change."""
+        kept = ("names", "stack", "zero_padding")
+        return vars(self) | {"_request": {name: getattr(self._request, name) for name in kept}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Kernels write to the random stream, and an unpickled array may be shared or read-only."""
         vars(self).update(state)
-        self._random = self._random.copy()
+        request = state["_request"]
+        if "_random" in state:  # as format 1 had it
+            self.random_stream, self._size = vars(self).pop("_random"), request.size
+            request = {x: getattr(request, x) for x in ("names", "stack", "zero_padding")}
+        self._request = self._form._replace(**request)
+        self.random_stream = self.random_stream.copy()  # kernels write to it, and it may be shared
 
     def _check_size(self, value: Any) -> int:
         return checks.integer("batch_size", value)
 
-    def _why_none(self, traces: CircularTraces) -> str:
-        if len(traces) == 0:
+    def _why_none(self, store: Store) -> str:
+        if store.count() == 0:
             return "no step is stored yet."
-        if len(traces._eligible(self.stack)):
+        if store.count(self.stack or 1):
             return "every eligible step has priority 0. Give the traces an eps above 0."
         return (
-            f"none of the {len(traces)} stored steps still has its stack of {self.stack} frames. "
+            f"none of the {store.count()} stored steps still has its stack of {self.stack} frames. "
             "Raise the capacity."
         )
 
     def __repr__(self) -> str:
-        names = inspect.signature(type(self)).parameters
-        arguments = {x: getattr(self, x) for x in names if getattr(self, x, None) is not None}
+        arguments = {name: x for name, x in self.part_arguments().items() if x is not None}
         if self.stack is None:
             arguments.pop("padding", None)
-        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in arguments.items())})"
+        return show(self, arguments)
 
 
 class SettableLength(WindowSampler):

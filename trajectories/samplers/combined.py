@@ -2,12 +2,14 @@
 
 from typing import Any
 
-from .. import checks
-from ..traces.circular import CircularTraces
-from .base import Sampler, check_sampler, check_traces
+from .._util import checks
+from .._util.parts import Part, built_in, show
+from ..traces.circular import CircularTraces, check_traces
+from .base import Sampler, check_sampler
 
 
-class MetaSampler:
+@built_in
+class MetaSampler(Part):
     """Gives a dict with one batch per name: `MetaSampler(actor=..., critic=...)`."""
 
     samplers: dict[str, Sampler]
@@ -19,14 +21,18 @@ class MetaSampler:
 
     def sample(self, traces: CircularTraces) -> dict[str, Any]:
         """One batch from each sampler, all from the same steps."""
-        with check_traces(traces)._lock:
+        with check_traces(traces).lock:
             return {name: sampler.sample(traces) for name, sampler in self.samplers.items()}
 
+    def inner_parts(self) -> dict[str, Any]:
+        return self.samplers
+
     def __repr__(self) -> str:
-        return f"MetaSampler({', '.join(f'{k}={v!r}' for k, v in self.samplers.items())})"
+        return show(self, self.samplers)
 
 
-class MultiBatchSampler:
+@built_in
+class MultiBatchSampler(Part):
     """Gives a list of `count` batches from one sampler."""
 
     sampler: Sampler
@@ -38,25 +44,14 @@ class MultiBatchSampler:
 
     def sample(self, traces: CircularTraces) -> list[Any]:
         """`count` batches, all from the same steps."""
-        with check_traces(traces)._lock:
+        with check_traces(traces).lock:
             return [self.sampler.sample(traces) for _ in range(self.count)]
+
+    def inner_parts(self) -> dict[str, Any]:
+        return {"sampler": self.sampler}
+
+    def load_part_state(self, record: dict[str, Any]) -> None:
+        self.count = record["arguments"]["count"]
 
     def __repr__(self) -> str:
         return f"MultiBatchSampler({self.sampler!r}, count={self.count})"
-
-
-def inner_of(sampler: Any) -> dict[str, Any]:
-    """The samplers that `sampler` holds, by name."""
-    if isinstance(sampler, MetaSampler):
-        return sampler.samplers
-    return {"sampler": sampler.sampler} if isinstance(sampler, MultiBatchSampler) else {}
-
-
-def members_of(sampler: Any) -> list[Any]:
-    """`sampler` and all that it holds, each once."""
-    members = [sampler]
-    for member in members:
-        for inner in inner_of(member).values():
-            if not any(inner is known for known in members):
-                members.append(inner)
-    return members

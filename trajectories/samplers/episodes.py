@@ -5,16 +5,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import checks
+from .._util import checks
+from .._util.parts import built_in
 from ..batch import Batch
 from ..errors import NotEnoughData
 from ..kernels import episodes, random
 from ..kernels.jit import entry
-from ..traces.circular import CircularTraces
-from ..traces.convert import convert_keys
-from .base import Names, Padding, WindowSampler, check_traces
+from ..kernels.tables import Windows
+from ..traces.circular import CircularTraces, check_traces
+from ..traces.gather import Request
+from ..traces.selection import selection
+from ..traces.store import Store
+from .base import Names, Padding, WindowSampler
 
 
+@built_in
 class EpisodesSampler(WindowSampler):
     """Gives episodes, each as one window of a ragged batch, with `steps` and its first `key`.
 
@@ -25,8 +30,7 @@ class EpisodesSampler(WindowSampler):
         partial: also admit open episodes, and what is left of half-overwritten ones.
     """
 
-    _form = "ragged"
-    _weighted = False
+    _form = Request(("key", "steps"), ragged=True)
     _n = 2**62
 
     def __init__(
@@ -49,53 +53,46 @@ class EpisodesSampler(WindowSampler):
 
     def sample(self, traces: CircularTraces) -> Batch:
         """All admitted episodes, or `batch_size` of them."""
-        with check_traces(traces)._lock:
-            count, size = self._count(traces), self._request.size
-            if count == 0:
-                raise NotEnoughData(self._why_none(traces))
-            if size:
-                traces._reader(self._request)  # which refuses a batch that cannot fit
-                indices = np.empty(size, np.int64)
-                entry(random.fill_below)(self._random, count, indices)
-            else:
-                indices = np.arange(count, dtype=np.int64)
-            return super().gather(traces, self._first_keys(traces, indices))
+        with (store := check_traces(traces)).lock:
+            keys = self._first_keys(store, self._size)
+            if len(keys) == 0:
+                raise NotEnoughData(self._why_none(store))
+            return WindowSampler.gather(self, traces, keys)
 
     def eligible(self, traces: CircularTraces) -> NDArray[np.int64]:
         """The key of each admitted episode's first step."""
-        with check_traces(traces)._lock:
-            return self._first_keys(traces, np.arange(self._count(traces), dtype=np.int64))
+        with (store := check_traces(traces)).lock:
+            return self._first_keys(store, 0)
 
-    def gather(self, traces: CircularTraces, keys: Any) -> Batch:
-        """The episodes that begin at `keys`. One that is not eligible raises `KeyError`."""
-        keys = convert_keys(keys)
-        with check_traces(traces)._lock:
-            bad = keys[~np.isin(keys, self.eligible(traces))]
-            if len(bad):
-                raise KeyError(f"key {bad[0]} is not eligible: no admitted episode begins there.")
-            return super().gather(traces, keys)
+    def _select_keys(self, store: Store, keys: NDArray[np.int64], size: int) -> Windows:
+        check = entry(episodes.first_unadmitted)
+        if (bad := check(store.filled_ring(), self.stack or 1, self._partial, keys)) >= 0:
+            raise KeyError(f"key {keys[bad]} is not eligible: no admitted episode begins there.")
+        return super()._select_keys(store, keys, size)
 
-    def _count(self, traces: CircularTraces) -> int:
-        if traces._bound is None:
-            return 0
-        ring = traces._storage().ring
-        return entry(episodes.count_episodes)(ring, self.stack or 1, self._partial)
-
-    def _first_keys(self, traces: CircularTraces, indices: NDArray[np.int64]) -> NDArray[np.int64]:
-        order, found, keys = np.argsort(indices), np.empty_like(indices), np.empty_like(indices)
-        if len(indices):
-            ring, find = traces._storage().ring, entry(episodes.find_episodes)
-            find(ring, self.stack or 1, self._partial, indices[order], found)
-        keys[order] = found
+    def _first_keys(self, store: Store, draws: int) -> NDArray[np.int64]:
+        """Of so many admitted episodes at random, or with 0 of all."""
+        totals, rule = np.zeros(store.streams, np.int64), (self.stack or 1, self._partial)
+        if store.ring is not None:
+            entry(episodes.count_episodes)(store.ring, *rule, totals)
+        if totals[-1] == 0:
+            return totals[:0]
+        if draws:
+            selection(store, draws, self.stack or 1)  # which refuses a batch that cannot fit
+            keys = np.empty(draws, np.int64)
+            entry(random.fill_below)(self.random_stream, totals[-1], keys)
+        else:
+            keys = np.arange(totals[-1], dtype=np.int64)
+        entry(episodes.find_episodes)(store.ring, *rule, totals, keys)
         return keys
 
     def _check_size(self, value: Any) -> int:
         return 0 if value is None else super()._check_size(value)
 
-    def _why_none(self, traces: CircularTraces) -> str:
-        if self._partial or len(traces) == 0:
-            return super()._why_none(traces)
+    def _why_none(self, store: Store) -> str:
+        if self._partial or store.count() == 0:
+            return super()._why_none(store)
         return (
-            f"no finished episode is stored whole ({len(traces)} steps stored). "
+            f"no finished episode is stored whole ({store.count()} steps stored). "
             "Pass partial=True to sample open and half-overwritten ones."
         )

@@ -3,7 +3,7 @@
 from html import escape
 from typing import Any
 
-from ..nested import label, leaves
+from .._util.trees import label, leaves
 
 
 def as_html(traces: Any) -> str:

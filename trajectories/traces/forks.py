@@ -1,8 +1,5 @@
 """Keeping traces whole across `os.fork`, which copies locks but not the threads that hold them."""
 
-# Imported first so that its fork handler runs after ours. It takes a lock that a thread needs
-# to start a large gather, and that thread may hold the traces' lock, which ours waits for.
-import concurrent.futures.thread  # noqa: F401
 import os
 import threading
 import time
@@ -14,9 +11,9 @@ _alive: weakref.WeakSet[Any] = weakref.WeakSet()
 _held: list[Any] = []
 
 
-def watch(traces: Any) -> None:
+def watch(store: Any) -> None:
     with _registering:
-        _alive.add(traces)
+        _alive.add(store)
 
 
 class _Refusal:
@@ -39,15 +36,15 @@ def _hold() -> None:
         time.sleep(0.001)
 
 
-def _take(traces: Any) -> bool:
-    if taken := traces._lock.acquire(timeout=0.1):
-        _held.append(traces)
+def _take(store: Any) -> bool:
+    if taken := store.lock.acquire(timeout=0.1):
+        _held.append(store)
     return taken
 
 
 def _let_go() -> None:
     while _held:
-        _held.pop()._lock.release()
+        _held.pop().lock.release()
 
 
 def _release() -> None:
@@ -56,11 +53,11 @@ def _release() -> None:
 
 
 def _release_in_child() -> None:
-    shared = [traces for traces in _held if traces._directory is not None]
+    shared = [store for store in _held if store.directory is not None]
     _release()
-    for traces in shared:
-        traces._lock = _Refusal()
-        _alive.discard(traces)
+    for store in shared:
+        store.lock = _Refusal()
+        _alive.discard(store)
 
 
 if hasattr(os, "register_at_fork"):

@@ -73,10 +73,6 @@ def mapped(nbytes: int, directory: Path) -> NDArray[np.uint8]:
     finally:
         os.close(descriptor)
     weakref.finalize(mapping, _remove, name, os.getpid())
-    return as_bytes(mapping)
-
-
-def as_bytes(mapping: mmap.mmap) -> NDArray[np.uint8]:
     return np.frombuffer(mapping, np.uint8)
 
 

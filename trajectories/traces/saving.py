@@ -1,155 +1,146 @@
-"""A storage as the tensors of a checkpoint, and back.
+"""A store as the tensors of a checkpoint, and back.
 
 Each leaf is a tensor of its own, whatever records it shares in memory, so the format does not
 depend on that packing. The kernels need only offsets and strides, so they can still sample it.
 """
 
 import contextlib
+import io
 import json
 import mmap
-import os
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import checks
-from ..errors import CheckpointError
-from ..extras import needs
+from .._util import checks
+from .._util.extras import needs
+from .._util.trees import walk
+from ..checkpoints import container
+from ..checkpoints.container import Tensor
 from ..kernels.audit import first_unsound
 from ..kernels.jit import entry
-from . import atomic, container, memory
-from .container import Tensor
+from ..kernels.tables import LARGEST, Ring
+from . import columns
+from .columns import COUNTERS
+from .priorities import Priorities
 from .schema import Schema, Trace
-from .storage import COUNTERS, Place, Storage, make_ring
+from .store import Store
 
 _CHUNK_BYTES = 1 << 22
 _INT64 = np.dtype(np.int64)
 
-PathLike = str | os.PathLike[str]
+
+def _encode_schema(schema: Schema) -> Any:
+    return walk(
+        lambda _, trace: {"shape": trace.shape, "dtype": trace.dtype.name},
+        schema.traces,
+        build=lambda x, parts: {"dict": parts} if type(x) is dict else {"tuple": [*parts.values()]},
+    )
 
 
-def creating(path: PathLike) -> contextlib.AbstractContextManager[BinaryIO]:
-    """The file for a new checkpoint, which may take the place of an older one but nothing else."""
-    path = Path(os.path.realpath(os.path.expanduser(path)))
-    if path.exists() and not (path.is_file() and _begins_as_checkpoint(path)):
-        raise FileExistsError(
-            f"{path} exists and is not a checkpoint, so it was left alone. "
-            "A checkpoint is one file: give the name of a new one, or of an older checkpoint."
-        )
-    return atomic.replacing(path)
-
-
-def _begins_as_checkpoint(path: Path) -> bool:
-    with path.open("rb") as file:
-        return container.is_checkpoint(file)
-
-
-@contextlib.contextmanager
-def blaming(source: object) -> Iterator[None]:
-    """Whatever goes wrong with a manifest's values in this block is the checkpoint's fault."""
-    try:
-        yield
-    except MemoryError as error:
-        raise MemoryError(f"cannot load {source}: {error}") from None
-    except (ValueError, TypeError, ArithmeticError, RecursionError) as error:
-        raise CheckpointError(f"cannot load {source}: {error}") from None
-    except (LookupError, AttributeError) as error:
-        raise CheckpointError(f"cannot load {source}: its header is malformed: {error!r}") from None
-
-
-def encode_schema(node: Any) -> Any:
-    if isinstance(node, Trace):
-        return {"shape": node.shape, "dtype": node.dtype.name}
-    if isinstance(node, dict):
-        return {"dict": {key: encode_schema(child) for key, child in node.items()}}
-    return node and {"tuple": [encode_schema(child) for child in node]}
-
-
-def decode_schema(node: Any) -> Any:
+def _decode_schema(node: Any) -> Any:
     if "dict" in node:
-        return {key: decode_schema(child) for key, child in node["dict"].items()}
+        return {key: _decode_schema(child) for key, child in node["dict"].items()}
     if "tuple" in node:
-        return tuple(map(decode_schema, node["tuple"]))
+        return tuple(map(_decode_schema, node["tuple"]))
     return Trace(node["shape"], node["dtype"])
 
 
-def _columns(schema: Schema, rows: int, prioritized: bool) -> dict[str, Tensor]:
-    """A tensor for each of `Storage.columns`."""
+def _tensors(schema: Schema, rows: int, prioritized: bool) -> dict[str, Tensor]:
+    """A tensor for each of `columns.views`."""
     tensors = {"marks": Tensor((rows,), np.dtype(np.uint8)), "episodes": Tensor((rows,), _INT64)}
     for path, trace, _ in schema.leaves:
         tensors[json.dumps(path)] = Tensor((rows, *trace.shape), trace.dtype)
     return tensors | ({"masses": Tensor((rows,), np.dtype(np.float64))} if prioritized else {})
 
 
-def _with_streams(columns: dict[str, Tensor], count: int) -> dict[str, Tensor]:
-    return {"streams": Tensor((count, len(COUNTERS)), _INT64)} | columns
+def _with_streams(tensors: dict[str, Tensor], count: int) -> dict[str, Tensor]:
+    return {"streams": Tensor((count, len(COUNTERS)), _INT64)} | tensors
 
 
 def _transfer(
-    storage: Storage,
+    ring: Ring,
     names: Sequence[str],
     move: Callable[[str, NDArray[Any]], None],
     progress: str | None,
 ) -> None:
     """Call `move` on the rows in use, a few megabytes at a time, so that it is a single pass."""
-    columns = storage.columns()
-    row_bytes = sum(column.itemsize for column in columns)
+    views = columns.views(ring)
+    row_bytes = sum(view.itemsize for view in views)
     step = max(_CHUNK_BYTES // row_bytes, 1)
     with contextlib.ExitStack() as stack:
         if progress:
             with needs("progress"):
                 from tqdm import tqdm
-            total = row_bytes * int(storage.used().sum())
+            total = row_bytes * int(columns.used(ring).sum())
             bar = stack.enter_context(tqdm(desc=progress, total=total, unit="B", unit_scale=True))
-        for run in storage.runs():
+        for run in columns.runs(ring):
             for begin in range(run.start, run.stop, step):
                 end = min(begin + step, run.stop)
-                for name, column in zip(names, columns, strict=True):
-                    move(name, column[begin:end])
+                for name, view in zip(names, views, strict=True):
+                    move(name, view[begin:end])
                 if progress:
                     bar.update(row_bytes * (end - begin))
 
 
-def write(file: BinaryIO, manifest: Any, storage: Storage | None, progress: bool) -> None:
-    if storage is None:
-        container.Writer(file, manifest, {}).finish()
-        return
-    streams = storage.ring.streams
-    columns = _columns(storage.schema, int(storage.used().sum()), storage.prioritized)
-    writer = container.Writer(file, manifest, _with_streams(columns, len(streams)))
-    writer.write("streams", np.stack([streams[name] for name in COUNTERS], axis=1))
-    _transfer(storage, list(columns), writer.write, "saving" if progress else None)
-    writer.finish()
+def write(file: BinaryIO, store: Store, trajectory: Any, progress: bool) -> None:
+    """A whole checkpoint. `trajectory` is that part of its manifest."""
+    with store.lock:
+        ring, priorities = store.ring, store.priorities
+        if priorities is not None:
+            largest = float(ring.settings[LARGEST]) if ring else priorities.largest
+            priorities = {x: getattr(priorities, x) for x in ("alpha", "beta", "eps")}
+            priorities["largest"] = largest
+        settings = {name: getattr(store, name) for name in ("capacity", "num_envs", "shifted")}
+        settings |= {"schema": ring and _encode_schema(store.schema), "priorities": priorities}
+        manifest = {"traces": settings, "trajectory": trajectory}
+        if ring is None:
+            container.Writer(file, manifest, {}).finish()
+            return
+        tensors = _tensors(store.schema, int(columns.used(ring).sum()), bool(priorities))
+        writer = container.Writer(file, manifest, _with_streams(tensors, store.streams))
+        writer.write("streams", np.stack([ring.streams[name] for name in COUNTERS], axis=1))
+        _transfer(ring, list(tensors), writer.write, "saving" if progress else None)
+        writer.finish()
+
+
+def dumps(store: Store) -> bytes:
+    write(file := io.BytesIO(), store, None, False)
+    return file.getvalue()
+
+
+def loads(data: bytes, what: str) -> Store:
+    with container.blaming(f"the pickled {what}"):
+        return read(container.Reader(io.BytesIO(data)))
 
 
 def read(
-    reader: container.Reader,
-    schema: Schema,
-    count: int,
-    size: int | None,
-    priorities: Sequence[float],
-    place: Path | BinaryIO | None,
-    progress: bool,
-) -> Storage:
-    """The storage of `count` streams of `size` rows each (None: growing).
-
-    Its rows go to RAM, or to a file if `place` is a folder. If it is the checkpoint, they stay.
-    """
+    reader: container.Reader, mapped: bool = False, directory: Any = None, progress: bool = False
+) -> Store:
+    """The store of a checkpoint. Its rows go to RAM or under `directory`, or stay if `mapped`."""
+    saved = reader.manifest["traces"]
+    priorities = None if saved["priorities"] is None else Priorities(**saved["priorities"])
+    store = Store(saved["capacity"], saved["num_envs"], saved["shifted"], directory, priorities)
+    if saved["schema"] is None:
+        reader.expect({})
+        return store
+    schema, count = Schema(_decode_schema(saved["schema"]), store.shifted), store.streams
     rows = checks.integer("the number of rows", reader.length("marks"), least=0)
-    columns = _columns(schema, rows, bool(priorities))
-    reader.expect(_with_streams(columns, count))
-    counters, used = _read_counters(reader, count, size, rows)
+    tensors = _tensors(schema, rows, priorities is not None)
+    reader.expect(_with_streams(tensors, count))
+    counters, used = _read_counters(reader, count, store.size, rows)
 
-    if place is None or isinstance(place, Path):
-        sizes = used + 2 if size is None else size
-        storage = Storage.allocate(schema, count, sizes, priorities, place)
+    if mapped:
+        block = np.frombuffer(mmap.mmap(reader.file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+        widths = [1, 8, *(leaf.width for leaf in schema.leaves)]
+        places = [(reader.offsets[name], width) for name, width in zip(tensors, widths)]  # noqa: B905
+        ring = columns.ring_over(block, schema, places, count, used, store.tree_settings())
     else:
-        offsets = [reader.offsets[name] for name in columns]
-        storage = _mapped(place, schema, offsets, used, priorities)
-    storage.ring.streams["end"] = used
+        sizes = store.size or used + 2
+        ring = columns.allocate(schema, count, sizes, store.tree_settings(), store.directory)
+    ring.streams["end"] = used
 
     def fill(name: str, target: NDArray[Any]) -> None:
         direct = target.flags.carray
@@ -158,12 +149,13 @@ def read(
         if target.flags.writeable and not direct:
             target[:] = buffer
 
-    _transfer(storage, list(columns), fill, "loading" if progress else None)
+    _transfer(ring, list(tensors), fill, "loading" if progress else None)
     reader.verify()
-    storage.adopt(counters)
-    if (stream := entry(first_unsound)(storage.ring)) >= 0:
+    columns.adopt(ring, counters)
+    if (stream := entry(first_unsound)(ring)) >= 0:
         raise ValueError(f"the episode marks or priorities of stream {stream} are impossible.")
-    return storage
+    store.schema, store.ring = schema, ring
+    return store
 
 
 def _read_counters(
@@ -179,16 +171,3 @@ def _read_counters(
     if table.min() < 0 or table.max() > 2**60 // count or used.min() < 0 or used.sum() != rows:
         raise ValueError(f"its streams' counters do not fit its capacity and its {rows:,} rows.")
     return counters, used
-
-
-def _mapped(
-    file: BinaryIO,
-    schema: Schema,
-    offsets: Sequence[int],
-    used: NDArray[np.int64],
-    priorities: Sequence[float],
-) -> Storage:
-    block = memory.as_bytes(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    places = [Place(offsets[i], leaf.width) for i, leaf in enumerate(schema.leaves, 2)]
-    ring = make_ring(block, offsets[0], offsets[1], len(used), used, priorities)
-    return Storage(schema, places, ring)

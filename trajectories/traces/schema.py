@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import checks
+from .._util import checks
+from .._util.trees import Path, label, leaves, plain, walk
 from ..errors import SchemaError
 from ..kernels.tables import DTYPES
-from ..nested import Path, label, leaves
 
 FLAGS = ("terminated", "truncated")
 BATCH_FIELDS = ("key", "steps", "discount", "weight")
@@ -92,7 +92,10 @@ class Schema:
             raise SchemaError(f"a schema maps names to Trace objects, but got {declared!r}.")
         for name in declared:
             check_name(name)
-        given = {name: _structure(node, (name,)) for name, node in declared.items()}
+        given = {
+            name: walk(_check_trace, node, (name,), _is_structure, plain)
+            for name, node in declared.items()
+        }
         for name in shifted:
             if name not in given:
                 raise SchemaError(f"trace {name!r} is missing. Got only {list(given)}.")
@@ -119,6 +122,11 @@ class Schema:
                 )
         if len(self.leaves) > MAX_LEAVES:
             raise SchemaError(f"a step may have {MAX_LEAVES} arrays, but got {len(self.leaves)}.")
+        self._columns = {leaf.path: index for index, leaf in enumerate(self.leaves)}
+
+    def column(self, path: Path) -> int:
+        """The index of the leaf whose rows hold the array at `path` of a step."""
+        return self._columns[(self.stored_name(str(path[0])), *path[1:])]
 
     def stored_name(self, name: str) -> str:
         """The trace whose rows hold `name`: `state` for `next_state`."""
@@ -150,15 +158,15 @@ def check_depth(path: Path) -> None:
         raise SchemaError(f"trace {path[0]!r} is nested more than {MAX_DEPTH} levels deep.")
 
 
-def _structure(node: Any, path: Path) -> Any:
-    """A copy of a declared trace, in plain dicts and tuples."""
+def _is_structure(path: Path, node: Any) -> bool:
     check_depth(path)
+    named = isinstance(node, Mapping) and all(isinstance(key, str) for key in node)
+    return (named or isinstance(node, tuple)) and len(node) > 0
+
+
+def _check_trace(path: Path, node: Any) -> Trace:
     if isinstance(node, Trace):
         return node
-    if isinstance(node, Mapping) and node and all(isinstance(key, str) for key in node):
-        return {key: _structure(child, (*path, key)) for key, child in node.items()}
-    if isinstance(node, tuple) and node:
-        return tuple(_structure(child, (*path, i)) for i, child in enumerate(node))
     raise SchemaError(
         f"trace {label(path)} must be a Trace, or a non-empty tuple or dict of them with string "
         f"keys, but got {node!r}."

@@ -1,5 +1,6 @@
 """What all transforms share: finding the named arrays, configuration and state."""
 
+import functools
 import inspect
 import reprlib
 from collections.abc import Callable, Mapping
@@ -7,42 +8,41 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from ..arrays import Array, is_tensor
-from ..batch import Batch
-from ..nested import Path, label
+from .._util.arrays import Array, is_tensor
+from .._util.parts import BUILT_IN, Part, describe, is_built_in, show
+from .._util.trees import Path, children, label, map_leaves, walk
+from ..batch import Batch, MissingAttribute, MissingKey
+from ..errors import SchemaError
 from ..ragged import Ragged
 from ..traces.schema import BATCH_FIELDS
 from . import naming
-from .live import as_observation, as_step, call_on_steps, may_lack
 from .naming import MISSING, Names
 from .values import plain_array
 
 Stage = Callable[[Any], Any]
 
+#: It grows whenever a pipeline is changed, for those who have worked something out about one.
+revision = [0]
+
 
 class Mode(NamedTuple):
-    """Why a pipeline is being run."""
+    """How a pipeline is being run."""
 
     random: bool = True
-    #: One observation: it has no batch axis, and no trace but `state`.
+    #: One observation, with no batch axis.
     live: bool = False
-    #: For pushed steps: what each transform that is to learn has found in them, by path.
-    lessons: dict[Any, dict[Path, Any]] | None = None
+    #: Traces of a sampled batch may be missing.
+    partial: bool = False
     #: Only the host will read the result, and no stage needs the device.
     on_host: bool = False
     #: The values are a space's example or bounds, which a `Cast` clips rather than refuses.
     made_up: bool = False
 
-    @property
-    def partial(self) -> bool:
-        """Whether traces of a sampled batch may be missing."""
-        return self.live or self.lessons is not None
+
+TRAINING, EVALUATION, LIVE = Mode(), Mode(random=False), Mode(False, live=True, partial=True)
 
 
-TRAINING, EVALUATION, LIVE = Mode(), Mode(random=False), Mode(random=False, live=True)
-
-
-class Site(NamedTuple):
+class Origin(NamedTuple):
     """Where an array comes from."""
 
     path: Path
@@ -57,7 +57,10 @@ class Site(NamedTuple):
     shared: dict[Any, Any]
 
 
-class Transform:
+Change = Callable[[Array, Origin], Array]
+
+
+class Transform(Part):
     """A callable from a batch to a new batch. Its input is never changed.
 
     It takes a `Batch`, a dict, a tuple, a bare array, or the lists and dicts of batches that
@@ -74,13 +77,8 @@ class Transform:
 
     random: ClassVar[bool] = False
 
-    _known: ClassVar[dict[str, type["Transform"]]] = {}
     _names: tuple[Path, ...] | None = None
     _out_names: tuple[Path, ...] | None = None
-
-    def __init_subclass__(cls) -> None:
-        if cls.__module__.rpartition(".")[0] == __package__ and not cls.__name__.startswith("_"):
-            Transform._known[cls.__name__] = cls
 
     def __init__(self, *, names: Names = None, out_names: Names = None) -> None:
         if names is not None:
@@ -100,10 +98,10 @@ class Transform:
 
     def __call__(self, batch: Any) -> Any:
         """A new batch, in which all that is not named has passed through."""
-        return self._run(batch, TRAINING)
+        return self.run_in_mode(batch, TRAINING)
 
     def apply(self, array: Array) -> Array:
-        """For a subclass to define: a new array in place of one that is named.
+        """A new array in place of one that is named. A subclass defines it.
 
         It is called for each array on its own, so `state` and `next_state` get different random
         draws. A `Ragged` comes as its flat values. To use a transform, call the transform itself.
@@ -139,18 +137,18 @@ class Transform:
 
     def get_config(self) -> dict[str, Any]:
         """The class's name under "type", and the arguments by name, as plain JSON data."""
-        if not is_known(self):
+        if not is_built_in(self):
             raise TypeError(
                 f"{type(self).__qualname__} has no config: only this package's transforms do."
             )
-        return {"type": type(self).__name__, **self._arguments()}
+        return {"type": type(self).__name__, **self.part_arguments()}
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:
         """The transform that `get_config` described. Bad data raises ValueError or TypeError."""
         if not isinstance(config, Mapping):
             raise TypeError(f"a config must be a dict, but got {reprlib.repr(config)}.")
-        known = {name: kind for name, kind in cls._known.items() if issubclass(kind, cls)}
+        known = {name: kind for name, kind in BUILT_IN.items() if issubclass(kind, cls)}
         arguments = dict(config)
         name = arguments.pop("type", None)
         if not isinstance(name, str) or name not in known:
@@ -158,7 +156,7 @@ class Transform:
                 f"a config's type must be one of {sorted(known)}, but got {reprlib.repr(name)}."
             )
         try:
-            return known[name]._build(arguments)
+            return known[name].from_arguments(arguments)
         except (OverflowError, RecursionError) as error:
             raise ValueError(f"the config of {name} holds too large a value: {error}") from None
 
@@ -172,59 +170,57 @@ class Transform:
 
     def __repr__(self) -> str:
         defaults = inspect.signature(type(self)).parameters
-        shown = (
-            f"{name}={value!r}"
-            for name, value in self._arguments().items()
-            if repr(value) != repr(defaults[name].default)
-        )
-        return f"{type(self).__name__}({', '.join(shown)})"
+        arguments = self.part_arguments().items()
+        return show(self, {k: v for k, v in arguments if repr(v) != repr(defaults[k].default)})
 
-    def _change(self, array: Array, site: Site) -> Array:
-        """`apply`, for the transforms that need to know where the array is from."""
-        return array if self.random and not site.mode.random else self.apply(array)
-
-    @property
-    def _paths(self) -> tuple[Path, ...]:
-        return self._names or (("state",),)
-
-    @property
-    def _stages(self) -> list[Stage]:
-        return [self]
-
-    @property
-    def _learners(self) -> list[Any]:
-        """The stages that learn from pushes. Whoever holds this list sees later additions."""
-        return []
-
-    def _arguments(self) -> dict[str, Any]:
-        """The constructor's arguments, each of which is kept under its name with an underscore."""
+    def part_arguments(self) -> dict[str, Any]:
+        """Each is kept under its name with an underscore."""
         names = inspect.signature(type(self)).parameters
         kept = {name: getattr(self, f"_{name}") for name in names if hasattr(self, f"_{name}")}
         return {k: naming.spell(v) if k in ("names", "out_names") else v for k, v in kept.items()}
 
     @classmethod
-    def _build(cls, arguments: dict[str, Any]) -> Self:
+    def from_arguments(cls, arguments: dict[str, Any]) -> Self:
         return cls(**arguments)
 
-    def _run(self, batch: Any, mode: Mode) -> Any:
+    def run_unrandom(self, batch: Any) -> Any:
+        return run(self, batch, EVALUATION)
+
+    def run_in_mode(self, batch: Any, mode: Mode) -> Any:
+        return self._map(self._change, batch, mode)
+
+    def _change(self, array: Array, origin: Origin) -> Array:
+        """`apply`, for the transforms that need to know where the array is from."""
+        return array if self.random and not origin.mode.random else self.apply(array)
+
+    @property
+    def _paths(self) -> tuple[Path, ...]:
+        return self._names or (("state",),)
+
+    def _map(self, change: Change, batch: Any, mode: Mode) -> Any:
+        """`batch`, with `change` applied to each array that is named."""
         if naming.is_group(batch):
-            if isinstance(batch, list):
-                return [self._run(each, mode) for each in batch]
-            return {name: self._run(each, mode) for name, each in batch.items()}
+            return walk(lambda _, x: self._map(change, x, mode), batch, (), naming.opens_group)
+        paths, outs = self._paths, self._out_names or self._paths
         if not self._is_bare(batch):
-            return self._run_named(batch, self._paths, self._out_names or self._paths, mode)
-        path, out = self._paths[0], (self._out_names or self._paths)[0]
-        result = self._run_named(naming.replace({}, path, batch), (path,), (out,), mode)
-        return naming.find(result, path) if out == path else result
+            return self._map_named(change, batch, paths, outs, mode)
+        named = naming.replace({}, paths[0], batch)
+        result = self._map_named(change, named, paths[:1], outs[:1], mode)
+        return naming.find(result, paths[0]) if outs[0] == paths[0] else result
 
     def _is_bare(self, batch: Any) -> bool:
         """Whether `batch` has no names to pick from, and so is itself the thing named."""
         if isinstance(batch, tuple):
-            return self._names is None and "state" not in naming.children(batch)
+            return self._names is None and "state" not in children(batch)
         return not isinstance(batch, Mapping)
 
-    def _run_named(
-        self, batch: Any, paths: tuple[Path, ...], outs: tuple[Path, ...], mode: Mode
+    def _map_named(
+        self,
+        change: Change,
+        batch: Any,
+        paths: tuple[Path, ...],
+        outs: tuple[Path, ...],
+        mode: Mode,
     ) -> Any:
         # Each source with its target, and the name that it goes by.
         plan = {path: (out, path) for path, out in zip(paths, outs, strict=True)}
@@ -232,44 +228,42 @@ class Transform:
             following = naming.twin_path(path)
             plan[following] = plan.get(following, (naming.twin_path(out),))[0], path
         found = {path: naming.find(batch, path) for path in plan}
-        optional = mode.partial and not any(self is learner for learner in mode.lessons or ())
         for path in paths:
             absent = found[path] is MISSING and found[naming.twin_path(path)] is MISSING
-            if absent and not (optional and may_lack(batch, path, mode.live)):
+            if absent and not (mode.partial and naming.may_lack(batch, path, mode.live)):
                 raise naming.unknown(batch, path)
 
         result, batched = batch, isinstance(batch, Batch) and not mode.live
         shared: dict[Any, Any] = {}
         for path, (out, named) in plan.items():
             if found[path] is not MISSING:
-                site = Site(path, named, batched, None, mode, shared)
-                result = naming.replace(result, out, self._walk(found[path], site))
+                origin = Origin(path, named, batched, None, mode, shared)
+                changed = walk(functools.partial(self._leaf, change, origin), found[path])
+                result = naming.replace(result, out, changed)
         return result
 
-    def _walk(self, node: Any, site: Site) -> Any:
-        if isinstance(node, np.ndarray) or is_tensor(node):
-            return self._change(node, site)
-        if isinstance(node, Ragged):
-            inner = site._replace(batched=True, offsets=node.offsets)
-            return node.with_values(self._change(node.values, inner))
-        if isinstance(node, Mapping | tuple):
-            parts = {
-                key: self._walk(x, site._replace(path=(*site.path, key), named=(*site.named, key)))
-                for key, x in naming.children(node).items()
-            }
-            return naming.rebuild(node, parts)
-        array = plain_array(node)
+    def _leaf(self, change: Change, origin: Origin, below: Path, leaf: Any) -> Any:
+        if below:
+            origin = origin._replace(path=origin.path + below, named=origin.named + below)
+        if isinstance(leaf, Ragged):
+            origin = origin._replace(batched=True, offsets=leaf.offsets)
+            return leaf.with_values(change(leaf.values, origin))
+        array = leaf if isinstance(leaf, np.ndarray) or is_tensor(leaf) else plain_array(leaf)
         if array is None:
             raise TypeError(
-                f"{type(self).__name__} takes arrays, but trace {label(site.path)} is "
-                f"{reprlib.repr(node)}."
+                f"{type(self).__name__} takes arrays, but trace {label(origin.path)} is "
+                f"{reprlib.repr(leaf)}."
             )
-        return self._change(array, site)
+        return change(array, origin)
 
 
-def is_known(stage: Stage) -> bool:
-    """Whether `stage` is one of this package's transforms, and no subclass of one."""
-    return Transform._known.get(type(stage).__name__) is type(stage)
+class ArrayTransform(Transform):
+    """One of the package's own, which needs to know where each array is from."""
+
+    def apply(self, array: Array) -> Array:
+        """The array as a batch would have it, if it were the first trace named."""
+        path = self._paths[0]
+        return self._change(array, Origin(path, path, False, None, TRAINING, {}))
 
 
 def check_stage(name: str, stage: Any) -> Stage:
@@ -283,22 +277,46 @@ def check_stage(name: str, stage: Any) -> Stage:
     return stage
 
 
-def describe(stage: Stage) -> str:
-    return getattr(stage, "__qualname__", None) or repr(stage)
-
-
 def run(stage: Stage, batch: Any, mode: Mode) -> Any:
-    """Apply a transform or a plain function."""
+    """Apply a transform, or a plain function, which is written for sampled batches."""
     if mode is TRAINING:
         return stage(batch)
     if isinstance(stage, Transform):
-        if any(type(stage).__call__ is kind.__call__ for kind in Transform._known.values()):
-            return stage._run(batch, mode)
+        if type(stage).__call__.__module__.startswith(f"{__package__}."):
+            return stage.run_in_mode(batch, mode)
         if stage.random and not mode.random:  # otherwise its own `__call__` is a plain function
             return batch
-    if mode.partial and isinstance(batch, Batch):
-        return call_on_steps(stage, describe(stage), batch, mode.live)
-    return stage(batch)
+    if not (mode.partial and isinstance(batch, Batch)):
+        return stage(batch)
+    if mode.live:  # it expects the twins
+        batch = Batch(batch, **{f"next_{trace}": value for trace, value in batch.items()})
+    try:
+        result = stage(batch)
+    except (MissingKey, MissingAttribute) as error:
+        what = "a live observation" if mode.live else "pushed steps, for Normalize to learn from"
+        raise SchemaError(
+            f"{describe(stage)} was given {what}, and {error.args[0]} Let it check first "
+            "(`if name in batch`), or make it a Transform with names=."
+        ) from error
+    if not isinstance(result, Mapping):
+        return result
+    return Batch({k: v for k, v in result.items() if not (mode.live and k.startswith("next_"))})
+
+
+def as_step(observation: Any) -> Batch:
+    """A batch whose `state` is `observation`, with Python's numbers typed as a push types them."""
+
+    def typed(leaf: Any) -> Any:
+        array = plain_array(leaf) if type(leaf) in (bool, int, float, list) else None
+        return leaf if array is None else array[()]
+
+    return Batch(state=map_leaves(typed, observation))
+
+
+def as_observation(step: Any) -> Any:
+    if not isinstance(step, Batch):
+        return step
+    return step.state if list(step) == ["state"] else dict(step)
 
 
 def check_fields(what: str, data: Any, *fields: str) -> None:

@@ -5,10 +5,12 @@ import reprlib
 from collections.abc import Iterator
 from typing import Any, Self
 
-from .base import Mode, Stage, Transform, check_fields, check_stage, describe, run
-from .teaching import teach
+from .._util.parts import built_in, describe
+from .base import Mode, Stage, Transform, check_fields, check_stage, revision, run
+from .learning import teach
 
 
+@built_in
 class Compose(Transform):
     """Applies transforms and plain functions in order: `Compose(Crop(84), ToDevice("auto"))`.
 
@@ -17,17 +19,14 @@ class Compose(Transform):
 
     def __init__(self, *transforms: Stage) -> None:
         self._transforms: list[Stage] = []
-        self._learning: list[Any] = []
         for transform in transforms:
             self.append(transform)
 
     def append(self, transform: Stage) -> None:
         """Add a last stage."""
         check_stage("a stage", transform)
-        for stage in list(transform) if type(transform) is Compose else [transform]:
-            learners = stage._learners if isinstance(stage, Transform) else []
-            self._learning += [new for new in learners if new not in self._learning]
-            self._transforms.append(stage)
+        self._transforms += list(transform) if type(transform) is Compose else [transform]
+        revision[0] += 1
 
     def __call__(self, batch: Any) -> Any:
         for stage in self._transforms:
@@ -55,7 +54,7 @@ class Compose(Transform):
         return action
 
     def update(self, steps: Any) -> None:
-        teach(self, steps, self._learning)
+        teach(self, steps)
 
     def state_dict(self) -> Any:
         """Each stage's state, in order, with None for a plain function."""
@@ -82,15 +81,10 @@ class Compose(Transform):
             elif state is not None:
                 raise ValueError(f"{describe(stage)} has no state, but got {reprlib.repr(state)}.")
 
-    @property
-    def _stages(self) -> list[Stage]:
-        return self._transforms
+    def inner_parts(self) -> dict[str, Any]:
+        return {str(place): stage for place, stage in enumerate(self)}
 
-    @property
-    def _learners(self) -> list[Any]:
-        return self._learning
-
-    def _arguments(self) -> dict[str, Any]:
+    def part_arguments(self) -> dict[str, Any]:
         configs = []
         for stage in self:
             if not isinstance(stage, Transform):
@@ -101,16 +95,20 @@ class Compose(Transform):
         return {"transforms": configs}
 
     @classmethod
-    def _build(cls, arguments: dict[str, Any]) -> Self:
+    def from_arguments(cls, arguments: dict[str, Any]) -> Self:
         check_fields("the config of Compose", arguments, "transforms")
         configs = arguments["transforms"]
         if not isinstance(configs, list):
             raise TypeError(f"transforms must be a list, but got {reprlib.repr(configs)}.")
         return cls(*map(Transform.from_config, configs))
 
-    def _run(self, batch: Any, mode: Mode) -> Any:
+    def run_in_mode(self, batch: Any, mode: Mode) -> Any:
         for stage in self._transforms:
-            if mode.lessons and all(mode.lessons.values()):
-                break  # every learner has seen the steps
             batch = run(stage, batch, mode)
         return batch
+
+    def apply(self, array: Any) -> Any:
+        """Each stage's `apply` in turn. A plain function gets the array itself."""
+        for stage in self._transforms:
+            array = stage.apply(array) if isinstance(stage, Transform) else stage(array)
+        return array

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import as_numpy, is_tensor
+from .._util.arrays import as_numpy, is_tensor
 from ..ragged import Ragged
 from .naming import is_group
 from .values import dtype_name, find_device, map_values, plain_array, shareable

@@ -1,21 +1,22 @@
 """The device stage: everything becomes a tensor on one device."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from ..arrays import Array, as_numpy, is_tensor
+from .._util.arrays import Array, as_numpy, is_tensor
+from .._util.parts import built_in
+from .._util.trees import Path, is_branch, walk
 from ..batch import Batch, adopt
 from ..kernels.tables import DTYPES
-from ..ragged import Ragged
+from ..ragged import Ragged, trusted
 from .base import Mode, Transform
-from .naming import children, rebuild
 from .values import dtype_name, find_device, map_arrays, shareable
 
 _ndarray = np.ndarray
 
 
+@built_in
 class ToDevice(Transform):
     """Turns every array of a batch, dict, tuple or list, to any depth, into a tensor on `device`.
 
@@ -34,7 +35,7 @@ class ToDevice(Transform):
     def __init__(self, device: Any, dtype: Any = None, orig_device: Any = None) -> None:
         import torch
 
-        from .. import pytrees  # noqa: F401 (importing it registers them)
+        from . import pytrees  # noqa: F401 (importing it registers them)
         from .staging import Link, PinnedLink, Stager
 
         self._target = find_device(device)
@@ -47,7 +48,7 @@ class ToDevice(Transform):
                 f"dtype casts the floating traces, so it must be a float, but got {dtype!r}. "
                 "Use Cast for others."
             )
-        self._floats = None if self._dtype is None else getattr(torch, self._dtype)
+        self._floats: Any = None if self._dtype is None else getattr(torch, self._dtype)
         self._from_numpy = torch.from_numpy
         self._on_cpu = self._target.type == "cpu"
         self._uncast = {x for x in DTYPES if x.kind != "f" or self._dtype in (None, x.name)}
@@ -74,12 +75,16 @@ class ToDevice(Transform):
                             offsets, shared = trace.offsets, from_numpy(shareable(trace.offsets))
                         if trace.offsets is not offsets:
                             break
-                        traces[name] = Ragged._trusted(traces[name], shared)
+                        traces[name] = trusted(traces[name], shared)
                 else:
                     return adopt(traces)
             except (TypeError, ValueError):
                 pass
         return self._cast(self._send(batch))
+
+    def apply(self, array: Array) -> Array:
+        """The array as a tensor on the device."""
+        return self(array)
 
     def inverse(self, action: Any) -> Any:
         """Every array of `action` on `orig_device`, or as numpy. The copy is complete on return."""
@@ -95,7 +100,7 @@ class ToDevice(Transform):
         vars(self).update(state)
         ToDevice.__init__(self, self._device, self._dtype, self._orig_device)
 
-    def _run(self, batch: Any, mode: Mode) -> Any:
+    def run_in_mode(self, batch: Any, mode: Mode) -> Any:
         return self._cast(map_arrays(self._tensor, batch) if mode.on_host else self._send(batch))
 
     def _send(self, batch: Any) -> Any:
@@ -109,16 +114,20 @@ class ToDevice(Transform):
     def _tensor(self, array: Array) -> Any:
         return self._from_numpy(shareable(array)) if type(array) is _ndarray else array
 
-    def _cast(self, node: Any) -> Any:
+    def _cast(self, tree: Any) -> Any:
         if self._floats is None:
-            return node
-        if isinstance(node, list):
-            return list(map(self._cast, node))
-        if isinstance(node, Mapping | tuple):
-            narrows = isinstance(node, Batch) and self._floats.itemsize < 4
-            kept, parts = ("discount", "weight") if narrows else (), children(node).items()
-            return rebuild(node, {k: x if k in kept else self._cast(x) for k, x in parts})
-        return map_arrays(lambda x: x.to(self._floats) if x.is_floating_point() else x, node)
+            return tree
+        kept: set[Path] = set()
+
+        def opens(path: Path, node: Any) -> bool:
+            if isinstance(node, Batch) and self._floats.itemsize < 4:
+                kept.update([(*path, "discount"), (*path, "weight")])
+            return isinstance(node, list) or is_branch(path, node)
+
+        def cast(tensor: Any) -> Any:
+            return tensor.to(self._floats) if tensor.is_floating_point() else tensor
+
+        return walk(lambda path, x: x if path in kept else map_arrays(cast, x), tree, (), opens)
 
     def _move(self, array: Array) -> Any:
         tensor = self._tensor(array)

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from .. import checks
-from ..arrays import Array, is_tensor, library, like
-from ..nested import label
-from .base import Site, Transform, check_fields
+from .._util import checks
+from .._util.arrays import Array, is_tensor, library, like
+from .._util.parts import Seeded, built_in
+from .._util.trees import label
+from .base import ArrayTransform, Origin, Transform, check_fields
 from .naming import Names
 from .values import dtype_of
 
@@ -21,30 +22,31 @@ _MOST = 2**31  # pixels along an axis
 _CHANNELS = 4  # so short an axis, beside two longer ones, is no height or width
 
 
-def _check_image(transform: Transform, array: Array, site: Site, channels_last: bool) -> None:
-    axes = ["batch"] * site.batched + ["...", "height", "width"] + ["channels"] * channels_last
+def _check_image(transform: Transform, array: Array, origin: Origin, channels_last: bool) -> None:
+    axes = ["batch"] * origin.batched + ["...", "height", "width"] + ["channels"] * channels_last
     if array.ndim < len(axes) - 1 or 0 in array.shape[-2 - channels_last :]:
         raise ValueError(
             f"{type(transform).__name__} takes images of shape ({', '.join(axes)}), but trace "
-            f"{label(site.path)} is {dtype_of(array)} of shape {tuple(array.shape)}. "
+            f"{label(origin.path)} is {dtype_of(array)} of shape {tuple(array.shape)}. "
             "Pick the images with names=."
         )
 
 
-def _check_channels(option: str, last: bool, array: Array, site: Site) -> None:
+def _check_channels(option: str, last: bool, array: Array, origin: Origin) -> None:
     """Refuse images whose channels seem to be at the other end than `option` says."""
-    if array.ndim - site.batched >= 3:
+    if array.ndim - origin.batched >= 3:
         shape = tuple(array.shape)
         other, *rest = shape[-3:] if last else shape[:-4:-1]
         if other <= _CHANNELS < min(rest):
             raise ValueError(
-                f"trace {label(site.path)} of shape {shape} seems to have its channels "
+                f"trace {label(origin.path)} of shape {shape} seems to have its channels "
                 f"{'first' if last else 'last'}, and they would be taken for pixels. "
                 f"Pass {option}={not last}."
             )
 
 
-class ScaleImage(Transform):
+@built_in
+class ScaleImage(ArrayTransform):
     """Turns uint8 images into float32 in [0, 1]. Put it after `ToDevice`: bytes cross faster.
 
     Args:
@@ -58,31 +60,31 @@ class ScaleImage(Transform):
         super().__init__(names=names, out_names=out_names)
         self._to_channels_first = checks.flag("to_channels_first", to_channels_first)
 
-    def _change(self, array: Array, site: Site) -> Array:
-        _check_image(self, array, site, self._to_channels_first)
+    def _change(self, array: Array, origin: Origin) -> Array:
+        _check_image(self, array, origin, self._to_channels_first)
         if dtype_of(array) != "uint8":
             raise TypeError(
-                f"ScaleImage takes uint8 images, but trace {label(site.path)} is "
+                f"ScaleImage takes uint8 images, but trace {label(origin.path)} is "
                 f"{dtype_of(array)} of shape {tuple(array.shape)}."
             )
         if self._to_channels_first:
-            _check_channels("to_channels_first", True, array, site)
+            _check_channels("to_channels_first", True, array, origin)
             array = library(array).moveaxis(array, -1, -3)
         if is_tensor(array):
             return array.contiguous().float().div_(255)
         return np.divide(array, np.float32(255), dtype=np.float32, order="C")
 
 
-class _Spatial(Transform):
+class _Spatial(ArrayTransform):
     """Works on the last two axes, or with `channels_last` on the two before the last."""
 
     def __init__(self, channels_last: bool, names: Names, out_names: Names) -> None:
         super().__init__(names=names, out_names=out_names)
         self._channels_last = checks.flag("channels_last", channels_last)
 
-    def _change(self, array: Array, site: Site) -> Array:
-        _check_image(self, array, site, self._channels_last)
-        _check_channels("channels_last", self._channels_last, array, site)
+    def _change(self, array: Array, origin: Origin) -> Array:
+        _check_image(self, array, origin, self._channels_last)
+        _check_channels("channels_last", self._channels_last, array, origin)
         split = array.ndim - 2 - self._channels_last
         lead, size, channels = (
             array.shape[:split],
@@ -90,11 +92,11 @@ class _Spatial(Transform):
             array.shape[split + 2 :],
         )
         images = array.reshape(math.prod(lead[:1]), math.prod(lead[1:]), *size, math.prod(channels))
-        images = self._move(images, site)
+        images = self._move(images, origin)
         images = images.contiguous() if is_tensor(images) else np.ascontiguousarray(images)
         return images.reshape(*lead, *images.shape[2:4], *channels)
 
-    def _move(self, images: Array, site: Site) -> Array:
+    def _move(self, images: Array, origin: Origin) -> Array:
         raise NotImplementedError
 
 
@@ -104,20 +106,21 @@ class _Cropping(_Spatial):
         self._width = self._height if width is None else checks.integer("width", width, most=_MOST)
         self._pad = checks.flag("pad", pad)
 
-    def _crop(self, images: Array, site: Site, top: int, left: int) -> Array:
+    def _crop(self, images: Array, origin: Origin, top: int, left: int) -> Array:
         size, (height, width) = (self._height, self._width), images.shape[2:4]
         if not (self._pad or (0 <= top <= height - size[0] and 0 <= left <= width - size[1])):
             raise ValueError(
                 f"a crop of {size} at {(top, left)} leaves the {(height, width)} images of trace "
-                f"{label(site.path)}. Check channels_last=, or pass pad=True to fill with zeros."
+                f"{label(origin.path)}. Check channels_last=, or pass pad=True to fill with zeros."
             )
         return _window(images, top, left, *size)
 
-    def _move(self, images: Array, site: Site) -> Array:
+    def _move(self, images: Array, origin: Origin) -> Array:
         height, width = images.shape[2:4]
-        return self._crop(images, site, (height - self._height) // 2, (width - self._width) // 2)
+        return self._crop(images, origin, (height - self._height) // 2, (width - self._width) // 2)
 
 
+@built_in
 class Crop(_Cropping):
     """Cuts the same window out of every image.
 
@@ -148,10 +151,11 @@ class Crop(_Cropping):
         self._top = checks.integer("top", top, least, _MOST)
         self._left = checks.integer("left", left, least, _MOST)
 
-    def _move(self, images: Array, site: Site) -> Array:
-        return self._crop(images, site, self._top, self._left)
+    def _move(self, images: Array, origin: Origin) -> Array:
+        return self._crop(images, origin, self._top, self._left)
 
 
+@built_in
 class CenterCrop(_Cropping):
     """`Crop` in the middle. Of an odd margin, the extra pixel is cut from the bottom or right."""
 
@@ -169,14 +173,20 @@ class CenterCrop(_Cropping):
         self._set_size(height, width, pad)
 
 
-class _Random(_Spatial):
+class _Random(_Spatial, Seeded):
     """Owns a random stream. numpy's generator has a lock, and pickles."""
 
     random = True
 
     def _set_seed(self, seed: int | None) -> None:
-        self._seed = None if seed is None else checks.integer("seed", seed, least=0, most=2**128)
+        self._seed = checks.seed(seed)
         self._generator = np.random.Generator(np.random.PCG64(self._seed))
+
+    def stream_entropy(self) -> int:
+        return int(self._generator.integers(2**63))
+
+    def reseed_stream(self, seeds: np.random.SeedSequence) -> None:
+        self._generator = np.random.default_rng(seeds)
 
     def state_dict(self) -> Any:
         bits = self._generator.bit_generator
@@ -192,18 +202,19 @@ class _Random(_Spatial):
         bits.state = {**bits.state, "state": words}  # type: ignore[typeddict-item]
         self._generator = np.random.Generator(bits)
 
-    def _draw_windows(self, images: Array, site: Site, height: int, width: int) -> Array:
+    def _draw_windows(self, images: Array, origin: Origin, height: int, width: int) -> Array:
         """A window of each sample's images, anywhere within them."""
-        count = len(images) if site.offsets is None else len(site.offsets) - 1
-        if count not in site.shared:
-            site.shared[count] = self._generator.random((count, 2))
+        count = len(images) if origin.offsets is None else len(origin.offsets) - 1
+        if count not in origin.shared:
+            origin.shared[count] = self._generator.random((count, 2))
         places = np.array(images.shape[2:4]) - (height, width) + 1
-        corners = like((site.shared[count] * places).astype(np.int64), images)
-        if site.offsets is not None:
-            corners = _repeat(corners, site.offsets, len(images))
+        corners = like((origin.shared[count] * places).astype(np.int64), images)
+        if origin.offsets is not None:
+            corners = _repeat(corners, origin.offsets, len(images))
         return _windows(images, corners, height, width)
 
 
+@built_in
 class RandomCrop(_Random, _Cropping):
     """`Crop` at a random place, each equally likely. Live observations get `CenterCrop`.
 
@@ -229,15 +240,16 @@ class RandomCrop(_Random, _Cropping):
         self._set_size(height, width, pad)
         self._set_seed(seed)
 
-    def _move(self, images: Array, site: Site) -> Array:
+    def _move(self, images: Array, origin: Origin) -> Array:
         height, width = images.shape[2:4]
         rows, columns = max(self._height - height, 0), max(self._width - width, 0)
-        if not site.mode.random or ((rows or columns) and not self._pad):  # the latter raises
-            return _Cropping._move(self, images, site)
+        if not origin.mode.random or ((rows or columns) and not self._pad):  # the latter raises
+            return super()._move(images, origin)
         images = _window(images, -rows, -columns, height + 2 * rows, width + 2 * columns)
-        return self._draw_windows(images, site, self._height, self._width)
+        return self._draw_windows(images, origin, self._height, self._width)
 
 
+@built_in
 class RandomShift(_Random):
     """DrQ's augmentation: moves each sample's images by up to `max_shift` pixels each way.
 
@@ -258,15 +270,15 @@ class RandomShift(_Random):
         self._max_shift = checks.integer("max_shift", max_shift, least=0, most=_MOST)
         self._set_seed(seed)
 
-    def _move(self, images: Array, site: Site) -> Array:
+    def _move(self, images: Array, origin: Origin) -> Array:
         pad, (height, width) = self._max_shift, images.shape[2:4]
         if pad >= min(height, width):
             raise ValueError(
                 f"max_shift={pad} could move the {(height, width)} images of trace "
-                f"{label(site.path)} out of view. If they are stacked vectors, pick the images "
+                f"{label(origin.path)} out of view. If they are stacked vectors, pick the images "
                 "with names=."
             )
-        if not site.mode.random:
+        if not origin.mode.random:
             return images
         padded = _window(images, -pad, -pad, height + 2 * pad, width + 2 * pad)
         if pad:
@@ -275,7 +287,7 @@ class RandomShift(_Random):
             padded[:, :, rows, -pad:] = columns[:, :, :, 1:]
             edges = padded[:, :, [pad, -pad - 1]]
             padded[:, :, :pad], padded[:, :, -pad:] = edges[:, :, :1], edges[:, :, 1:]
-        return self._draw_windows(padded, site, height, width)
+        return self._draw_windows(padded, origin, height, width)
 
 
 def _window(images: Array, top: int, left: int, height: int, width: int) -> Array:

@@ -4,18 +4,16 @@ from typing import Any
 
 import torch
 
-from .base import EVALUATION, TRAINING, Transform, run
-
 
 class TransformModule(torch.nn.Module):
     """Calls a transform, whose state is part of the module's `state_dict`."""
 
-    def __init__(self, transform: Transform) -> None:
+    def __init__(self, transform: Any) -> None:
         super().__init__()
         self.transform = transform
 
     def forward(self, x: Any) -> Any:
-        return run(self.transform, x, TRAINING if self.training else EVALUATION)
+        return self.transform(x) if self.training else self.transform.run_unrandom(x)
 
     def get_extra_state(self) -> Any:
         return self.transform.state_dict()

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from .._util.trees import Path, children, label, rebuild
 from ..batch import Batch
 from ..errors import SchemaError
-from ..nested import Path, label
 from ..traces.schema import twin
 
 #: One name, or a list of names and nested paths. An integer is a place in a tuple.
@@ -38,26 +38,10 @@ def twin_path(path: Path) -> Path:
     return (twin(str(path[0])), *path[1:])
 
 
-def children(node: Any) -> Mapping[Any, Any]:
-    """The parts of a mapping or a tuple, by name or place. Anything else has none."""
-    if isinstance(node, Mapping):
-        return node
-    if isinstance(node, tuple):
-        return dict(zip(getattr(node, "_fields", range(len(node))), node, strict=True))
-    return {}
-
-
-def rebuild(node: Any, parts: dict[Any, Any]) -> Any:
-    """A structure like `node`, with other `parts`."""
-    if isinstance(node, Mapping):
-        return Batch(parts) if isinstance(node, Batch) else parts
-    return type(node)(*parts.values()) if hasattr(node, "_fields") else tuple(parts.values())
-
-
 def find(tree: Any, path: Path) -> Any:
     """What `path` leads to, or `MISSING`."""
     for key in path:
-        parts = children(tree)
+        parts = {} if isinstance(tree, list) else children(tree)
         if key not in parts:
             return MISSING
         tree = parts[key]
@@ -80,6 +64,12 @@ def in_state(tree: Any, path: Path) -> bool:
     return find(tree, ("state", *path)) is not MISSING
 
 
+def may_lack(batch: Any, path: Path, live: bool) -> bool:
+    """Whether `path` may be in sampled batches, rather than be meant for a part of `state`."""
+    misnamed = live and in_state(batch, path) and path[0] not in ("action", "reward")
+    return not misnamed and path[0] not in children(batch)
+
+
 def replace(tree: Any, path: Path, value: Any) -> Any:
     """A copy of `tree` with `value` at `path`. A mapping can gain a name, and a tuple an end."""
     if not path:
@@ -99,3 +89,7 @@ def is_group(value: Any) -> bool:
     if isinstance(value, dict):
         return bool(value) and all(isinstance(x, Batch) or is_group(x) for x in value.values())
     return False
+
+
+def opens_group(path: Path, value: Any) -> bool:
+    return is_group(value)

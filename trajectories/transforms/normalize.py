@@ -2,70 +2,37 @@
 
 import reprlib
 import sys
-import threading
-import warnings
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import checks
-from ..arrays import Array, as_numpy, like
-from ..nested import Path, label
+from .._util import checks
+from .._util.arrays import Array, as_numpy, like
+from .._util.parts import built_in
+from .._util.trees import Path, label
+from ..errors import warn
 from . import naming
-from .base import TRAINING, Site, Transform, check_fields
+from .base import EVALUATION, TRAINING, Origin, check_fields, revision
+from .learning import Learner, Lesson, RunningMoments
 from .naming import Names
-from .teaching import teach
 from .values import cast, dtype_of
 
-# Statistics are replaced whole, so readers need no lock. Writers share this one, which leaves
-# the transforms free to be pickled.
-_learning = threading.Lock()
+#: The dtypes with values that float32 cannot tell apart.
+_WIDE = ("float64", "int32", "int64", "uint32", "uint64")
 
 
-class Moments(NamedTuple):
-    """Of `steps` values, for each of their elements, in float64."""
-
-    steps: int
-    mean: NDArray[np.float64]
-    variance: NDArray[np.float64]
-
-    @classmethod
-    def of(cls, values: NDArray[Any]) -> "Moments":
-        """Along axis 0. A step with a NaN or an infinity is left out: it would stay for ever."""
-        values = values.astype(np.float64)
-        finite = np.isfinite(values)
-        if not finite.all():
-            values = values[finite.reshape(len(values), -1).all(1)]
-        if len(values) < 2:
-            return cls(len(values), values.sum(0), np.zeros(values.shape[1:]))
-        with np.errstate(all="ignore"):
-            shifted = values - values[0]  # so that a constant's variance is exactly 0
-            return cls(len(values), values[0] + shifted.mean(0), shifted.var(0))
-
-    def merged(self, other: "Moments") -> "Moments":
-        """Of both sets of values (Chan's formula), unless that overflows."""
-        if not other.steps:
-            return self
-        share = other.steps / (self.steps + other.steps)
-        with np.errstate(all="ignore"):
-            gap = other.mean - self.mean
-            variance = (1 - share) * (self.variance + share * gap * gap) + share * other.variance
-        if not np.isfinite(variance).all():
-            return self
-        return Moments(self.steps + other.steps, self.mean + share * gap, variance)
-
-
-class Normalize(Transform):
+@built_in
+class Normalize(Learner):
     """Gives (x - mean) / sqrt(variance + eps), by the running statistics of what was pushed.
 
     As the transform of a `Trajectory`, or a stage of it, it learns from every step pushed there,
     as the stages before it deliver that step. Until it has learnt something, it takes in whatever
     the traces hold already. Calling it never changes it; `update` teaches it by hand.
 
-    Each element of a step has its own statistics, and `next_x` uses those of `x`. An element that
-    has not varied yet is only centred. The result is float32, unless the input is another float.
+    Each element of a step has its own statistics, and `next_x` uses those of `x`. A NaN or an
+    infinity is left out of its own element's. An element that has not varied yet is only centred.
+    The result is float32, unless the input is another float.
 
     Args:
         names: as for every `Transform`.
@@ -87,7 +54,7 @@ class Normalize(Transform):
         self._eps = checks.number("eps", eps)
         self._clip = None if clip is None else checks.number("clip", clip)
         self.frozen = frozen
-        self._moments: dict[Path, Moments] = {}
+        self._moments: dict[Path, RunningMoments] = {}
         self._warned = False
 
     @property
@@ -98,11 +65,12 @@ class Normalize(Transform):
     @frozen.setter
     def frozen(self, value: bool) -> None:
         self._frozen = checks.flag("frozen", value)
+        revision[0] += 1
 
     @property
     def count(self) -> dict[Any, int]:
         """The steps learnt from, by trace name or, for a nested part, by path."""
-        return {key: moments.steps for key, moments in self._by_name().items()}
+        return {key: int(moments.count.max(initial=0)) for key, moments in self._by_name().items()}
 
     @property
     def mean(self) -> dict[Any, NDArray[np.float64]]:
@@ -114,111 +82,120 @@ class Normalize(Transform):
         """Copies of the population variances, keyed as `count` is."""
         return {key: np.array(moments.variance) for key, moments in self._by_name().items()}
 
-    def update(self, steps: Any) -> None:
-        teach(self, steps, [self])
+    @property
+    def taught(self) -> bool:
+        return any(moments.taught for moments in list(self._moments.values()))
 
     def state_dict(self) -> Any:
-        moments = [
-            {
-                "path": list(path),
-                "count": steps,
-                "shape": list(mean.shape),
-                "mean": mean.ravel().tolist(),
-                "variance": variance.ravel().tolist(),
-            }
-            for path, (steps, mean, variance) in self._moments.items()
-        ]
-        return {"moments": moments}
+        entries = []
+        for path, moments in self._learnt().items():
+            most = moments.count.max(initial=0)
+            count = int(most) if (moments.count == most).all() else moments.count.ravel().tolist()
+            entry = {"path": list(path), "count": count, "shape": list(moments.shape)}
+            entry |= {key: getattr(moments, key).ravel().tolist() for key in ("mean", "variance")}
+            entries.append(entry)
+        return {"moments": entries}
 
     def load_state_dict(self, state: Any) -> None:
         check_fields("the state of Normalize", state, "moments")
         if not isinstance(state["moments"], list):
             raise TypeError(f"moments must be a list, but got {reprlib.repr(state['moments'])}.")
-        moments = dict(map(self._read, state["moments"]))
-        with _learning:
-            self._moments = moments
+        self._moments = dict(map(self._read, state["moments"]))
+        revision[0] += 1
 
-    def _read(self, entry: Any) -> tuple[Path, Moments]:
+    def __getstate__(self) -> dict[str, Any]:
+        moments = {path: (m.count, m.mean, m.variance) for path, m in self._learnt().items()}
+        return vars(self) | {"_moments": moments}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        moments = {path: _restored(*each) for path, each in state["_moments"].items()}
+        vars(self).update(state, _moments=moments)
+
+    def lessons(self, steps: Any) -> list[Lesson]:
+        lessons = []
+
+        def note(array: Array, origin: Origin) -> Array:
+            if origin.path == origin.named:
+                if not array.shape:
+                    raise ValueError(
+                        f"trace {label(origin.path)} has no axis of steps to learn from."
+                    )
+                shape, known = tuple(array.shape[1:]), self._moments.get(origin.path)
+                if known is not None and not known.taught and known.shape != shape:
+                    del self._moments[origin.path]  # of a push that was refused
+                moments = self._moments.get(origin.path) or self._moments.setdefault(
+                    origin.path, RunningMoments(shape)
+                )
+                _check_shape(moments, shape, array, origin)
+                lessons.append((moments, as_numpy(array)))
+            return array
+
+        self._map(note, steps, EVALUATION)
+        return lessons
+
+    def _read(self, entry: Any) -> tuple[Path, RunningMoments]:
         check_fields("each of the moments", entry, "path", "count", "shape", "mean", "variance")
         (path,) = naming.check_paths("path", [entry["path"]])
         if not any(path[: len(named)] == named for named in self._paths):
             raise ValueError(f"{self} does not name trace {label(path)}, which this state is for.")
         shape = [checks.integer("each axis", axis, least=0) for axis in entry["shape"]]
         mean, variance = (_floats(key, entry[key]).reshape(shape) for key in ("mean", "variance"))
-        if (variance < 0).any():
-            raise ValueError(f"a variance must not be negative, but got {variance.min()}.")
-        return path, Moments(checks.integer("count", entry["count"], least=0), mean, variance)
+        if isinstance(count := entry["count"], list):
+            count = _floats("count", count).reshape(shape)
+        else:
+            count = checks.integer("count", count, least=0)
+        if (least := np.minimum(count, variance).min(initial=0)) < 0:
+            raise ValueError(f"a count or a variance must not be negative, but got {least}.")
+        return path, _restored(count, mean, variance)
 
-    def _by_name(self) -> dict[Any, Moments]:
-        return {path[0] if len(path) == 1 else path: m for path, m in self._moments.items()}
+    def _learnt(self) -> dict[Path, RunningMoments]:
+        return {path: moments for path, moments in self._moments.copy().items() if moments.taught}
 
-    @property
-    def _learners(self) -> list[Any]:
-        return [self]
+    def _by_name(self) -> dict[Any, RunningMoments]:
+        return {path[0] if len(path) == 1 else path: m for path, m in self._learnt().items()}
 
-    @property
-    def _untaught(self) -> bool:
-        return not (self._moments or self._frozen)
-
-    def _learn(self, lessons: Iterable[dict[Path, Moments]]) -> None:
-        found: dict[Path, Moments] = {}
-        for lesson in lessons:
-            found = _merged(found, lesson)
-        with _learning:
-            self._moments = _merged(self._moments, found)
-
-    def _change(self, array: Array, site: Site) -> Array:
-        moments, shape = self._moments.get(site.named), tuple(array.shape)
-        lessons = site.mode.lessons or {}
-        if moments is not None:
-            own = shape[1:] if self in lessons else shape[max(len(shape) - moments.mean.ndim, 0) :]
-            if own != moments.mean.shape:
-                raise ValueError(
-                    f"Normalize has statistics for steps of shape {moments.mean.shape}, but trace "
-                    f"{label(site.path)} has shape {shape}."
-                )
-        if self in lessons:
-            if site.path == site.named:
-                if not shape:
-                    raise ValueError(
-                        f"trace {label(site.path)} has no axis of steps to learn from."
-                    )
-                lessons[self][site.named] = Moments.of(as_numpy(array))
-            if all(lessons.values()):
-                return array  # no later stage will look at it
-
-        dtype = dtype_of(array) if "float" in dtype_of(array) else "float32"
-        working = "float64" if dtype == "float64" else "float32"
-        result = cast(array, working)
-        if moments is not None:
+    def _change(self, array: Array, origin: Origin) -> Array:
+        moments, given = self._moments.get(origin.named), dtype_of(array)
+        wide = given in _WIDE and not getattr(array, "is_mps", False)  # which has no float64
+        result = cast(array, working := "float64" if wide else "float32")
+        if moments is not None and moments.taught:
+            own = array.shape[max(array.ndim - len(moments.shape), 0) :]
+            _check_shape(moments, tuple(own), array, origin)
             scale = np.where(moments.variance > 0, np.sqrt(moments.variance + self._eps), 1)
             mean, scale = like(np.array([moments.mean, scale], working), array)
             result = (result - mean) / scale
         else:
             result = result + 0  # a new array, as it will be once there are statistics
-            if site.mode is TRAINING and not self._warned:
+            if origin.mode is TRAINING and not self._warned:
                 self._warned = True
-                warnings.warn(
-                    f"{self} has learnt nothing of trace {label(site.named)}, and passes it "
+                warn(
+                    f"{self} has learnt nothing of trace {label(origin.named)}, and passes it "
                     "through. It learns, unless frozen, as a Trajectory's transform or a stage of "
                     "it, but not inside a function. Or teach it with update(steps).",
-                    stacklevel=2,
+                    UserWarning,
                 )
         if self._clip is not None:
             result = result.clip(-self._clip, self._clip)
-        return cast(result, dtype)
+        return cast(result, given if "float" in given else "float32")
 
 
-def _merged(old: dict[Path, Moments], new: dict[Path, Moments]) -> dict[Path, Moments]:
-    merged = dict(old)
-    for path, moments in new.items():
-        zeros = np.zeros(moments.mean.shape)
-        merged[path] = old.get(path, Moments(0, zeros, zeros)).merged(moments)
-    return merged
+def _check_shape(moments: RunningMoments, own: Any, array: Array, origin: Origin) -> None:
+    if own != moments.shape:
+        raise ValueError(
+            f"Normalize has statistics for steps of shape {moments.shape}, but trace "
+            f"{label(origin.path)} has shape {tuple(array.shape)}."
+        )
+
+
+def _restored(count: Any, mean: Any, variance: Any) -> RunningMoments:
+    moments = RunningMoments(np.shape(mean))
+    moments.count[...], moments.mean[...], moments.variance[...] = count, mean, variance
+    moments.numbers[-1] = 1
+    return moments
 
 
 def _floats(name: str, values: Any) -> NDArray[np.float64]:
-    if not isinstance(values, list) or not all(type(x) in (int, float) for x in values):
+    if not isinstance(values, list) or not set(map(type, values)) <= {int, float}:
         raise TypeError(f"{name} must be a list of numbers, but got {reprlib.repr(values)}.")
     if not all(abs(x) <= sys.float_info.max for x in values):
         raise ValueError(f"{name} must be finite, but got {reprlib.repr(values)}.")

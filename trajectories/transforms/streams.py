@@ -4,15 +4,16 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ..arrays import Array, is_tensor
-from .base import Stage, Transform
+from .._util.arrays import Array, is_tensor
+from .._util.parts import members_of
+from .base import Stage
 from .device import ToDevice
 from .values import map_arrays
 
 
 def make_ahead(make: Callable[[], Any], transform: Stage | None) -> Callable[[], Any]:
     """Call `make` now. The result is a function that hands the batch to its calling thread."""
-    stages = transform._stages if isinstance(transform, Transform) else []
+    stages = members_of(transform)
     devices = [x.device for x in stages if isinstance(x, ToDevice) and x.device.type == "cuda"]
     if not devices:
         batch = make()

@@ -1,19 +1,18 @@
 """Reaching the arrays in a structure, and their dtypes and devices, in numpy and torch alike."""
 
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..arrays import Array, as_numpy, is_tensor, library
+from .._util.arrays import Array, as_numpy, is_plain, is_tensor, library
+from .._util.trees import Path, is_branch, walk
 from ..errors import SchemaError
 from ..kernels.tables import DTYPES
-from ..ragged import Ragged
-from ..traces.convert import _is_plain
+from ..ragged import Ragged, trusted
 from ..traces.schema import Trace
-from .naming import children, rebuild
 
 _NUMERIC = "?bBhHiIlLqQefdFD"  # the dtypes that both libraries have
 
@@ -31,16 +30,17 @@ def map_values(
     """
     shared: dict[int, Any] = {}
 
-    def visit(node: Any) -> Any:
-        if isinstance(node, Ragged):
-            if id(node.offsets) not in shared:
-                shared[id(node.offsets)] = (offsets or function)(node.offsets)
-            return Ragged._trusted(function(node.values), shared[id(node.offsets)])
-        if isinstance(node, Mapping | tuple):
-            return rebuild(node, {key: visit(part) for key, part in children(node).items()})
-        return list(map(visit, node)) if isinstance(node, list) and enters(node) else function(node)
+    def change(path: Path, leaf: Any) -> Any:
+        if not isinstance(leaf, Ragged):
+            return function(leaf)
+        if id(leaf.offsets) not in shared:
+            shared[id(leaf.offsets)] = (offsets or function)(leaf.offsets)
+        return trusted(function(leaf.values), shared[id(leaf.offsets)])
 
-    return visit(tree)
+    def opens(path: Path, node: Any) -> bool:
+        return enters(node) if isinstance(node, list) else is_branch(path, node)
+
+    return walk(change, tree, (), opens)
 
 
 def map_arrays(function: Callable[[Array], Array], tree: Any) -> Any:
@@ -65,7 +65,7 @@ def plain_array(value: Any, narrow: bool = True) -> NDArray[Any] | None:
     if array.dtype.char not in _NUMERIC:
         return None
     return (
-        array.astype(np.float32) if narrow and array.dtype == float and _is_plain(value) else array
+        array.astype(np.float32) if narrow and array.dtype == float and is_plain(value) else array
     )
 
 

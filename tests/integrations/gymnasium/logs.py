@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 
 import trajectories as tj
-from trajectories.nested import leaves
+from trajectories._util.trees import leaves
 
 NAMES = ("state", "action", "reward", "next_state", "terminated", "truncated")
 

@@ -1,6 +1,6 @@
 """Wrappers for Gymnasium environments. They need the `gymnasium` extra."""
 
-from ...extras import needs
+from ..._util.extras import needs
 
 with needs("gymnasium"):
     from .record import Record

@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from ...nested import map_leaves
+from ..._util.trees import map_leaves
 
 _LIFE_LOSS = (
     "Record cannot follow life_loss_info=True, which reports `terminated` without a reset. "

@@ -1,6 +1,5 @@
 """The wrapper that pushes every real step."""
 
-import warnings
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
@@ -9,9 +8,9 @@ from gymnasium.error import ResetNeeded
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv, VectorWrapper
 from numpy.typing import NDArray
 
-from ...arrays import as_numpy
-from ...errors import BoundaryWarning
-from ...nested import leaves, map_leaves
+from ..._util.arrays import as_numpy
+from ..._util.trees import leaves, map_leaves
+from ...errors import warn
 from ...trajectory import Trajectory
 from . import autoreset
 from .recorder import Into, Recorder
@@ -194,12 +193,10 @@ class RecordVector(Record, VectorWrapper[Any, Any, Any, Any, Any]):  # type: ign
                 tuple(x for _, x in leaves(tree) if x.ndim > 1) for tree in (result, shown)
             )
             if arrays[0] and not differs(arrays[0], arrays[1], self._recorder.lead).any():
-                warnings.warn(
+                warn(
                     "info['final_obs'] equals the next episode's first observation. If the "
                     "environment reuses one array, AsyncVectorEnv's same-step autoreset overwrites "
-                    "it before Record can see it. Return copies, or use next-step autoreset.",
-                    BoundaryWarning,
-                    stacklevel=4,
+                    "it before Record can see it. Return copies, or use next-step autoreset."
                 )
         return result
 

@@ -1,21 +1,27 @@
 """Turning an environment's observations into pushes, wherever its episodes begin and end."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import gymnasium as gym
 import numpy as np
 
-from ... import checks
+from ..._util import checks
 from ...errors import SchemaError
-from ...traces.circular import CircularTraces
-from ...traces.convert import Lead, Mask, infer
+from ...traces.circular import CircularTraces, store_of
+from ...traces.priorities import parse_priority
 from ...traces.schema import FLAGS, Schema, Trace
-from ...trajectory import Trajectory
-from ..ray import Client
+from ...traces.steps import Lead, Mask, infer
 from .spaces import check_declared, snapshot, trace_of
 from .stacks import Stacks
 
-Into = CircularTraces | Trajectory | Client
+
+class Into(Protocol):
+    """Traces, or what has them as `traces` and pushes into them."""
+
+    def push(self, /, *, where: Any = None, priority: Any = None, **step: Any) -> None: ...
+
+    def end_episode(self, where: Any = None) -> None: ...
+
 
 _OWN = frozenset(("state", "action", "reward", "next_state", *FLAGS, "where"))
 
@@ -31,8 +37,8 @@ class Recorder:
         num_envs: int | None,
         stacked: bool,
     ) -> None:
-        traces = into._traces if isinstance(into, Trajectory | Client) else into
-        if not isinstance(traces, CircularTraces):
+        traces = into if isinstance(into, CircularTraces) else getattr(into, "traces", None)
+        if not isinstance(traces, CircularTraces) or not hasattr(into, "push"):
             raise TypeError(f"into must be traces, a Trajectory or a Ray client, but got {into!r}.")
         if traces.num_envs != num_envs:
             raise SchemaError(
@@ -74,8 +80,8 @@ class Recorder:
             raise SchemaError(f"Record sets {sorted(_OWN & extras.keys())} itself.")
         step = {}
         if (priority := extras.pop("priority", None)) is not None:
-            mask = np.zeros(0, bool) if where is None else where
-            step["priority"] = self._traces._given(priority, self.lead, mask).reshape(self.lead)
+            priorities = store_of(self._traces).priorities
+            step["priority"] = parse_priority(priorities, priority, self.lead, where)
         if not (self._settled or self._settle()):
             inferred = infer({"state": np.zeros(self.lead), **extras}, ("state",), self.lead)
             self._adopt(inferred.traces | self._implied)

@@ -1,17 +1,16 @@
 """From Gymnasium's spaces to traces, and from their values to arrays of our own."""
 
 import math
-import reprlib
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from ..._util.trees import Path, label, leaves
 from ...errors import SchemaError
-from ...nested import Path, label, leaves
-from ...traces.convert import Lead, Mask, convert, numbers
 from ...traces.schema import Trace
+from ...traces.steps import Lead, Mask, conform, convert, numbers
 
 
 def trace_of(space: spaces.Space[Any], path: Path) -> Any:
@@ -45,24 +44,16 @@ def _shapes(node: Any) -> dict[Path, tuple[int, ...]]:
 
 def snapshot(value: Any, node: Any, path: Path, lead: Lead, where: Mask = None) -> Any:
     """A checked copy of `value` with the structure, shapes and dtypes of `node`."""
-    if isinstance(node, Trace):
+
+    def copy(value: Any, trace: Trace, path: Path) -> Any:
         array = value if type(value) is np.ndarray else numbers(value, path)
-        if array.shape == lead and math.prod(node.shape) == 1:  # a bare number for a Box of one
-            array = array.reshape(lead + node.shape)
-        if array.dtype != node.dtype or array.shape != lead + node.shape:
-            array = convert(array, node, path, lead, where)
+        if array.shape == lead and math.prod(trace.shape) == 1:  # a bare number for a Box of one
+            array = array.reshape(lead + trace.shape)
+        if array.dtype != trace.dtype or array.shape != lead + trace.shape:
+            array = convert(array, trace, path, lead, where)
         return array.copy()[()]
-    if isinstance(node, dict):
-        if isinstance(value, Mapping) and value.keys() == node.keys():
-            return {k: snapshot(value[k], node[k], (*path, k), lead, where) for k in node}
-    elif _is_sequence(value) and len(value) == len(node):
-        return tuple(snapshot(value[i], x, (*path, i), lead, where) for i, x in enumerate(node))
-    raise SchemaError(f"trace {label(path)} takes {node}, but got {reprlib.repr(value)}.")
 
-
-def _is_sequence(value: Any) -> bool:
-    """A Tuple space takes lists and arrays too."""
-    return isinstance(value, tuple | list) or bool(getattr(value, "shape", ()))
+    return conform(copy, value, node, path, lenient=True)
 
 
 def differs(one: Any, other: Any, lead: Lead) -> Any:

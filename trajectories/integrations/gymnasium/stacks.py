@@ -1,16 +1,15 @@
 """Storing stacked observations one frame at a time, and checking that nothing is lost by it."""
 
-import warnings
 from typing import Any
 
 import numpy as np
 
-from ...errors import BoundaryWarning, SchemaError
-from ...nested import label, leaves, map_leaves
+from ..._util.parts import members_of
+from ..._util.trees import label, leaves, map_leaves
+from ...errors import SchemaError, warn
 from ...samplers.base import WindowSampler
-from ...samplers.combined import members_of
-from ...traces.convert import Lead, Mask
 from ...traces.schema import Trace
+from ...traces.steps import Lead, Mask
 from .spaces import differs
 
 
@@ -69,12 +68,10 @@ class Stacks:
         for each in [] if self._warned else filter(_gives_states, members_of(sampler)):
             if each.stack != self.depth or each.padding not in fits:
                 self._warned = True
-                warnings.warn(
+                warn(
                     f"the sampler has stack={each.stack} and padding={each.padding!r}, so its "
                     "states will differ from the stacks that this environment shows. Pass "
-                    f"stack={self.depth}, padding={fits[0]!r}.",
-                    BoundaryWarning,
-                    stacklevel=5,
+                    f"stack={self.depth}, padding={fits[0]!r}."
                 )
                 break
 
@@ -86,7 +83,7 @@ class Stacks:
 def _gives_states(sampler: Any) -> bool:
     if not isinstance(sampler, WindowSampler):
         return False
-    return not {"state", "next_state"}.isdisjoint(sampler._request.names or ["state"])
+    return not {"state", "next_state"}.isdisjoint(sampler.names or ["state"])
 
 
 def _any(flags: Any, where: Mask) -> bool:

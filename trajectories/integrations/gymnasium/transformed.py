@@ -6,13 +6,13 @@ from typing import Any, NamedTuple, SupportsFloat
 
 import numpy as np
 
-from ...arrays import as_numpy
-from ...extras import needs
-from ...nested import leaves, map_leaves
+from ..._util.arrays import as_numpy
+from ..._util.extras import needs
+from ..._util.parts import describe, is_built_in
+from ..._util.trees import leaves, map_leaves, walk
 from ...transforms import Compose, Normalize
-from ...transforms.base import LIVE, Mode, Stage, describe, is_known, run
-from ...transforms.dtypes import limits
-from ...transforms.live import as_observation, as_step
+from ...transforms.base import LIVE, Mode, Stage, as_observation, as_step, run
+from ...transforms.cast import limits
 from ...transforms.values import map_values
 
 with needs("gymnasium"):
@@ -61,6 +61,9 @@ class Transformed(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorAr
         observation, reward, terminated, truncated, info = self.env.step(action, **extras)
         return self._pipeline.observation(observation), reward, terminated, truncated, info
 
+    def inner_parts(self) -> dict[str, Any]:
+        return self._pipeline.inner_parts()
+
 
 def check_not_twice(env: Any, transform: Stage) -> None:
     """Refuse to record observations that have been through a stage of the batches' transform."""
@@ -75,7 +78,7 @@ def check_not_twice(env: Any, transform: Stage) -> None:
 
 def _stages_within(env: Any) -> Iterator[Stage]:
     if isinstance(env, Transformed):
-        yield from env._pipeline
+        yield from env.inner_parts().values()
     if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
         yield from _stages_within(env.env)
     elif isinstance(env, gym.vector.SyncVectorEnv):
@@ -98,18 +101,16 @@ def _transformed_space(space: gym.Space[Any], pipeline: Compose) -> gym.Space[An
         as_step(map_leaves(lambda part: _bounds(part)[0], parts)),
         as_step(map_leaves(lambda part: _bounds(part)[1], parts)),
     )
-    mode = LIVE._replace(on_host=all(map(is_known, pipeline)), made_up=True)
+    mode = LIVE._replace(on_host=all(map(is_built_in, pipeline)), made_up=True)
     for stage in pipeline:
         extent = _through(stage, extent, mode)
     originals = dict(leaves(parts))
     beside = not isinstance(extent.low, Mapping) or list(extent.low) != ["state"]
 
-    def build(low: Any, high: Any, path: tuple[Any, ...]) -> gym.Space[Any]:
-        if isinstance(low, Mapping):
-            return spaces.Dict([(k, build(low[k], high[k], (*path, k))) for k in low])
-        if isinstance(low, tuple):
-            return spaces.Tuple([build(low[i], high[i], (*path, i)) for i in range(len(low))])
-        low, high = as_numpy(low), as_numpy(high)
+    highs = dict(leaves(as_observation(extent.high)))
+
+    def box(path: tuple[Any, ...], low: Any) -> gym.Space[Any]:
+        low, high = as_numpy(low), as_numpy(highs[path])
         original = originals.get(path[1:] if beside else path)
         if original is not None:
             pairs = zip((low, high), map(np.asarray, _bounds(original)), strict=True)
@@ -117,7 +118,14 @@ def _transformed_space(space: gym.Space[Any], pipeline: Compose) -> gym.Space[An
                 return original
         return spaces.Box(low, high, low.shape, low.dtype.type)
 
-    return build(as_observation(extent.low), as_observation(extent.high), ())
+    def join(node: Any, parts: dict[Any, Any]) -> gym.Space[Any]:
+        return (
+            spaces.Tuple(parts.values())
+            if isinstance(node, tuple)
+            else spaces.Dict([*parts.items()])
+        )
+
+    return walk(box, as_observation(extent.low), build=join)
 
 
 def _parts(space: gym.Space[Any]) -> Any:
@@ -148,13 +156,15 @@ def _bounds(space: gym.Space[Any]) -> tuple[Any, Any]:
 
 def _through(stage: Stage, extent: _Extent, mode: Mode) -> _Extent:
     example = run(stage, extent.example, mode)
-    if is_known(stage) and not isinstance(stage, Normalize):  # these keep the order of values
+    if is_built_in(stage) and not isinstance(stage, Normalize):  # these keep the order of values
         with np.errstate(all="ignore"):
             return _Extent(example, run(stage, extent.low, mode), run(stage, extent.high, mode))
 
     before = zip(*([leaf for _, leaf in leaves(step)] for step in extent), strict=True)
     untouched = {id(leaf): bounds for leaf, *bounds in before}
-    clip = stage._clip if isinstance(stage, Normalize) and is_known(stage) else None
+    clip = (
+        stage.get_config()["clip"] if isinstance(stage, Normalize) and is_built_in(stage) else None
+    )
 
     def bound(leaf: Any, side: int) -> Any:
         if id(leaf) in untouched:

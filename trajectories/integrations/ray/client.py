@@ -1,20 +1,18 @@
 """An actor's way into its shard."""
 
-import functools
-import operator
 import secrets
 from typing import Any, Self
 
 import numpy as np
 
-from ...kernels.tables import OPEN
-from ...nested import leaves
-from ...traces.convert import convert
-from ...traces.schema import FLAGS
+from ...kernels.write import STEPS
+from ...traces.circular import store_of
+from ...traces.gather import read
+from ...traces.priorities import parse_priority
+from ...traces.steps import parse_where
+from ...traces.writer import Writer
 from .cluster import connected
 from .messages import Blueprint, Chunk
-
-_NO_FLAGS = dict.fromkeys(FLAGS, False)
 
 
 class Client:
@@ -29,61 +27,46 @@ class Client:
     def __init__(self, shard: Any, streams: slice, blueprint: Blueprint, chunk: int) -> None:
         self._arguments = shard, streams, blueprint, chunk
         self._write, self._streams = shard.write.options(max_task_retries=-1), streams
-        # Each stream's newest step. Pushing here first gives the usual errors and warnings.
-        self._traces = blueprint._replace(capacity=1, directory=None).build()
-        self._leaves, lead = list(leaves(self._traces._storage().schema.step)), self._traces._lead
-        self._arrays = {
-            path: np.zeros((chunk, *lead, *trace.shape), trace.dtype)
-            for path, trace in self._leaves
-        }
         count = blueprint.num_envs or 1
+        #: The steps that wait to be sent. Pushing here gives the usual errors and warnings.
+        self.traces = blueprint._replace(capacity=2 * chunk * count, directory=None).build()
+        self._store = store_of(self.traces)
+        self._writer = Writer(self._store, blueprint.num_envs)
         self._where = np.ones((chunk, count), bool)
         self._priorities = np.zeros((chunk, count))
         self._cut = np.ones(count, bool)  # an earlier copy may have left episodes open
+        self._sent = np.zeros(count, np.int64)  # each stream's first position that is not sent
         self._filled = 0
         self._in_flight: Any = None
 
     def push(self, /, *, where: Any = None, priority: Any = None, **step: Any) -> None:
         """`CircularTraces.push`. The step reaches its shard with its chunk, or with `flush`."""
-        traces = self._traces
-
-        def keep(steps: int, episodes: int) -> None:
-            """Add the step to the chunk. It has passed every check by now."""
-            time, lead = self._filled, traces._lead
-            mask = None if where is None else traces._mask(where, lead)
-            self._where[time] = True if mask is None else mask
-            self._priorities[time] = (
-                np.nan if priority is None else traces._given(priority, lead, self._where[time])
-            )
-            values: Any = _NO_FLAGS | step
-            for path, trace in self._leaves:
-                array, value = self._arrays[path], functools.reduce(operator.getitem, path, values)
-                exact = type(value) in (bool, int, float) or (
-                    type(value) is np.ndarray
-                    and (value.dtype, value.shape) == (array.dtype, array.shape[1:])
-                )
-                array[time] = value if exact else convert(value, trace, path, lead, mask)
-            self._filled += 1
-
-        with traces._lock:
+        writer, lead = self._writer, self._writer.lead
+        with self._store.lock:
             if self._filled == len(self._where):
                 self._send()
-            traces._add(step, where, priority, False, keep)
+            where = None if where is None else parse_where(where, lead, lead)
+            if priority is not None:
+                priority = parse_priority(self._store.priorities, priority, lead, where)
+            self._where[self._filled] = True if where is None else where
+            self._priorities[self._filled] = np.nan if priority is None else priority
+            before = writer.tally[STEPS]
+            try:
+                writer.add(step, where, priority, False)
+            finally:  # a warning or a Ctrl-C may come once the step is stored
+                self._filled += 1 if writer.tally[STEPS] != before else 0
 
     def end_episode(self, where: Any = None) -> None:
         """`CircularTraces.end_episode`."""
-        traces = self._traces
-        with traces._lock:
-            chosen = True if where is None else traces._mask(where, traces._lead)
-            ending = chosen & (traces._storage().ring.streams["status"] == OPEN)
-            if ending.any():
+        with self._store.lock:
+            if (ending := self._writer.open_episodes(where)).any():
                 self._send()
                 self._cut |= ending
-                traces.end_episode(where)
+                self._writer.end_episode(where)
 
     def flush(self) -> None:
         """Send what has been pushed, and wait until it is stored. Call it before an actor ends."""
-        with self._traces._lock:
+        with self._store.lock:
             self._send()
             self._wait()
 
@@ -106,9 +89,10 @@ class Client:
             return
         connected()
         self._wait()  # Ray's retries keep no order, so a second chunk could overtake the first
-        arrays = {path: array[:times] for path, array in self._arrays.items()}
+        keys, ends = self._store.keys(), self._store.ring.streams["end"] - 1
+        positions, owners = np.divmod(keys, len(ends))
+        steps = dict(read(self._store, keys[positions >= self._sent[owners]]))
+        del steps["key"]
         marks = self._where[:times], self._priorities[:times], self._cut
-        self._in_flight = self._write.remote(
-            Chunk(secrets.randbits(63), self._streams, arrays, *marks)
-        )
-        self._filled, self._cut[:] = 0, False
+        sent = self._write.remote(Chunk(secrets.randbits(63), self._streams, steps, *marks))
+        self._in_flight, self._filled, self._cut[:], self._sent = sent, 0, False, ends

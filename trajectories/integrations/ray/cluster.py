@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ...extras import needs
+from ..._util.extras import needs
 
 _PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ... import nested
-from ...traces.circular import CircularTraces
+from ...traces.circular import CircularTraces, store_of
 from ...traces.prioritized import CircularPrioritizedTraces
 
 #: A key is `life << LIFE_SHIFT | key in its shard * shards + shard`. A shard's life counts its
@@ -31,7 +30,7 @@ class Blueprint(NamedTuple):
         if isinstance(traces, CircularPrioritizedTraces):
             priorities = {"alpha": traces.alpha, "eps": traces.eps}
         layout = traces.capacity, traces.schema, traces.num_envs, traces.shifted
-        return cls(*layout, traces._directory, priorities)
+        return cls(*layout, store_of(traces).directory, priorities)
 
     def build(self) -> CircularTraces:
         arguments = self._asdict()
@@ -42,11 +41,11 @@ class Blueprint(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """Checked pushes of one client. Every array has time on axis 0."""
+    """Checked pushes of one client. `where` and `priorities` have time and streams as axes."""
 
     stamp: int  # random, so that a shard knows a chunk that comes a second time
     streams: slice
-    arrays: dict[nested.Path, NDArray[Any]]
+    steps: dict[str, Any]  # those that `where` selects, stream after stream
     where: NDArray[np.bool_]
     priorities: NDArray[np.float64]  # NaN where none was given
     cut: NDArray[np.bool_]  # the streams whose open episode ended before these steps

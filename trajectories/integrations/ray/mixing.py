@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..._util.trees import leaves, map_leaves
 from ...batch import Batch
-from ...nested import leaves, map_leaves
-from ...ragged import Ragged
+from ...ragged import Ragged, trusted
 
 
 def mix(parts: Sequence[Batch], picks: NDArray[np.int64]) -> list[Batch]:
@@ -22,7 +22,7 @@ def _join(pieces: list[Any]) -> Any:
     if not isinstance(pieces[0], Ragged):
         return np.concatenate(pieces)
     lengths = np.concatenate([piece.lengths for piece in pieces])
-    return Ragged._trusted(np.concatenate([piece.values for piece in pieces]), _offsets(lengths))
+    return trusted(np.concatenate([piece.values for piece in pieces]), _offsets(lengths))
 
 
 def _take(structure: Batch, joined: list[Any], samples: NDArray[np.int64]) -> Batch:
@@ -35,7 +35,7 @@ def _take(structure: Batch, joined: list[Any], samples: NDArray[np.int64]) -> Ba
             lengths = leaf.lengths[samples]
             offsets = _offsets(lengths)
             steps = np.arange(offsets[-1]) + (leaf.offsets[samples] - offsets[:-1]).repeat(lengths)
-        taken.append(Ragged._trusted(leaf.values.take(steps, 0), offsets))
+        taken.append(trusted(leaf.values.take(steps, 0), offsets))
     return Batch(map_leaves(lambda _: taken.pop(0), structure))
 
 

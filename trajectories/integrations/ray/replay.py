@@ -2,24 +2,24 @@
 
 import contextlib
 import copy
+import functools
 import os
 import warnings
 from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
-from ... import checks
+from ..._util import checks
 from ...batch import Batch
 from ...errors import NotEnoughData, SchemaError
+from ...kernels.threads import Job, Worker
 from ...samplers.base import WindowSampler
-from ...samplers.multistep import MultiStepSampler
-from ...samplers.nstep import NStepBatchSampler
-from ...samplers.single import BatchSampler
-from ...traces.circular import CircularTraces
-from ...traces.prioritized import CircularPrioritizedTraces, convert_update
+from ...samplers.windows import BatchSampler, MultiStepSampler, NStepBatchSampler
+from ...traces.circular import CircularTraces, store_of
+from ...traces.priorities import convert_update
+from ...traces.prioritized import CircularPrioritizedTraces
 from .client import Client
 from .cluster import connected
 from .messages import Blueprint, Status
@@ -74,15 +74,15 @@ class ShardedReplay:
         shards = checks.integer("shards", shards)
         self._prefetch = checks.integer("prefetch", prefetch, least=0)
         self._traces, self._sampler, self._blueprint = traces, sampler, Blueprint.of(traces)
-        self._rng = np.random.default_rng(sampler._random)
+        self._rng = np.random.default_rng(sampler.random_stream)
         self._free = [traces.num_envs or 1] * shards  # streams that no client has
         self._ready: deque[Batch] = deque()
         self._updates: deque[tuple[Any, Any]] = deque()
         self._news: deque[Exception] = deque()  # for the user's thread to warn of or raise
         self._down: set[int] = set()
-        self._next: Future[list[Batch]] | None = None
+        self._next: Job | None = None
         # Every round of calls runs on this one thread, so none overlap.
-        self._thread = ThreadPoolExecutor(1, "trajectories-ray")
+        self._thread = Worker("trajectories-ray")
 
         ray = connected()
         actor = ray.remote(num_cpus=0, max_restarts=-1, scheduling_strategy="SPREAD")(Shard)
@@ -128,7 +128,7 @@ class ShardedReplay:
         finally:
             self._tell()
         batch = self._ready.popleft()
-        return weigh(batch, self._traces._beta) if "weight" in batch else batch
+        return weigh(batch, store_of(self._traces).priorities.beta) if "weight" in batch else batch
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:
         """`CircularPrioritizedTraces.update_priorities`, sent with the next round of calls.
@@ -140,7 +140,7 @@ class ShardedReplay:
         if not isinstance(self._traces, CircularPrioritizedTraces):
             raise SchemaError("update_priorities needs CircularPrioritizedTraces.")
         keys, values = convert_update(keys, priorities)
-        self._traces._check(values)
+        store_of(self._traces).priorities.check(values)
         if len(keys) and keys.min() < 0:
             raise KeyError(f"key {keys.min()} never named a step of these traces.")
         self._updates.append((keys, values))
@@ -162,7 +162,7 @@ class ShardedReplay:
 
     def close(self) -> None:
         """End the shards and the background thread. It does not save."""
-        self._thread.shutdown()
+        self._thread.close()
         shards, self._shards = self._shards, []
         for shard in shards:
             connected().kill(shard)
@@ -194,12 +194,12 @@ class ShardedReplay:
             return statuses
 
         self._check_open()
-        statuses = self._thread.submit(both_rounds).result()
+        statuses = self._thread.submit(Job(both_rounds)).result()
         self._tell()
         return statuses
 
-    def _start_fetch(self) -> Future[list[Batch]]:
-        return self._thread.submit(self._fetch, copy.copy(self._sampler))
+    def _start_fetch(self) -> Job:
+        return self._thread.submit(Job(functools.partial(self._fetch, copy.copy(self._sampler))))
 
     def _fetch(self, sampler: WindowSampler) -> list[Batch]:
         """Ask the shards for their masses, choose a shard for every sample by those, and draw."""
@@ -220,7 +220,7 @@ class ShardedReplay:
                 if count:
                     orders[index] = order = copy.copy(sampler)
                     order.batch_size = count
-                    order._random = self._rng.integers(2**63, size=1, dtype=np.uint64)
+                    order.random_stream = self._rng.integers(2**63, size=1, dtype=np.uint64)
             parts = [part for part in self._draw(orders).values() if part is not None]
             if len(parts) == np.count_nonzero(counts):  # or else a shard died between the rounds
                 return mix(parts, self._rng.permutation(size).reshape(-1, sampler.batch_size))

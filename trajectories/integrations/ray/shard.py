@@ -6,13 +6,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..._util.trees import map_leaves
 from ...batch import Batch
-from ...checkpoints import load
 from ...errors import CheckpointError, NotEnoughData
-from ...kernels import shares
-from ...kernels.jit import entry
-from ...kernels.tables import CLOSED, LARGEST, OPEN
+from ...kernels.tables import LARGEST
+from ...loading import load
 from ...samplers.base import WindowSampler
+from ...traces import columns
+from ...traces.circular import store_of
+from ...traces.writer import Writer
 from .messages import LIFE_SHIFT, Blueprint, Chunk, Status
 
 # The journal is a few integers on disk, rewritten after every chunk. It outlives the shard, which
@@ -32,7 +34,9 @@ class Shard:
         else:
             self._traces = blueprint.build()
         self._traces.end_episode()
-        self._ring = self._traces._storage().ring
+        self._store = store_of(self._traces)
+        self._store.warned.update(("cut", "reset"))  # the clients have done that
+        self._ring = self._store.ring
         self._prioritized = blueprint.priorities is not None
 
         length = _STAMPS + len(self._ring.streams)
@@ -57,17 +61,20 @@ class Shard:
         """Store a chunk, unless an earlier life has: Ray sends it again if the reply was lost."""
         if self._journal[_STAMPS + chunk.streams.start] == chunk.stamp:
             return
-        ring = self._ring._replace(streams=self._ring.streams[chunk.streams])
-        status = ring.streams["status"]
-        status[chunk.cut & (status == OPEN)] = CLOSED
-        priorities = np.zeros(0)
+        writer = Writer(self._store, len(chunk.cut), chunk.streams.start)
+        writer.end_episode(chunk.cut)
+        priorities = None
         if self._prioritized:
             given = np.where(chunk.where, chunk.priorities, np.nan).ravel()
-            default = np.fmax(np.fmax.accumulate(np.abs(given)), ring.tree.settings[LARGEST])
-            priorities = np.where(np.isnan(given), default, given)
-        writer = self._traces._bound.writer
-        inputs = writer.inputs(chunk.arrays)
-        writer.write(ring, inputs, len(chunk.where), chunk.where.flatten(), priorities)
+            default = np.fmax(np.fmax.accumulate(np.abs(given)), self._ring.settings[LARGEST])
+            priorities = np.where(np.isnan(given), default, given).reshape(chunk.where.shape)
+
+        def spread(steps: NDArray[Any]) -> NDArray[Any]:
+            every = np.empty(chunk.where.shape + steps.shape[1:], steps.dtype)
+            every.swapaxes(0, 1)[chunk.where.T] = steps
+            return every
+
+        writer.add(map_leaves(spread, chunk.steps), chunk.where, priorities, True)
         self._journal[_STAMPS + chunk.streams.start] = chunk.stamp
         self._record()
 
@@ -81,16 +88,13 @@ class Shard:
                 self._traces.update_priorities(rest[mine] // self._shards, priorities[mine])
             except KeyError:
                 refused = True
-        steps, ineligible = len(self._traces), entry(shares.count_ineligible)(self._ring, stack)
-        mass, largest = float(steps - ineligible), 1.0
-        if self._prioritized:
-            mass = entry(shares.eligible_mass)(self._ring, stack, np.zeros(ineligible))
-            largest = float(self._ring.tree.settings[LARGEST])
+        steps, mass = len(self._traces), self._store.mass(stack)
+        largest = float(self._ring.settings[LARGEST]) if self._prioritized else 1.0
         return Status(life, int(self._journal[_LOST]), steps, mass, largest, refused)
 
     def draw(self, sampler: WindowSampler | None, largest: float) -> Batch | None:
         """Learn the largest priority anywhere, and sample. `weight` holds each start's mass."""
-        settings = self._ring.tree.settings
+        settings = self._ring.settings
         if self._prioritized:
             settings[LARGEST] = max(settings[LARGEST], largest)
         if sampler is None:
@@ -99,19 +103,16 @@ class Shard:
             batch = sampler.sample(self._traces)
         except NotEnoughData:  # it has changed since it reported its mass
             return None
-        self._traces._bound.readers.clear()  # each has memory for one size, and sizes vary
+        self._store.cache.clear()  # each has memory for one size, and sizes vary
         keys = (self._journal[_LIFE] << LIFE_SHIFT) + batch.key * self._shards + self._index
-        masses = {"weight": self._masses(batch.key)} if self._prioritized else {}
-        return Batch(batch, key=keys, **masses)
+        if not self._prioritized:
+            return Batch(batch, key=keys)
+        return Batch(
+            batch, key=keys, weight=self._ring.sums[columns.rows_at(self._ring, batch.key)]
+        )
 
     def save(self) -> None:
         self._traces.save(self._checkpoint)
-
-    def _masses(self, keys: NDArray[np.int64]) -> NDArray[np.float64]:
-        positions, owners = np.divmod(keys, len(self._ring.streams))
-        streams = self._ring.streams[owners]
-        rows = streams["base"] + (positions - streams["start"]) % streams["size"]
-        return self._ring.tree.sums[rows]
 
     def _written(self) -> int:
         """The steps that have gone into these traces: a row each, and one more an episode."""

@@ -2,8 +2,8 @@
 
 from torch.utils import _pytree as pytree
 
-from .batch import Batch
-from .ragged import Ragged
+from ..batch import Batch
+from ..ragged import Ragged, trusted
 
 pytree.register_pytree_node(
     Batch,
@@ -18,7 +18,7 @@ pytree.register_pytree_node(
 pytree.register_pytree_node(
     Ragged,
     lambda ragged: ([ragged.values, ragged.offsets], None),
-    lambda parts, _: Ragged._trusted(*parts),
+    lambda parts, _: trusted(*parts),
     serialized_type_name="trajectories.Ragged",
     flatten_with_keys_fn=lambda ragged: (
         [(pytree.GetAttrKey(name), getattr(ragged, name)) for name in ("values", "offsets")],

@@ -43,3 +43,10 @@ def like(array: Array, other: Array) -> Array:
     if is_tensor(other):
         return library(other).as_tensor(array, device=other.device)
     return as_numpy(array)
+
+
+def is_plain(value: Any) -> bool:
+    """Whether `value` is made of Python's own numbers, which carry no dtype."""
+    if isinstance(value, list | tuple):
+        return all(map(is_plain, value))
+    return type(value) in (float, int, bool)

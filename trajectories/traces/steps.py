@@ -1,20 +1,110 @@
-"""From what users push to arrays of exactly the schema's shapes and dtypes, or to a clear error."""
+"""Parsing: from what users push to arrays of exactly the schema's form, or to a clear error."""
 
 import reprlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..arrays import as_numpy
-from ..errors import SchemaError
-from ..nested import Path, label, leaves
+from .._util.arrays import as_numpy, is_plain
+from .._util.trees import Path, is_branch, label, leaves, plain, walk
+from ..errors import SchemaError, warn
 from .schema import FLAGS, Schema, Trace, check_depth, check_name, twin
 
 #: The axes in front of a step's own shape: time for `extend`, then streams with `num_envs`.
 Lead = tuple[int, ...]
 Mask = NDArray[np.bool_] | None
+
+WHERE, PRIORITY = Trace((), "bool"), Trace((), "float64")
+
+
+class Steps(NamedTuple):
+    """A push or an extend that has passed every check. All its arrays begin with `lead`."""
+
+    schema: Schema | None  # None for no steps, where there is none to infer
+    lead: Lead
+    values: dict[str, Any]  # as `schema.step`, with a contiguous array for each `Trace`
+    where: Mask = None
+    priority: NDArray[np.float64] | None = None
+
+
+def parse(
+    step: Mapping[str, Any],
+    where: Any,
+    many: bool,
+    streams: Lead,
+    schema: Schema | None,
+    shifted: tuple[str, ...],
+) -> Steps:
+    """Check a push, or with `many` an extend, against `schema` or the one that it implies."""
+    lead = (_count_times(step, schema), *streams) if many else streams
+    if schema is None and 0 in lead:
+        for path, value in leaves(step):
+            if (shape := numbers(value, path).shape)[:1] != (0,):
+                raise SchemaError(
+                    f"trace 'state' has no steps, but {label(path)} has shape {shape}."
+                )
+        return Steps(None, lead, {})
+    mask = None if where is None else parse_where(where, lead, streams)
+    first, schema = schema is None, schema or infer(step, shifted, lead)
+    for name in step:
+        if name not in schema.step:
+            check_name(name)
+            raise SchemaError(f"there is no trace {name!r}. A step has {list(schema.step)}.")
+
+    def leaf(value: Any, trace: Trace, path: Path) -> NDArray[Any]:
+        return convert(value, trace, path, lead, mask)
+
+    values = {}
+    for name, node in schema.step.items():
+        if name in step:
+            values[name] = conform(leaf, step[name], node, (name,))
+        elif name in FLAGS:
+            values[name] = np.zeros(lead, bool)
+        else:
+            raise SchemaError(f"trace {name!r} is missing. Got only {list(step)}.")
+    if first and "terminated" not in step:
+        for name in step.keys() & {"done", "dones", "terminal"}:
+            warn(f"{name!r} is an ordinary trace, and ends no episode. Push terminated=.")
+    return Steps(schema, lead, values, mask)
+
+
+def parse_where(where: Any, lead: Lead, streams: Lead) -> NDArray[np.bool_]:
+    if not streams:
+        raise SchemaError("where= selects streams, but these traces have no num_envs.")
+    try:
+        return convert(where, WHERE, ("where",), lead)
+    except SchemaError:
+        raise SchemaError(
+            f"where= takes a bool for each stream, in shape {lead}, but got {where!r:.200}."
+        ) from None
+
+
+def conform(
+    leaf: Callable[[Any, Trace, Path], Any],
+    value: Any,
+    node: Any,
+    path: Path,
+    lenient: bool = False,
+) -> Any:
+    """`value` in the structure of `node`, with `leaf(part, trace, path)` for each of its traces.
+
+    With `lenient`, a list or an array may stand for a tuple.
+    """
+    if isinstance(node, Trace):
+        return leaf(value, node, path)
+    if isinstance(node, dict):
+        if not isinstance(value, Mapping) or value.keys() != node.keys():
+            came = f"keys {list(value)}" if isinstance(value, Mapping) else reprlib.repr(value)
+            raise SchemaError(f"trace {label(path)} takes keys {list(node)}, but got {came}.")
+        return {k: conform(leaf, value[k], x, (*path, k), lenient) for k, x in node.items()}
+    stands_in = lenient and (isinstance(value, list) or getattr(value, "ndim", 0) > 0)
+    if not ((isinstance(value, tuple) or stands_in) and len(value) == len(node)):
+        raise SchemaError(
+            f"trace {label(path)} takes a tuple of {len(node)}, but got {reprlib.repr(value)}."
+        )
+    return tuple(conform(leaf, value[i], x, (*path, i), lenient) for i, x in enumerate(node))
 
 
 def numbers(value: Any, path: Path) -> NDArray[Any]:
@@ -45,8 +135,8 @@ def convert(value: Any, trace: Trace, path: Path, lead: Lead, where: Mask = None
                 + (" Many steps need extend, and many environments num_envs." if many else "")
             )
         array = array.reshape(shape)
-    if array.dtype == trace.dtype:
-        return np.asarray(array, order="C")
+    if array.dtype == trace.dtype:  # which numpy also says of two C types for one integer
+        return np.asarray(array, order="C").view(trace.dtype)
 
     with np.errstate(all="ignore"):
         stored = array.astype(trace.dtype, order="C")
@@ -73,46 +163,7 @@ def _wider(array: NDArray[Any]) -> str:
     return "float32" if not (np.abs(array) > np.finfo(np.float32).max).any() else "float64"
 
 
-def convert_step(
-    schema: Schema, step: Mapping[str, Any], lead: Lead, where: Mask
-) -> dict[Path, NDArray[Any]]:
-    """Every array of a step, twins and flags included, by path."""
-    for name in step:
-        if name not in schema.step:
-            check_name(name)
-            raise SchemaError(f"there is no trace {name!r}. A step has {list(schema.step)}.")
-    arrays: dict[Path, NDArray[Any]] = {}
-
-    def visit(node: Any, value: Any, path: Path) -> None:
-        if isinstance(node, Trace):
-            arrays[path] = convert(value, node, path, lead, where)
-            return
-        if isinstance(node, dict):
-            keys: Any = node
-            if not isinstance(value, Mapping) or value.keys() != node.keys():
-                came = f"keys {list(value)}" if isinstance(value, Mapping) else reprlib.repr(value)
-                raise SchemaError(f"trace {label(path)} takes keys {list(node)}, but got {came}.")
-        else:
-            keys = range(len(node))
-            if not isinstance(value, tuple) or len(value) != len(node):
-                raise SchemaError(
-                    f"trace {label(path)} takes a tuple of {len(node)}, "
-                    f"but got {reprlib.repr(value)}."
-                )
-        for key in keys:
-            visit(node[key], value[key], (*path, key))
-
-    for name, node in schema.step.items():
-        if name in step:
-            visit(node, step[name], (name,))
-        elif name in FLAGS:
-            arrays[(name,)] = np.zeros(lead, bool)
-        else:
-            raise SchemaError(f"trace {name!r} is missing. Got only {list(step)}.")
-    return arrays
-
-
-def count_times(steps: Mapping[str, Any], schema: Schema | None) -> int:
+def _count_times(steps: Mapping[str, Any], schema: Schema | None) -> int:
     """The length of an extend's time axis."""
     if "state" not in steps:
         raise SchemaError(f"trace 'state' is missing. Got only {list(steps)}.")
@@ -131,34 +182,26 @@ def count_times(steps: Mapping[str, Any], schema: Schema | None) -> int:
     return len(value)
 
 
-def check_empty(steps: Mapping[str, Any]) -> None:
-    """Refuse an extend whose `state` is empty, unless all else is too."""
-    for path, value in leaves(steps):
-        if (shape := numbers(value, path).shape)[:1] != (0,):
-            raise SchemaError(f"trace 'state' has no steps, but {label(path)} has shape {shape}.")
-
-
 def infer(step: Mapping[str, Any], shifted: tuple[str, ...], lead: Lead) -> Schema:
     """The schema that a first step implies."""
 
-    def visit(value: Any, path: Path) -> Any:
+    def opens(path: Path, value: Any) -> bool:
         check_depth(path)
-        if isinstance(value, Mapping | tuple) and not value:
+        if is_branch(path, value) and len(value) == 0:
             raise SchemaError(
                 f"trace {label(path)} is an empty {type(value).__name__}, so there is nothing to "
                 "store. Leave out an environment's info, which reset() returns too."
             )
-        if isinstance(value, Mapping):
-            return {key: visit(child, (*path, key)) for key, child in value.items()}
-        if isinstance(value, tuple):
-            return tuple(visit(child, (*path, i)) for i, child in enumerate(value))
+        return is_branch(path, value)
+
+    def trace_of(path: Path, value: Any) -> Trace:
         array = numbers(value, path)
         if array.shape[: len(lead)] != lead:
             raise SchemaError(
                 f"trace {label(path)} takes a shape that begins with {lead}, one entry a step, "
                 f"but got shape {array.shape}."
             )
-        plain_float = array.dtype.kind == "f" and _is_plain(value)
+        plain_float = array.dtype.kind == "f" and is_plain(value)
         try:
             return Trace(array.shape[len(lead) :], "float32" if plain_float else array.dtype)
         except SchemaError as error:
@@ -166,18 +209,11 @@ def infer(step: Mapping[str, Any], shifted: tuple[str, ...], lead: Lead) -> Sche
 
     implied = {*FLAGS, *map(twin, shifted)}
     declared = {
-        name: Trace() if name == "reward" else visit(value, (name,))
+        name: Trace() if name == "reward" else walk(trace_of, value, (name,), opens, plain)
         for name, value in step.items()
         if name not in implied
     }
     return Schema(declared, shifted)
-
-
-def _is_plain(value: Any) -> bool:
-    """Whether `value` is made of Python's own numbers, which carry no dtype."""
-    if isinstance(value, list | tuple):
-        return all(map(_is_plain, value))
-    return type(value) in (float, int, bool)
 
 
 def convert_keys(keys: Any) -> NDArray[np.int64]:

@@ -4,14 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import Array, as_numpy, is_tensor, like
-from ..nested import label
-from .base import Mode, Site, Transform
+from .._util.arrays import Array, as_numpy, is_tensor, like
+from .._util.parts import built_in
+from .._util.trees import label
+from .base import ArrayTransform, Mode, Origin
 from .naming import Names
 from .values import cast, dtype_name, dtype_of, map_arrays
 
 
-class Cast(Transform):
+@built_in
+class Cast(ArrayTransform):
     """Gives the named traces another dtype. With no `names`, it narrows every float64 array only.
 
     A value that an integer dtype or bool cannot hold is an error. Tensors on an accelerator are
@@ -32,27 +34,28 @@ class Cast(Transform):
                 f"got {dtype!r}. Pick the traces with names=."
             )
 
-    def _run(self, batch: Any, mode: Mode) -> Any:
-        return super()._run(batch, mode) if self._names else map_arrays(self._narrow, batch)
+    def run_in_mode(self, batch: Any, mode: Mode) -> Any:
+        return super().run_in_mode(batch, mode) if self._names else map_arrays(self._narrow, batch)
 
     def _narrow(self, array: Array) -> Array:
         return cast(array, self._dtype) if dtype_of(array) == "float64" else array
 
-    def _change(self, array: Array, site: Site) -> Array:
+    def _change(self, array: Array, origin: Origin) -> Array:
         if "float" in self._dtype or dtype_of(array) == self._dtype:
             return cast(array, self._dtype)
         with np.errstate(all="ignore"):
             result = cast(array, self._dtype)
-        if is_tensor(array) and not (array.is_cpu or site.mode.made_up):
+        if is_tensor(array) and not (array.is_cpu or origin.mode.made_up):
             return result
         given, got = as_numpy(array), as_numpy(result)
-        if site.mode.made_up:
+        if origin.mode.made_up:
             low, high = np.array(limits(got.dtype), got.dtype)
             return like(np.where(given <= low, low, np.where(given >= high, high, got)), array)
         if (mangled := given != got).any():
             raise ValueError(
-                f"Cast to {self._dtype} would turn {given[mangled][0]} in trace {label(site.path)} "
-                f"into {got[mangled][0]}. Round or clip it first, or pick a wider dtype."
+                f"Cast to {self._dtype} would turn {given[mangled][0]} in trace "
+                f"{label(origin.path)} into {got[mangled][0]}. Round or clip it first, or pick a "
+                "wider dtype."
             )
         return result
 

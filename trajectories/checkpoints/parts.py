@@ -5,62 +5,33 @@ their state back if they have `state_dict` and `load_state_dict`.
 """
 
 import functools
-import inspect
 import json
 from fractions import Fraction
 from typing import Any
 
-from . import checks
-from .controllers import (
-    AsyncInsertSampleRatioController,
-    Controller,
-    EpisodeSampleRatioController,
-    InsertSampleRatioController,
-)
-from .samplers.base import WindowSampler
-from .samplers.combined import MetaSampler, MultiBatchSampler, inner_of, members_of
-from .samplers.episodes import EpisodesSampler
-from .samplers.multistep import MultiStepSampler
-from .samplers.nstep import NStepBatchSampler
-from .samplers.single import BatchSampler
-from .transforms.base import Transform, describe
-
-_SAMPLERS = {
-    kind.__name__: kind
-    for kind in (BatchSampler, NStepBatchSampler, MultiStepSampler, EpisodesSampler)
-}
-_SETTABLE = ("n", "gamma", "batch_size", "count")
-_CONTROLLERS = {
-    kind.__name__: kind
-    for kind in (
-        InsertSampleRatioController,
-        EpisodeSampleRatioController,
-        AsyncInsertSampleRatioController,
-    )
-}
+from .._util.parts import BUILT_IN, Part, describe, inner_of, is_built_in, members_of
 
 
 class NeedsPart(Exception):
     """The checkpoint is sound, but `load` was not given the part that it needs."""
 
 
-def describe_controller(controller: Controller) -> dict[str, Any]:
-    if type(controller) not in _CONTROLLERS.values():
-        raise TypeError(f"only {list(_CONTROLLERS)} can be saved, but got {controller!r}.")
-    saved = {"type": type(controller).__name__} | controller._arguments()
-    if type(controller.ratio) not in (int, float):
-        saved["ratio"] = controller._fraction
-    return saved | {"inserted": controller.inserted, "sampled": controller.sampled}
+def describe_controller(controller: Any) -> dict[str, Any]:
+    if not is_built_in(controller):
+        raise TypeError(f"only this package's controllers can be saved, but got {controller!r}.")
+    saved = {"type": type(controller).__name__} | controller.part_arguments()
+    if not isinstance(controller.ratio, int | float):
+        saved["ratio"] = Fraction(str(controller.ratio)).as_integer_ratio()
+    return saved | controller.part_state()
 
 
-def build_controller(saved: Any) -> Controller:
+def build_controller(saved: Any) -> Any:
     arguments = {k: v for k, v in saved.items() if k not in ("type", "inserted", "sampled")}
     if isinstance(arguments["ratio"], list):
         numerator, denominator = arguments["ratio"]
         arguments["ratio"] = Fraction(numerator, denominator)
-    controller = _CONTROLLERS[saved["type"]](**arguments)
-    controller.inserted = checks.integer("inserted", saved["inserted"], least=0)
-    controller.sampled = checks.integer("sampled", saved["sampled"], least=0)
+    controller = BUILT_IN[saved["type"]](**arguments)
+    controller.load_part_state(saved)
     return controller
 
 
@@ -70,18 +41,12 @@ def describe_sampler(sampler: Any) -> list[dict[str, Any]]:
     index = {id(member): i for i, member in enumerate(members)}
     records = []
     for member in members:
-        kind = type(member)
-        ours = kind in (*_SAMPLERS.values(), MetaSampler, MultiBatchSampler)
-        record: dict[str, Any] = {"type" if ours else "yours": kind.__name__}
+        record: dict[str, Any] = {"type" if is_built_in(member) else "yours": type(member).__name__}
         record["inner"] = {name: index[id(inner)] for name, inner in inner_of(member).items()}
-        if isinstance(member, WindowSampler):
-            names = inspect.signature(kind).parameters if ours else _SETTABLE
-            record["arguments"] = {x: getattr(member, x) for x in names if hasattr(member, x)}
-            record["random"] = str(member._random[0])
-        elif isinstance(member, MultiBatchSampler):
-            record["arguments"] = {"count": member.count}
+        if isinstance(member, Part):
+            record |= {"arguments": member.part_arguments()} | member.part_state()
         if hasattr(member, "state_dict"):
-            record["state"] = _as_json(member, member.state_dict())
+            record["state"] = _state_of(member)
         records.append(record)
     return records
 
@@ -97,10 +62,9 @@ def build_sampler(records: Any, given: Any) -> Any:
     def build(index: int) -> Any:
         record = records[index]
         inner = {name: build(i) for name, i in record["inner"].items()}
-        if record["type"] == "MetaSampler":
-            return MetaSampler(**inner)
-        kind = MultiBatchSampler if inner else _SAMPLERS[record["type"]]
-        return _load_random(kind(**inner, **record["arguments"]), record)
+        sampler = BUILT_IN[record["type"]](**inner, **record.get("arguments", {}))
+        sampler.load_part_state(record)
+        return sampler
 
     return build(0)
 
@@ -112,40 +76,33 @@ def _restore(records: Any, index: int, sampler: Any) -> Any:
     if type(sampler).__name__ != kind or inner.keys() != record["inner"].keys():
         holding = f" of {list(record['inner'])}" if record["inner"] else ""
         raise NeedsPart(f"it was saved with a {kind}{holding}, but got {sampler!r}.")
-    for name, value in record.get("arguments", {}).items():
-        if name in _SETTABLE:
-            setattr(sampler, name, value)
+    if isinstance(sampler, Part):
+        sampler.load_part_state(record)
     if "state" in record:
         sampler.load_state_dict(record["state"])
     for name, each in inner.items():
         _restore(records, record["inner"][name], each)
-    return _load_random(sampler, record)
-
-
-def _load_random(sampler: Any, record: Any) -> Any:
-    if isinstance(sampler, WindowSampler):
-        sampler._random[0] = checks.integer("random", int(record["random"]), 0, 2**64 - 1)
     return sampler
 
 
 def describe_transform(transform: Any) -> dict[str, Any]:
-    if not isinstance(transform, Transform):
+    if not isinstance(transform, Part):
         return {"config": None} if transform is None else {"yours": describe(transform)}
-    state = _as_json(transform, transform.state_dict())
+    state = _state_of(transform)
     try:
-        return {"config": transform.get_config(), "state": state}
+        return {"config": transform.get_config(), "state": state}  # type: ignore[attr-defined]
     except TypeError:
         return {"yours": repr(transform), "state": state}
 
 
-def build_transform(saved: Any, given: Any) -> Any:
+def build_transform(saved: Any, given: Any, base: Any) -> Any:
     if given is None:
         if "yours" in saved:
             raise NeedsPart(_pass_again("transform", saved["yours"]))
         if saved["config"] is None:
             return None
         try:
-            transform = Transform.from_config(saved["config"])
+            transform = base.from_config(saved["config"])
         except ValueError as error:  # such as a device that this machine lacks
             raise ValueError(f"{error} You can pass another: load(path, transform=...).") from None
         transform.load_state_dict(saved["state"])
@@ -161,9 +118,10 @@ def build_transform(saved: Any, given: Any) -> Any:
     return given
 
 
-def _as_json(owner: Any, state: Any) -> Any:
+def _state_of(owner: Any) -> Any:
+    state = owner.state_dict()
     try:
-        return json.loads(json.dumps(state))
+        return state if all(map(is_built_in, members_of(owner))) else json.loads(json.dumps(state))
     except TypeError as error:
         raise TypeError(
             f"the state_dict() of {owner!r} must be plain JSON data: {error}."

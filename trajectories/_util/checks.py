@@ -28,6 +28,10 @@ def number(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> f
     return float(value)
 
 
+def seed(value: Any) -> int | None:
+    return None if value is None else integer("seed", value, least=0, most=2**128)
+
+
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, but got {value!r}.")

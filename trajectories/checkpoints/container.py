@@ -1,25 +1,37 @@
 """A checkpoint's bytes: a safetensors file with a manifest and checksums. See docs/saving.md.
 
-What the tensors mean is in `saving`. Reading raises ValueError for whatever is wrong.
+What the tensors mean is in `traces/saving.py`. Reading raises ValueError for whatever is wrong.
 """
 
+import contextlib
+import functools
+import io
 import json
 import math
+import operator
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-VERSION = 1
+from .._util.trees import walk
+from ..errors import CheckpointError
+from . import atomic
+
+PathLike = str | os.PathLike[str]
+
+VERSION = 2
 MAX_HEADER = 1 << 26
 
 _MAGIC = b'{"__metadata__":{"format":"trajectories",'
 _LENGTH_BYTES = 8
 _CHECKSUMS = "checksums"
-_CRC = np.dtype("<u4")
+_CRC, _FLOAT = np.dtype("<u4"), np.dtype(np.float64)
+_LIST, _LONG = "manifest", 1024  # how such a tensor's name begins, and the fewest floats in it
 
 
 class Tensor(NamedTuple):
@@ -39,8 +51,60 @@ def _entries(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     return entries
 
 
+def _take_long_lists(manifest: Any) -> tuple[Any, dict[str, NDArray[Any]]]:
+    """The manifest with None for each long list of floats, and those by their tensors' names."""
+    lists = {}
+
+    def opens(path: Any, node: Any) -> bool:
+        long = type(node) is list and len(node) >= _LONG and set(map(type, node)) == {float}
+        return isinstance(node, dict | list) and not long
+
+    def take(path: Any, leaf: Any) -> Any:
+        if type(leaf) is not list:
+            return leaf
+        lists[_LIST + json.dumps(path)] = np.array(leaf, _FLOAT)
+        return None
+
+    return walk(take, manifest, opens=opens), lists
+
+
 def is_checkpoint(file: BinaryIO) -> bool:
     return file.read(_LENGTH_BYTES + len(_MAGIC))[_LENGTH_BYTES:] == _MAGIC
+
+
+def creating(path: PathLike) -> contextlib.AbstractContextManager[BinaryIO]:
+    """The file for a new checkpoint, which may take the place of an older one but nothing else."""
+    path = Path(os.path.realpath(os.path.expanduser(path)))
+    if path.exists():
+        with path.open("rb") if path.is_file() else io.BytesIO() as file:
+            if not is_checkpoint(file):
+                raise FileExistsError(
+                    f"{path} exists and is not a checkpoint, so it was left alone. A checkpoint "
+                    "is one file: give the name of a new one, or of an older checkpoint."
+                )
+    return atomic.replacing(path)
+
+
+@contextlib.contextmanager
+def reading(path: PathLike) -> Iterator["Reader"]:
+    source = Path(path).expanduser()
+    if source.exists() and not source.is_file():  # opening a pipe would wait for ever
+        raise CheckpointError(f"cannot load {source}: a checkpoint is a plain file.")
+    with open(source, "rb") as file, blaming(path):
+        yield Reader(file)
+
+
+@contextlib.contextmanager
+def blaming(source: object) -> Iterator[None]:
+    """Whatever goes wrong with a manifest's values in this block is the checkpoint's fault."""
+    try:
+        yield
+    except MemoryError as error:
+        raise MemoryError(f"cannot load {source}: {error}") from None
+    except (ValueError, TypeError, ArithmeticError, RecursionError) as error:
+        raise CheckpointError(f"cannot load {source}: {error}") from None
+    except (LookupError, AttributeError) as error:
+        raise CheckpointError(f"cannot load {source}: its header is malformed: {error!r}") from None
 
 
 class _Cursors:
@@ -64,7 +128,8 @@ class Writer(_Cursors):
     """Writes the tensors a piece at a time, each in order, but interleaved as the caller likes."""
 
     def __init__(self, file: BinaryIO, manifest: Any, tensors: Mapping[str, Tensor]) -> None:
-        entries = _entries(tensors)
+        manifest, lists = _take_long_lists(manifest)
+        entries = _entries({**tensors, **{x: Tensor(lists[x].shape, _FLOAT) for x in lists}})
         metadata = {
             "format": "trajectories",
             "version": str(VERSION),
@@ -79,6 +144,8 @@ class Writer(_Cursors):
         header = len(text).to_bytes(_LENGTH_BYTES, "little") + text
         super().__init__(file, header, entries)
         file.write(header)
+        for name, numbers in lists.items():
+            self.write(name, numbers)
 
     def write(self, name: str, array: NDArray[Any]) -> None:
         data = self._seek(name, np.ascontiguousarray(array))
@@ -110,7 +177,7 @@ class Reader(_Cursors):
         except ValueError as error:
             raise ValueError(f"its header is damaged: {error}.") from None
         metadata = self._entries.pop("__metadata__")
-        if metadata["version"] != str(VERSION):
+        if metadata["version"] not in map(str, range(1, VERSION + 1)):
             raise ValueError(
                 f"it has format version {metadata['version']!r:.40}, but this release reads only "
                 f"up to {VERSION}. Upgrade trajectories."
@@ -126,6 +193,19 @@ class Reader(_Cursors):
         if self._sums[_CHECKSUMS] != self._expected.pop(_CHECKSUMS):
             raise ValueError("its header is damaged: the checksum does not match.")
         self.manifest = json.loads(metadata["manifest"])
+        self._lists = {
+            name: self._put_back(name) for name in self._entries if name.startswith(_LIST)
+        }
+
+    def _put_back(self, name: str) -> Tensor:
+        """Read a long list into its place in the manifest."""
+        if not 0 <= self.length(name) <= self.nbytes // _FLOAT.itemsize:
+            raise ValueError(f"tensor {name!r:.200} is longer than the file.")
+        self.read(name, numbers := np.empty(self.length(name), _FLOAT))
+        self.verify(name)
+        *trail, key = json.loads(name.removeprefix(_LIST))
+        functools.reduce(operator.getitem, trail, self.manifest)[key] = numbers.tolist()
+        return Tensor(numbers.shape, _FLOAT)
 
     def length(self, name: str) -> int:
         """What the header claims for a tensor's first axis."""
@@ -133,7 +213,7 @@ class Reader(_Cursors):
 
     def expect(self, tensors: Mapping[str, Tensor]) -> None:
         """Check that the header lists exactly these tensors, where they would have been written."""
-        expected = _entries(tensors)
+        expected = _entries({**tensors, **self._lists})
         for name in expected | self._entries:
             if json.dumps(found := self._entries.get(name)) != json.dumps(expected.get(name)):
                 raise ValueError(

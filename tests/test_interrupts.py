@@ -1,0 +1,160 @@
+"""After a Ctrl-C at any moment, everything goes on working, with the counts right."""
+
+import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import trajectories as tj
+
+from .helpers import interrupted, play, python
+
+pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+
+
+def at_every_moment(make, act, check, stride=1):
+    act(make())  # so that nothing is left to compile
+    for at in itertools.count(step=stride):
+        thing = make()
+        finished = not interrupted(lambda: act(thing), at)  # noqa: B023
+        with ThreadPoolExecutor(1) as other:  # a lock that was left held stops another thread
+            other.submit(check, thing).result(60)
+        if finished:
+            assert at > 3
+            return
+
+
+@pytest.mark.parametrize(
+    "transform", [lambda: None, tj.Normalize, lambda: tj.Compose(lambda x: x, tj.Normalize())]
+)
+@pytest.mark.parametrize("method", ["push", "extend"])
+@pytest.mark.parametrize("before", [0, 3])
+def test_a_step_is_stored_counted_and_learnt_or_none_of_these(transform, method, before):
+    def make():
+        sampler = tj.BatchSampler(batch_size=1)
+        return play(
+            tj.Trajectory(tj.CircularTraces(None), sampler, None, transform()), range(before + 1)
+        )
+
+    def act(trajectory):
+        value = before if method == "push" else np.array([before])
+        getattr(trajectory, method)(state=value, reward=value, next_state=value + 1)
+
+    def check(trajectory):
+        stored = len(trajectory.traces)
+        assert stored in (before, before + 1)
+        play(trajectory, [stored, stored + 1])
+        assert trajectory.controller.inserted == len(trajectory.traces) == stored + 1
+        if trajectory.transform is not None:
+            normalize = tj.Compose(trajectory.transform)[-1]
+            assert (normalize.count, normalize.mean) == (
+                {"state": stored + 1},
+                {"state": stored / 2},
+            )
+
+    at_every_moment(make, act, check, stride=1 if before else 7)
+
+
+def test_an_episode_is_ended_and_counted_or_neither():
+    def make():
+        controller = tj.EpisodeSampleRatioController()
+        return play(tj.Trajectory(tj.CircularTraces(9), tj.EpisodesSampler(), controller), [1, 2])
+
+    def check(trajectory):
+        assert trajectory.controller.inserted == len(trajectory.sampler.eligible(trajectory.traces))
+
+    at_every_moment(make, lambda trajectory: trajectory.end_episode(), check)
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_a_loop_counts_the_batches_that_it_yielded_and_gives_the_rest_later(prefetch, tmp_path):
+    def make():
+        sampler = tj.BatchSampler(batch_size=1)
+        return play(tj.Trajectory(traces, sampler, prefetch=prefetch), range(4)), []
+
+    def act(thing):
+        thing[1].extend(thing[0])
+
+    def check(thing):
+        with thing[0] as trajectory:
+            assert trajectory.controller.sampled == len(thing[1])
+            trajectory.save(tmp_path / "replay")
+            assert len(thing[1] + list(trajectory)) == 3
+
+    traces = tj.CircularTraces(9)
+    with pytest.warns(tj.BoundaryWarning):
+        at_every_moment(make, act, check)
+
+
+def test_a_gather_among_threads_leaves_none_of_them_writing():
+    traces, states = tj.CircularTraces(99), np.repeat(np.arange(100), 4000).reshape(100, -1)
+    traces.extend(state=states[:-1], next_state=states[1:])
+
+    def check(sampler):
+        batch = sampler.sample(traces)
+        assert (batch.state == batch.key[:, None]).all()
+
+    at_every_moment(lambda: tj.BatchSampler(batch_size=99), lambda x: x.sample(traces), check)
+
+
+@pytest.mark.parametrize("side", ["learner", "actor"])
+def test_the_other_side_of_a_blocking_controller_goes_on_and_ends(side):
+    def push(trajectory, times):
+        for _ in range(times):
+            trajectory.push(state=0, next_state=0)
+
+    def other_side(trajectory):
+        try:
+            push(trajectory, 10**9) if side == "learner" else list(trajectory)
+        except tj.TrajectoryClosed:
+            return
+
+    def make():
+        controller = tj.AsyncInsertSampleRatioController(slack=1, timeout=30)
+        trajectory = tj.Trajectory(tj.CircularTraces(9), tj.BatchSampler(batch_size=1), controller)
+        thread = threading.Thread(target=other_side, args=[trajectory], daemon=True)
+        thread.start()
+        made.append(trajectory)
+        return trajectory, thread
+
+    def act(thing):
+        list(itertools.islice(thing[0], 2)) if side == "learner" else push(thing[0], 2)
+
+    def check(thing):
+        with thing[0]:
+            act(thing)
+        thing[1].join(30)
+        assert not thing[1].is_alive()
+
+    made = []
+    at_every_moment(make, act, check)
+    made[0].close()
+
+
+FIRST_PUSH = """
+import signal, threading, trajectories as tj
+from numba.core.caching import Cache
+
+def load_overload(*arguments, real=Cache.load_overload):  # a Ctrl-C in the middle of numba's work
+    if not loads:
+        loads.append("begun")
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        interrupted.wait(5)
+        loads.append("finished")
+    return real(*arguments)
+
+loads, interrupted, Cache.load_overload = [], threading.Event(), load_overload
+traces = tj.CircularTraces(9)
+try:
+    traces.push(state=0, next_state=1)
+except KeyboardInterrupt:
+    interrupted.set()
+traces.push(state=0, next_state=1)
+print(loads, len(traces))
+"""
+
+
+def test_numba_finishes_what_it_began_during_the_first_push():
+    assert python("-c", FIRST_PUSH).stdout == "['begun', 'finished'] 1\n"

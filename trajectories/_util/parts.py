@@ -1,0 +1,92 @@
+"""How samplers, controllers and transforms say what they are, to be shown, saved and reseeded."""
+
+import inspect
+import weakref
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+Kind = TypeVar("Kind", bound=type)
+
+#: The only classes that are ever built from a name in a file.
+BUILT_IN: dict[str, Any] = {}
+
+_seeded: weakref.WeakValueDictionary[int, "Seeded"] = weakref.WeakValueDictionary()
+
+
+class Part:
+    """A sampler, controller or transform. These methods serve the package, and are no promise."""
+
+    def part_arguments(self) -> dict[str, Any]:
+        """The constructor's arguments as they are now, without the parts among them."""
+        kind: Any = next(
+            (kind for kind in type(self).__mro__ if kind in BUILT_IN.values()), type(self)
+        )
+        parameters, inner = inspect.signature(kind.__init__).parameters, self.inner_parts()
+        names = [x for x, p in parameters.items() if p.kind != p.VAR_KEYWORD and x not in inner]
+        return {name: getattr(self, name) for name in names if hasattr(self, name)}
+
+    def inner_parts(self) -> dict[str, Any]:
+        """The parts that it holds, by name."""
+        return {}
+
+    def part_state(self) -> dict[str, Any]:
+        """What changes with use, as JSON data, apart from any `state_dict`."""
+        return {}
+
+    def load_part_state(self, record: dict[str, Any]) -> None:
+        """Take on what `part_state` put into a checkpoint's record."""
+
+
+class Seeded(Part):
+    """A part with a random stream of its own."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        part = super().__new__(cls)
+        _seeded[id(part)] = part
+        return part
+
+    def stream_entropy(self) -> int:
+        """A number that depends on where the stream is."""
+        raise NotImplementedError
+
+    def reseed_stream(self, seeds: np.random.SeedSequence) -> None:
+        raise NotImplementedError
+
+
+def built_in(kind: Kind) -> Kind:
+    BUILT_IN[kind.__name__] = kind
+    return kind
+
+
+def is_built_in(part: Any) -> bool:
+    """Whether `part` is of one of the package's classes, and of no subclass."""
+    return BUILT_IN.get(type(part).__name__) is type(part)
+
+
+def inner_of(part: Any) -> dict[str, Any]:
+    return part.inner_parts() if isinstance(part, Part) else {}
+
+
+def members_of(part: Any) -> list[Any]:
+    """`part` and all that it says it holds, each once, the outermost first."""
+    members = [part]
+    for member in members:
+        for inner in inner_of(member).values():
+            if not any(inner is known for known in members):
+                members.append(inner)
+    return members
+
+
+def every_seeded() -> list[Seeded]:
+    """All in this process, wherever users' own code keeps them."""
+    return list(_seeded.values())
+
+
+def show(part: Any, arguments: dict[str, Any]) -> str:
+    return f"{type(part).__name__}({', '.join(f'{k}={v!r}' for k, v in arguments.items())})"
+
+
+def describe(part: Any) -> str:
+    """A function by its name, and anything else as it shows itself."""
+    return getattr(part, "__qualname__", None) or repr(part)

@@ -1,0 +1,70 @@
+"""Walking nested values. Mappings and tuples are branches, and anything else is a leaf."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+Path = tuple[str | int, ...]
+
+
+class Kept:
+    """A mapping that is rebuilt as its own class. Others become dicts."""
+
+    __slots__ = ()
+
+
+def is_branch(path: Path, node: Any) -> bool:
+    return isinstance(node, (dict, tuple, Mapping))
+
+
+def children(node: Any) -> Mapping[Any, Any]:
+    """The parts of a mapping, a tuple or a list, by name or place. Anything else has none."""
+    if isinstance(node, (dict, Mapping)):
+        return node
+    if isinstance(node, tuple | list):
+        return dict(zip(getattr(node, "_fields", range(len(node))), node, strict=True))
+    return {}
+
+
+def rebuild(node: Any, parts: dict[Any, Any]) -> Any:
+    """A branch like `node`, with other `parts`."""
+    kind: Any = type(node)
+    if isinstance(node, (dict, Mapping)):
+        return kind(parts) if isinstance(node, Kept) else parts
+    if hasattr(node, "_fields"):
+        return kind(*parts.values())
+    return list(parts.values()) if isinstance(node, list) else tuple(parts.values())
+
+
+def plain(node: Any, parts: dict[Any, Any]) -> Any:
+    """A branch like `node`, as a dict or a tuple of no subclass."""
+    return parts if isinstance(node, Mapping) else tuple(parts.values())
+
+
+def walk(
+    function: Callable[[Path, Any], Any],
+    tree: Any,
+    path: Path = (),
+    opens: Callable[[Path, Any], bool] = is_branch,
+    build: Callable[[Any, dict[Any, Any]], Any] = rebuild,
+) -> Any:
+    """`tree` with `function(path, leaf)` for each leaf, in order. `opens` says what is a branch."""
+    if not opens(path, tree):
+        return function(path, tree)
+    parts = children(tree).items()
+    return build(tree, {key: walk(function, x, (*path, key), opens, build) for key, x in parts})
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    return walk(lambda _, leaf: function(leaf), tree)
+
+
+def leaves(tree: Any, path: Path = ()) -> list[tuple[Path, Any]]:
+    """Each leaf of `tree` with its path, in order."""
+    found: list[tuple[Path, Any]] = []
+    walk(lambda *pair: found.append(pair), tree, path)
+    return found
+
+
+def label(path: Path) -> str:
+    """A path as errors show it: `'state'` or `'state'['pixels']`."""
+    return repr(path[0]) + "".join(f"[{key!r}]" for key in path[1:])

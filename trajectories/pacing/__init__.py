@@ -1,0 +1,1 @@
+"""Waiting and working ahead: what a trajectory needs once there are threads."""

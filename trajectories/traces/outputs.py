@@ -1,0 +1,112 @@
+"""Output memory that is used again once the user has let go of it, under one budget.
+
+Fresh pages cost more than filling them. So a batch's arrays are views of one block, and a block
+is free again when nothing refers to it: every view, however derived, refers to the block itself,
+and every tensor to a view.
+"""
+
+import itertools
+import weakref
+from collections.abc import Sequence
+from sys import getrefcount
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import memory
+
+#: What the process keeps for later batches, unless the newest needs over a sixth of it.
+BUDGET = 1 << 28
+_MOST_BLOCKS = 32  # of one layout
+_MOST_LAYOUTS = 32  # of one store
+
+_caches: weakref.WeakValueDictionary[int, "Cache"] = weakref.WeakValueDictionary()
+_clock = itertools.count()
+_unchecked = 0  # bytes claimed since the budget was last checked
+
+
+class Reusable:
+    """Memory that a `Cache` keeps, and may forget."""
+
+    nbytes = 0
+    _grown = 0
+
+    def claim(self, more: int) -> None:
+        """Having grown by `more` bytes, make room by forgetting what grew longest ago."""
+        global _unchecked
+        self._grown, _unchecked = next(_clock), _unchecked + more
+        if _unchecked < BUDGET // 64:
+            return
+        _unchecked = 0
+        caches = [cache for ref in _caches.valuerefs() if (cache := ref())]
+        kept = [(each, cache, key) for cache in caches for key, each in cache.copy().items()]
+        total = 0
+        for each, cache, key in sorted(kept, key=lambda entry: entry[0].age()):
+            total += each.nbytes
+            if total > max(BUDGET, 6 * more) and each is not self:
+                cache.pop(key, None)
+
+    def age(self) -> int:
+        return -self._grown
+
+
+class Cache(dict[Any, Any]):
+    """One store's `Reusable`s."""
+
+    def __init__(self) -> None:
+        _caches[id(self)] = self
+
+    def keep(self, key: Any, reusable: Any) -> Any:
+        for old in list(self)[:-_MOST_LAYOUTS]:
+            self.pop(old, None)
+        self[key] = reusable
+        reusable.claim(reusable.nbytes)
+        return reusable
+
+
+class Slot(NamedTuple):
+    """One array of a block."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    offset: int
+
+
+class Block:
+    __slots__ = ("arrays", "bytes", "idle", "owner")
+
+    def __init__(self, nbytes: int, slots: Sequence[Slot]) -> None:
+        self.bytes = memory.zeros(nbytes)
+        self.owner = self.bytes.base
+        #: Templates. Users get views of them, so that reshaping one in place harms no later batch.
+        self.arrays: list[NDArray[Any]] = [
+            np.ndarray(shape, dtype, self.bytes, offset) for shape, dtype, offset in slots
+        ]
+        self.idle = getrefcount(self.owner)
+
+
+class OutputPool(Reusable):
+    """Blocks of one layout, for a reader that needs `scratch` bytes beside them."""
+
+    def __init__(self, size: int, slots: Sequence[Slot], scratch: int) -> None:
+        require(size + scratch)
+        self._size, self._slots, self.nbytes = size, slots, scratch
+        self._most = min(max(BUDGET // max(size, 1), 3), _MOST_BLOCKS)
+        self._blocks: list[Block] = []
+
+    def take(self) -> Block:
+        for block in self._blocks:
+            if getrefcount(block.owner) == block.idle:
+                return block
+        self._blocks.append(block := Block(self._size, self._slots))
+        if len(self._blocks) > self._most:  # the user keeps batches: forget the oldest
+            del self._blocks[0]
+        else:
+            self.nbytes += self._size
+            self.claim(self._size)
+        return block
+
+
+def require(nbytes: int) -> None:
+    memory.require(nbytes, "this batch", "Lower batch_size, n or stack.")

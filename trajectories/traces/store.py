@@ -1,0 +1,114 @@
+"""The one owner of a buffer's rows, priorities and lock."""
+
+import os
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._util import checks
+from ..errors import NotEnoughData
+from ..kernels import select, tree
+from ..kernels.jit import entry
+from ..kernels.tables import Ring
+from . import columns, forks
+from .outputs import Cache
+from .priorities import Priorities
+from .schema import Schema, check_shifted
+
+
+class Store:
+    """What stands behind `CircularTraces`, whose arguments it takes.
+
+    Attributes:
+        schema: None until it is declared, or the first push fixes it.
+        ring: None until then too. Growing and clearing replace it whole.
+        lock: re-entrant. Whoever touches the ring or the cache holds it.
+        cache: what readers have worked out for this schema, with their memory.
+        warned: the kinds of `BoundaryWarning` that were given, or are not wanted.
+        clears: how often it was cleared.
+    """
+
+    def __init__(
+        self,
+        capacity: int | None,
+        num_envs: int | None,
+        shifted: str | Iterable[str],
+        directory: str | os.PathLike[str] | None,
+        priorities: Priorities | None,
+    ) -> None:
+        self.capacity = None if capacity is None else checks.integer("capacity", capacity)
+        self.num_envs = None if num_envs is None else checks.integer("num_envs", num_envs)
+        self.shifted = check_shifted(shifted)
+        self.directory = None if directory is None else Path(directory).expanduser().absolute()
+        self.priorities: Any = priorities
+        self.streams = self.num_envs or 1
+        #: The rows that each stream owns, or None if they grow.
+        self.size = self.capacity and -(-self.capacity // self.streams) + 1
+        self.schema: Any = None
+        self.ring: Any = None
+        self.lock: Any = threading.RLock()
+        self.cache = Cache()
+        self.warned: set[str] = set()
+        self.clears = 0
+        forks.watch(self)
+
+    def tree_settings(self) -> tuple[float, ...]:
+        p = self.priorities
+        return () if p is None else (p.alpha, p.eps, p.largest, p.limit)
+
+    def allocate(self, schema: Schema) -> None:
+        sizes = self.size or np.full(self.streams, 2)
+        ring = columns.allocate(schema, self.streams, sizes, self.tree_settings(), self.directory)
+        self.schema, self.ring = schema, ring
+
+    def grow(self, times: int) -> None:
+        self.ring = columns.grown(self.ring, self.schema, times, self.directory)
+
+    def clear(self) -> None:
+        with self.lock:
+            if self.ring is not None:
+                self.clears += 1
+                self.ring = columns.cleared(self.ring)
+
+    def held(self) -> bool:
+        """Whether this thread holds the lock, and so must not wait for another that needs it."""
+        return self.lock._is_owned()  # noqa: SLF001 (Python has no other way to ask)
+
+    def filled_ring(self) -> Ring:
+        if self.ring is None:
+            raise NotEnoughData("nothing has been pushed yet.")
+        return self.ring
+
+    def count(self, history: int = 1) -> int:
+        """The steps that still have so many rows of their episode, their own included."""
+        with self.lock:
+            return 0 if self.ring is None else entry(select.count_steps)(self.ring, history)
+
+    def keys(self, history: int = 1) -> NDArray[np.int64]:
+        """The keys of those steps: oldest first, stream after stream."""
+        with self.lock:
+            keys = np.empty(self.count(history), np.int64)
+            if len(keys):
+                entry(select.list_eligible)(self.ring, history, keys)
+            return keys
+
+    def mass(self, history: int) -> float:
+        """Their chances of a draw in all. Without priorities each has 1."""
+        with self.lock:
+            if self.priorities is None or self.ring is None:
+                return float(self.count(history))
+            parked = np.zeros(self.count() - self.count(history))
+            return entry(tree.eligible_mass)(self.ring, history, parked)
+
+    def update_priorities(self, keys: NDArray[np.int64], values: NDArray[np.float64]) -> None:
+        with self.lock:
+            bad = 0 if len(keys) else -1
+            if self.ring is not None:
+                bad = entry(tree.update_priorities)(self.ring, keys, values, np.empty_like(keys))
+        if bad >= 0:
+            self.priorities.check(values)
+            raise KeyError(f"key {keys[bad]} never named a step of these traces.")

@@ -1,0 +1,176 @@
+"""Showing steps to the stages that learn from them, as the stages before deliver those steps."""
+
+import contextlib
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._util.parts import inner_of, is_built_in
+from .._util.trees import leaves, map_leaves
+from ..batch import Batch
+from ..kernels import moments as kernels
+from ..kernels.jit import entry
+from ..kernels.tables import DTYPES
+from ..kernels.write import STEPS
+from ..traces.circular import CircularTraces, store_of
+from ..traces.gather import read
+from ..traces.steps import Steps
+from ..traces.store import Store
+from ..traces.writer import Writer
+from .base import ArrayTransform, Mode, Stage, Transform, revision, run
+from .naming import is_group
+
+_CHUNK_BYTES = 1 << 22
+
+
+class RunningMoments:
+    """The count, mean and variance of each element of a step, which kernels update in place."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.shape, self.numbers = shape, np.zeros(3 * math.prod(shape) + 1)
+        every = self.numbers[:-1].reshape(3, *shape)
+        self.count, self.mean, self.variance = (every[i, ...] for i in range(3))
+
+    @property
+    def taught(self) -> bool:
+        return self.numbers.item(-1) != 0
+
+
+#: Moments, and values along axis 0 for them to take in.
+Lesson = tuple[RunningMoments, NDArray[Any]]
+
+
+class Learner(ArrayTransform):
+    """A transform that learns from the steps that are pushed."""
+
+    frozen: bool
+
+    @property
+    def taught(self) -> bool:
+        """Whether it has learnt anything."""
+        raise NotImplementedError
+
+    def lessons(self, steps: Any) -> list[Lesson]:
+        """What there is to learn from `steps`. It learns nothing yet."""
+        raise NotImplementedError
+
+    def update(self, steps: Any) -> None:
+        teach(self, steps)
+
+
+class Teacher:
+    """Has the learners of a trajectory's transform see each step that is stored, and no other."""
+
+    def __init__(self, transform: Transform, store: Store) -> None:
+        self._transform, self._store, self._revision = transform, store, -1
+
+    def has_learners(self) -> bool:
+        if self._revision != revision[0]:
+            now, self._stages = revision[0], _stages_of(self._transform)
+            self._learners, self._revision = _learners_of(self._stages), now
+        return len(self._learners) > 0
+
+    def catch_up(self) -> None:
+        """Teach the stored steps, such as a prefill, to each learner that has learnt nothing."""
+        for learner in self._learners:
+            if not learner.taught:
+                with self._store.lock:
+                    if not learner.taught:
+                        _Studied(self._stages, [learner], _stored(self._store)).learn()
+
+    def add(self, writer: Writer, admit: Callable[..., None] | None, *arguments: Any) -> None:
+        """`writer.add(*arguments)`, and learn. If there is an `admit`, that calls the writing."""
+        steps = writer.parse(*arguments)
+        self.catch_up()
+        studied = _Studied(self._stages, self._learners, _selected(steps))
+        (admit or operator.call)(studied.learn_with, writer, steps)
+
+
+def teach(transform: Transform, steps: Any) -> None:
+    """Each learner takes in all of `steps` at once, so that no thread sees a part."""
+    stages = _stages_of(transform)
+    with store_of(steps).lock if isinstance(steps, CircularTraces) else contextlib.nullcontext():
+        for learner in _learners_of(stages):
+            _Studied(stages, [learner], _given(steps)).learn()
+
+
+class _Studied:
+    """The moments of some steps, ready to be merged into the learners' own by one kernel call."""
+
+    def __init__(self, stages: list[Stage], learners: list[Learner], chunks: Iterable[Any]) -> None:
+        mode = Mode(random=False, partial=True, on_host=all(map(is_built_in, stages)))
+        self._found: dict[RunningMoments, RunningMoments] = {}
+        for steps in chunks:
+            waiting = {id(learner): learner for learner in learners}
+            for stage in stages:
+                for lesson in waiting.pop(id(stage)).lessons(steps) if id(stage) in waiting else ():
+                    self._take(*lesson)
+                if not waiting:
+                    break
+                steps = run(stage, steps, mode)
+        pairs = [
+            (own.mean.size, own.numbers.ctypes.data, new.numbers.ctypes.data)
+            for own, new in self._found.items()
+        ]
+        self._pairs, self._merge = np.array(pairs, np.int64).ravel(), entry(kernels.merge)
+
+    def _take(self, own: RunningMoments, values: NDArray[Any]) -> None:
+        new = self._found[own] = self._found.get(own) or RunningMoments(own.shape)
+        values = np.ascontiguousarray(values, values.dtype if values.dtype in DTYPES else float)
+        dtype = DTYPES.index(values.dtype)
+        entry(kernels.accumulate)(new.numbers, values.ctypes.data, dtype, len(values))
+
+    def learn(self) -> None:
+        self._merge(self._pairs, np.ones(2, np.int64), 0)
+
+    def learn_with(self, writer: Writer, steps: Steps) -> None:
+        """Store `steps`, and learn if and only if that happened."""
+        with writer.store.lock:
+            before = writer.tally.item(STEPS)
+            try:
+                writer.write(steps)
+            finally:  # Python raises no Ctrl-C on the way into C, so nothing can come between
+                self._merge(self._pairs, writer.tally, before)
+
+
+def _stages_of(stage: Stage) -> list[Stage]:
+    return [each for inner in inner_of(stage).values() for each in _stages_of(inner)] or [stage]
+
+
+def _learners_of(stages: list[Stage]) -> list[Learner]:
+    return list({id(x): x for x in stages if isinstance(x, Learner) and not x.frozen}.values())
+
+
+def _selected(steps: Steps) -> Iterator[Batch]:
+    """Copies of the steps that `where` selects, along one axis, a few megabytes at a time."""
+    count, axes = math.prod(steps.lead), len(steps.lead)
+    flat = map_leaves(lambda array: array.reshape(count, *array.shape[axes:]), steps.values)
+    chosen = np.arange(count) if steps.where is None else np.flatnonzero(steps.where)
+    for part in _pieces(chosen, sum(array[:1].nbytes for _, array in leaves(flat))):
+        yield Batch(map_leaves(lambda array: array[part], flat))  # noqa: B023
+
+
+def _stored(store: Store) -> Iterator[Batch]:
+    """The caller holds the lock."""
+    if store.schema is not None:
+        for keys in _pieces(store.keys(), sum(leaf.width for leaf in store.schema.leaves)):
+            yield read(store, keys)
+
+
+def _given(steps: Any) -> Iterator[Any]:
+    if is_group(steps):
+        for each in steps if isinstance(steps, list) else steps.values():
+            yield from _given(each)
+    elif isinstance(steps, CircularTraces):
+        yield from _stored(store_of(steps))
+    else:
+        yield Batch(steps) if isinstance(steps, Mapping) else steps
+
+
+def _pieces(indices: NDArray[np.int64], step_bytes: int) -> list[NDArray[np.int64]]:
+    size = max(_CHUNK_BYTES // max(step_bytes, 1), 1)
+    return [indices[begin : begin + size] for begin in range(0, len(indices), size)]
