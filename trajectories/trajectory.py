@@ -1,6 +1,7 @@
 """Traces, a sampler, a controller and a transform, as one object for the training loop."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, Self
 
 from ._util import checks
@@ -12,6 +13,7 @@ from .pacing.prefetch import Prefetcher
 from .samplers.base import Sampler, check_sampler
 from .traces import saving
 from .traces.circular import CircularTraces, check_traces
+from .traces.stream import Stream, check_stream
 from .traces.writer import Writer
 from .transforms.base import Transform, check_stage
 from .transforms.learning import Teacher
@@ -98,9 +100,17 @@ class Trajectory:
 
     def end_episode(self, where: Any = None) -> None:
         """`CircularTraces.end_episode`, counted by the controller."""
-        self._writer.end_episode(where)
+        self._end_episode(self._writer, where)
+
+    def _end_episode(self, writer: Writer, where: Any) -> None:
+        writer.end_episode(where)
         if self._gate is not None:
             self._gate.wake()
+
+    def stream(self, index: int) -> Stream:
+        """`CircularTraces.stream`, counted by the controller."""
+        writer = self._writer.of_stream(check_stream(self._store, index))
+        return Stream(self, index, partial(self._add, writer), partial(self._end_episode, writer))
 
     def sample(self) -> Any:
         """One transformed batch, now. The controller does not count it."""

@@ -12,6 +12,7 @@ from . import display, saving
 from .gather import read
 from .schema import Schema
 from .store import Store
+from .stream import Stream, check_stream
 from .writer import Writer
 
 
@@ -143,6 +144,14 @@ class CircularTraces:
     def end_episode(self, where: Any = None) -> None:
         """Cut the open episode of each stream, or of those in `where`. Its last step bootstraps."""
         self._writer.end_episode(where)
+
+    def stream(self, index: int) -> Stream:
+        """One stream, with the `push`, `extend` and `end_episode` of traces without `num_envs`.
+
+        This is how actors that run at their own pace, or the agents of one game, share a buffer.
+        """
+        writer = self._writer.of_stream(check_stream(self._store, index))
+        return Stream(self, index, writer.add, writer.end_episode)
 
     def clear(self) -> None:
         """Forget every step. The schema and the memory stay, and no key is used again.

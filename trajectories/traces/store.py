@@ -28,6 +28,7 @@ class Store:
         ring: None until then too. Growing and clearing replace it whole.
         lock: re-entrant. Whoever touches the ring or the cache holds it.
         cache: what readers have worked out for this schema, with their memory.
+        intakes: what writers have worked out for it.
         warned: the kinds of `BoundaryWarning` that were given, or are not wanted.
         clears: how often it was cleared.
     """
@@ -52,6 +53,7 @@ class Store:
         self.ring: Any = None
         self.lock: Any = threading.RLock()
         self.cache = Cache()
+        self.intakes: dict[Any, Any] = {}
         self.warned: set[str] = set()
         self.clears = 0
         forks.watch(self)

@@ -43,6 +43,13 @@ class Writer:
         self._to = Destination(first=first, tally=self.tally)
         self._intakes: list[objects.Intake | None] = [None, None]  # of a push, and of an extend
         self._kernel: Any = None
+        self._singles: dict[int, Writer] = {}
+
+    def of_stream(self, index: int) -> "Writer":
+        """The writer of one of these streams alone, with the same tally."""
+        if index not in self._singles:
+            self._singles[index] = Writer(self.store, None, self._streams.start + index, self.tally)
+        return self._singles[index]
 
     def add(self, step: dict[str, Any], where: Any, priority: Any, many: bool) -> None:
         """A push, or with `many` an extend. The kernel takes the usual ones without any parsing."""
@@ -80,7 +87,9 @@ class Writer:
             )
         if self._intakes[many] is None:
             self._kernel = entry(write)
-            self._intakes[many] = _intake(store.schema, self.lead, many, bool(store.priorities))
+            if (key := (self.lead, many)) not in store.intakes:
+                store.intakes[key] = _intake(store.schema, *key, bool(store.priorities))
+            self._intakes[many] = store.intakes[key]
         arguments = self._intakes[many], self._to, steps.values, steps.where, steps.priority, True
         outcome = self._kernel(store.ring, *arguments)
         if outcome == DECLINED and store.ring.grows:
