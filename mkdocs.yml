@@ -12,7 +12,7 @@ plugins:
         python:
           options:
             inherited_members: true
-            filters: ["!^_", "!part", "!stream_", "!_stream", "!^(from_arguments|run_|lessons|taught|owed|tally)"]
+            filters: ["!^_", "!part", "!stream_", "!_stream", "!^(from_arguments|run_|lessons|taught|owed|eligible_mass|tally)"]
             merge_init_into_class: true
             show_bases: false
             show_source: false

@@ -37,6 +37,7 @@ class Model:
     def __init__(self, capacity, streams=1, shifted=("state",)):
         self.rows = float("inf") if capacity is None else -(-capacity // streams) + 1
         self.streams = [[] for _ in range(streams)]
+        self.history = [[] for _ in range(streams)]  # with the episodes that were overwritten
         self.shifted = shifted
         self.cuts = self.finished = self.pushed = 0
         self.full = False
@@ -51,6 +52,7 @@ class Model:
                 self.end_episode(stream)
         if not episodes or episodes[-1].finished:
             episodes.append(Episode())
+            self.history[stream].append(episodes[-1])
         self.largest = max(self.largest, abs(priority or 0))
         episodes[-1].steps.append(step)
         episodes[-1].priorities.append(self.largest if priority is None else priority)
@@ -74,7 +76,13 @@ class Model:
             for episode in episodes:
                 episode.lost = len(episode.steps)
             episodes.clear()
+        self.history = [[] for _ in self.streams]
         self.full = False
+
+    def update(self, starts, name, values):
+        for (episode, t), value in zip(starts, values, strict=True):
+            if t >= episode.lost:
+                episode.steps[t] = episode.steps[t] | {name: value}
 
     def update_priorities(self, starts, priorities):
         last = {(id(e), t): (e, t, p) for (e, t), p in zip(starts, priorities, strict=True)}
@@ -128,3 +136,17 @@ def fold(steps, gamma):
             "discount": np.float32(0 if last["terminated"] else gamma ** len(steps)),
         }
     )
+
+
+def sequence(model, episode, t, n, burn_in, ends, stack):
+    """The start in each place, None where there is no step; or None if this one is not eligible."""
+    episodes = [episode]
+    if ends == "cross":
+        [episodes] = [x for x in model.history if any(e is episode for e in x)]
+    line = [(e, i) for e in episodes for i in range(len(e.steps))]
+    [at] = [place for place, (e, i) in enumerate(line) if e is episode and i == t]
+    if ends != "pad" and at + n > len(line):
+        return None
+    places = [line[i] if 0 <= i < len(line) else None for i in range(at - burn_in, at + n)]
+    whole = all(max(i - (stack or 1) + 1, 0) >= e.lost for e, i in filter(None, places))
+    return places if whole else None

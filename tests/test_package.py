@@ -16,14 +16,14 @@ PACKAGE = ROOT / "trajectories"
 
 #: Each part may import only those before it.
 ORDER = """
-kernels _util errors ragged batch checkpoints traces samplers transforms controllers pacing
+kernels _util errors ragged batch joining checkpoints traces samplers transforms controllers pacing
 trajectory loading plotting returns testing _legacy __init__ integrations examples __main__
 """.split()  # noqa: SIM905
 
 #: How parts talk to the rest of the package. docs/architecture.md says that these are no promise.
 INNER = """
 part_arguments inner_parts part_state load_part_state stream_entropy reseed_stream from_arguments
-run_in_mode run_unrandom lessons taught owed
+run_in_mode run_unrandom lessons taught owed eligible_mass
 """.split()  # noqa: SIM905
 
 PUBLIC = """

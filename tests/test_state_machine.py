@@ -30,6 +30,7 @@ def observation(number, structured):
         return np.int64(number)
     return {
         "id": np.int64(number),
+        "goal": np.int64(0),
         "frame": (np.arange(1100) * 7 + number).astype(np.uint8).reshape(20, 55),
         "pair": (np.float32([number, np.nan, -number]), np.int16([number] * 7)),
     }
@@ -108,6 +109,70 @@ class Machine(RuleBasedStateMachine):
         with warnings.catch_warnings(action="ignore", category=tj.BoundaryWarning):
             self.trajectory.extend(**stacked([self.play(m, use_where, priority) for m in times]))
 
+    @rule(
+        stream=st.integers(0, 2),
+        events=st.lists(EVENTS, max_size=5),
+        priority=st.none() | PRIORITIES,
+        end=st.booleans(),
+    )
+    def write_one_stream(self, stream, events, priority, end):
+        stream, priority = stream % self.count, priority if self.prioritized else None
+        steps = [self.make_step(stream, event, True) for event in events]
+        into = self.trajectory.stream(stream)
+        with warnings.catch_warnings(action="ignore", category=tj.BoundaryWarning):
+            if len(steps) == 1:
+                into.push(**steps[0], priority=priority)
+            elif steps:
+                into.extend(
+                    **stacked(steps), priority=None if priority is None else [priority] * len(steps)
+                )
+        for step in steps:
+            self.model.push(stream, step, priority)
+        if end:
+            into.end_episode()
+            self.model.end_episode(stream)
+
+    @precondition(lambda self: self.seen)
+    @rule(ages=st.lists(st.integers(0, 30), max_size=6))
+    def update(self, ages):
+        keys = [list(self.seen)[-1 - age % len(self.seen)] for age in ages]
+        rewards = [np.float32(-next(self.numbers)) for _ in keys]
+        self.traces.update([[*keys, -1]], reward=[[*rewards, 0]])
+        self.model.update([self.seen[key] for key in keys], "reward", rewards)
+
+    @rule(steps=st.integers(-4, 4))
+    def locate_and_advance(self, steps):
+        key_of = {(id(e), t): key for key, (e, t) in self.seen.items()}
+        owner = {id(e): i for i, episodes in enumerate(self.model.streams) for e in episodes}
+        expected = [
+            (
+                True,
+                owner[id(e)],
+                t - e.lost,
+                len(e.steps) - 1 - t,
+                key_of[id(e), min(max(t + steps, e.lost), len(e.steps) - 1)],
+            )
+            if t >= e.lost
+            else (False, -1, -1, -1, -1)
+            for e, t in self.seen.values()
+        ]
+        keys = [*self.seen, -1]
+        found = *self.traces.locate(keys), self.traces.advance(keys, steps)
+        assert list(zip(*found, strict=True)) == [*expected, (False, -1, -1, -1, -1)]
+
+    @precondition(lambda self: self.structured and self.model.starts())
+    @rule(strategy=st.sampled_from(["future", "final", "episode"]))
+    def relabel(self, strategy):
+        goals = {"achieved": "id", "desired": "goal", "reward": lambda a, d, _: d - a}
+        batch = tj.HindsightSampler(
+            batch_size=9, strategy=strategy, share=1, seed=0, **goals
+        ).sample(self.traces)
+        for key, goal, reward in zip(batch.key, batch.state["goal"], batch.reward, strict=True):
+            episode, t = self.seen[key]
+            first = {"future": t, "final": -1, "episode": episode.lost}[strategy]
+            assert goal in [step["next_state"]["id"] for step in episode.steps[first:]]
+            assert reward == goal - episode.steps[t]["next_state"]["id"]
+
     @precondition(lambda self: self.traces.schema)
     @rule(many=st.booleans())
     def fail_on_the_last_field(self, many):
@@ -165,6 +230,10 @@ class Machine(RuleBasedStateMachine):
         if starts:
             expected = stacked([episode.steps[t] for episode, t in starts])
             assert_same({name: self.traces[name] for name in expected}, expected)
+        assert self.traces["key"].tolist() == keys
+        if self.prioritized:
+            priorities = [abs(episode.priorities[t]) for episode, t in starts]
+            assert np.allclose(self.traces["priority"], priorities)
 
     def teardown(self):
         if hasattr(self, "model"):
@@ -182,10 +251,38 @@ class Machine(RuleBasedStateMachine):
             folded = [model.fold(w[:n], GAMMA) for w in longest]
             self.check(tj.NStepBatchSampler(n=n, gamma=GAMMA, **options), starts, folded)
             self.check(tj.MultiStepSampler(n=n, **options), starts, [w[:n] for w in longest])
+        for n, ends in zip(ns[1:4] or ns, ["cross", "inside", "pad"], strict=False):
+            self.check_sequences(n, next(self.numbers) % 4, ends, **stacking)
         for partial in (False, True):
             firsts = self.model.episode_starts(partial, stack)
             episodes = [model.window(*start, 10**9, **stacking) for start in firsts]
             self.check(tj.EpisodesSampler(partial=partial, **options), firsts, episodes)
+
+    @rule(
+        n=st.sampled_from(NS),
+        burn_in=st.integers(0, 4),
+        ends=st.sampled_from(["inside", "pad", "cross"]),
+        stack=st.sampled_from(STACKS),
+        padding=st.sampled_from(PADDINGS),
+    )
+    def check_sequences(self, n, burn_in, ends, stack, padding):
+        options = {"n": n, "burn_in": burn_in, "ends": ends, "stack": stack}
+        once = ["reward", "next_state"][: (n + burn_in) % 3]
+        key_of = {(id(e), t): key for key, (e, t) in self.seen.items()}
+        starts, samples = [], []
+        for start in self.model.starts():
+            if places := model.sequence(self.model, *start, **options):
+                steps = [x and model.single(*x, stack, padding) for x in places]
+                first = next(filter(None, steps))
+                sample = stacked([x or tree_map(np.zeros_like, first) for x in steps])
+                sample["valid"] = np.array([x is not None for x in places])
+                sample["first"] = np.array([x is not None and x[1] == 0 for x in places])
+                sample["step_key"] = np.array([key_of[id(x[0]), x[1]] if x else -1 for x in places])
+                sample["steps"] = sample["valid"][burn_in:].sum()
+                starts.append(start)
+                samples.append(sample | {name: first[name] for name in once})
+        sampler = tj.SequenceSampler(batch_size=7, once=once, padding=padding, seed=0, **options)
+        self.check(sampler, starts, samples)
 
     def check(self, sampler, starts, samples):
         """`samples` has a step for each start, or for a ragged batch a list of steps."""

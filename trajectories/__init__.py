@@ -10,11 +10,14 @@ from .controllers import (
     InsertSampleRatioController,
 )
 from .errors import BoundaryWarning, CheckpointError, NotEnoughData, SchemaError, TrajectoryClosed
+from .joining import concatenate
 from .loading import load
 from .plotting import plot
 from .ragged import Ragged
 from .samplers.combined import MetaSampler, MultiBatchSampler
 from .samplers.episodes import EpisodesSampler
+from .samplers.hindsight import HindsightSampler
+from .samplers.sequences import SequenceSampler
 from .samplers.windows import BatchSampler, MultiStepSampler, NStepBatchSampler
 from .traces.circular import CircularTraces
 from .traces.prioritized import CircularPrioritizedTraces
@@ -54,6 +57,7 @@ __all__ = [
     "Crop",
     "EpisodeSampleRatioController",
     "EpisodesSampler",
+    "HindsightSampler",
     "InsertSampleRatioController",
     "MetaSampler",
     "MultiBatchSampler",
@@ -66,12 +70,14 @@ __all__ = [
     "RandomShift",
     "ScaleImage",
     "SchemaError",
+    "SequenceSampler",
     "ToDevice",
     "Trace",
     "Trajectory",
     "TrajectoryClosed",
     "Transform",
     "check_same_shape",
+    "concatenate",
     "load",
     "plot",
     "to_int",

@@ -92,7 +92,7 @@ def test_a_priority_that_is_not_finite_changes_nothing(bad):
 def test_keys_that_never_named_a_step_change_nothing():
     traces = play(play(exact(9), [0, 1], "terminated"), [5, 6])
     first, second = keys_of(traces)
-    for key in (-1, first + 1, second + 1, second + 2, 2**63 - 1):
+    for key in (-2, first + 1, second + 1, second + 2, 2**63 - 1):
         with pytest.raises(KeyError, match=str(key)):
             traces.update_priorities([first, key], [5, 5])
     with pytest.raises(tj.SchemaError, match="expected 2 priorities"):

@@ -38,6 +38,19 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def paths(name: str, value: Any) -> tuple[Any, ...]:
+    """As `names`, but an item may be a nested path too. One of a single name is that name."""
+    listed = [value] if isinstance(value, str) or not np.iterable(value) else list(value)
+    items = [tuple(item) if isinstance(item, list | tuple) else (item,) for item in listed]
+    for item in items:
+        if not (item and isinstance(item[0], str) and all(isinstance(x, str | int) for x in item)):
+            raise TypeError(
+                f"{name} must be a trace name, or a list of names and of tuples that are nested "
+                f"paths, but got {value!r}."
+            )
+    return tuple(dict.fromkeys(item if len(item) > 1 else item[0] for item in items))
+
+
 def names(name: str, value: Any) -> tuple[str, ...]:
     """One trace name or several, as a tuple without repeats."""
     listed = [value] if isinstance(value, str) or not np.iterable(value) else list(value)

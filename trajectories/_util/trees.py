@@ -1,6 +1,6 @@
 """Walking nested values. Mappings and tuples are branches, and anything else is a leaf."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 Path = tuple[str | int, ...]
@@ -63,6 +63,20 @@ def leaves(tree: Any, path: Path = ()) -> list[tuple[Path, Any]]:
     found: list[tuple[Path, Any]] = []
     walk(lambda *pair: found.append(pair), tree, path)
     return found
+
+
+def nester(tree: Any) -> Callable[[Iterator[Any]], Any]:
+    """A quick function that makes dicts and tuples like `tree` from an iterator of its leaves."""
+
+    def build(node: Any, parts: dict[Any, Any]) -> Any:
+        names, makers = list(parts), list(parts.values())
+        if isinstance(node, tuple):
+            return lambda items: tuple([make(items) for make in makers])
+        if all(make is next for make in makers):
+            return lambda items: dict(zip(names, items))  # noqa: B905
+        return lambda items: {name: make(items) for name, make in parts.items()}
+
+    return walk(lambda *_: next, tree, build=build)
 
 
 def label(path: Path) -> str:

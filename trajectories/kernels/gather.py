@@ -12,10 +12,13 @@ from .jit import inline, kernel
 from .raw import at, copy, itemsize, memcpy, prefetch, prefetch_line, read_number, store
 from .ring import following, walk_back
 from .structs import Struct
-from .tables import FLOAT64, Bytes, Ints, Ring, Windows, rows_of, table
+from .tables import FIRST, FLOAT64, Bytes, Ints, Ring, Windows, rows_of, table
 
 #: A column to gather, into the output block at `target`. `row` is START, LAST or AFTER.
 OUTPUT = table("column", "target", "row")
+
+#: A trace of a sequence in the output block, and its bytes for one place.
+PLACED = table("target", "width")
 
 
 class Outputs(Struct):
@@ -35,6 +38,10 @@ class Fields(Struct):
     discount: int
     weight: int
     offsets: int
+    valid: int
+    first: int
+    step_key: int
+    placed: Annotated[NDArray[Any], rows_of(PLACED)]
 
 
 @inline
@@ -158,3 +165,16 @@ def describe(
             mass = ring.sums[windows.start[i]]
             weight = (smallest / mass) ** beta if mass > smallest else 1.0
             store(at(out, fields.weight + 4 * i, 4), np.float32(weight))
+
+
+@kernel
+def describe_places(ring: Ring, fields: Fields, places: Windows, count: int, out: Bytes) -> None:
+    """Write what a batch of sequences says of each place, and blank those that hold no step."""
+    memcpy(at(out, fields.step_key, 8 * count), places.key.ctypes.data, 8 * count)
+    for i in range(count):
+        valid = places.key[i] >= 0
+        out[fields.valid + i] = valid
+        out[fields.first + i] = valid and ring.marks[places.start[i]] & FIRST != 0
+        for index in range(0 if valid else len(fields.placed)):
+            target, width = fields.placed[index].target, fields.placed[index].width
+            out[target + i * width : target + (i + 1) * width] = 0

@@ -1,7 +1,7 @@
 """Running means and variances, each element on its own.
 
 Moments are three runs of float64, one after the other: counts, means and population variances.
-A last number is 1 once they have been taught anything.
+A last number counts the lessons that they have been taught.
 """
 
 import math
@@ -45,7 +45,7 @@ def merge(pairs: Ints, tally: Ints, before: int) -> None:
     """
     for pair in range(0, len(pairs) if tally[STEPS] != before else 0, 3):
         elements, target, source = pairs[pair], pairs[pair + 1], pairs[pair + 2]
-        store(target + 24 * elements, 1.0)
+        store(target + 24 * elements, load(target + 24 * elements, np.float64) + 1)
         for offset in range(0, 8 * elements, 8):
             steps = load(source + offset, np.float64)
             mean = load(source + offset + 8 * elements, np.float64)

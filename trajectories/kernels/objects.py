@@ -61,7 +61,7 @@ class Intake(Struct):
 
 _word = types.int64
 _dict_item: Any = types.ExternalFunction("PyDict_GetItem", _word(_word, _word))
-_tuple_item: Any = types.ExternalFunction("PyTuple_GetItem", _word(_word, _word))
+tuple_item: Any = types.ExternalFunction("PyTuple_GetItem", _word(_word, _word))
 _length: Any = types.ExternalFunction("PyObject_Size", _word(_word))
 _as_float: Any = types.ExternalFunction("PyFloat_AsDouble", types.float64(_word))
 _as_integer: Any = types.ExternalFunction("PyLong_AsLongLongAndOverflow", _word(_word, _word))
@@ -73,6 +73,12 @@ _SWAPPED = ord(">" if sys.byteorder == "little" else "<")
 _C_CONTIGUOUS = 1
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 _NUMBER, _VALUE_BYTES = VALUE.fields["number"][1], VALUE.itemsize  # type: ignore[index]
+
+
+@inline
+def data_of(array: int) -> int:
+    """The address of an array's bytes."""
+    return load(array + _DATA, np.int64)
 
 
 @inline
@@ -134,7 +140,7 @@ def find(intake: Intake, step: int, where: int, priority: int) -> int:
             found = _dict_item(values[value.parent].address, value.key)
             named += found != 0 and value.parent == THE_STEP
         else:
-            found = _tuple_item(values[value.parent].address, value.key)
+            found = tuple_item(values[value.parent].address, value.key)
         value.address = np.int64(values.ctypes.data) + index * _VALUE_BYTES + _NUMBER
         if found == 0:
             if value.kind < OPTIONAL:
@@ -154,7 +160,7 @@ def find(intake: Intake, step: int, where: int, priority: int) -> int:
                 times = load(load(found + _SHAPE, np.int64), np.int64)
             if not _is_right(intake, value, found, times):
                 return -1
-            value.address = load(found + _DATA, np.int64)
+            value.address = data_of(found)
         elif value.length or intake.many or not _put_number(intake, value, found, kind):
             return -1
     return times if named == _length(step) else -1

@@ -6,9 +6,10 @@ always recomputed from its children, never adjusted, so rounding errors cannot b
 
 import numpy as np
 
+from .address import find_rows
 from .jit import inline, kernel
 from .raw import prefetch_line
-from .ring import first_eligible, oldest, row_of, split_key
+from .ring import first_eligible, oldest, row_of
 from .tables import ALPHA, EPS, LARGEST, LIMIT, STEP, Floats, Ints, Ring
 
 WIDTH = 8
@@ -19,7 +20,8 @@ MOST_MASS = 1e280
 
 @inline
 def mass_of(ring: Ring, priority: float) -> float:
-    return (abs(priority) + ring.settings[EPS]) ** ring.settings[ALPHA]
+    size = abs(priority) + ring.settings[EPS]
+    return size ** ring.settings[ALPHA] if size else 0.0  # also where 0 ** 0 would be 1
 
 
 @inline
@@ -114,14 +116,11 @@ def update_priorities(ring: Ring, keys: Ints, priorities: Floats, rows: Ints) ->
     Returns -1, or changes nothing and returns the index of a bad key or priority.
     """
     for i in range(len(keys)):
-        owner, position = split_key(ring, keys[i])
-        stream = ring.streams[owner]
-        if not abs(priorities[i]) < ring.settings[LIMIT] or not 0 <= position < stream.end:
+        if keys[i] != -1 and not abs(priorities[i]) < ring.settings[LIMIT]:
             return i
-        rows[i] = row_of(stream, position) if position >= oldest(stream) else -1
-    for i in range(len(keys)):
-        if rows[i] >= 0 and not ring.marks[rows[i]] & STEP:
-            return i
+    bad = find_rows(ring, keys, rows)
+    if bad >= 0:
+        return bad
 
     # Going backwards, the last of duplicates claims its leaf first.
     for i in range(len(keys) - 1, -1, -1):

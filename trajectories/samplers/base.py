@@ -1,6 +1,6 @@
 """What the samplers share."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, Literal, Protocol, runtime_checkable
 
 import numpy as np
@@ -10,17 +10,16 @@ from .._util import checks
 from .._util.parts import Seeded, show
 from ..batch import Batch
 from ..errors import NotEnoughData
-from ..kernels import select
 from ..kernels.cut import cut_windows
 from ..kernels.jit import entry
 from ..kernels.tables import Windows
 from ..traces.circular import CircularTraces, check_traces
 from ..traces.gather import Request, gatherer, rounded
-from ..traces.selection import selection
+from ..traces.selection import Selection, selection
 from ..traces.steps import convert_keys
 from ..traces.store import Store
 
-Names = str | Iterable[str] | None
+Names = str | Iterable[str | Sequence[str | int]] | None
 Padding = Literal["repeat", "zero"]
 
 
@@ -51,7 +50,7 @@ class WindowSampler(Seeded):
         if not isinstance(padding, str) or padding not in ("repeat", "zero"):
             raise ValueError(f"padding must be 'repeat' or 'zero', but got {padding!r}.")
         self._request = self._form._replace(
-            names=None if names is None else checks.names("names", names),
+            names=None if names is None else checks.paths("names", names),
             stack=None if stack is None else checks.integer("stack", stack),
             zero_padding=padding == "zero",
         )
@@ -78,7 +77,7 @@ class WindowSampler(Seeded):
         return "zero" if self._request.zero_padding else "repeat"
 
     @property
-    def names(self) -> tuple[str, ...] | None:
+    def names(self) -> tuple[Any, ...] | None:
         """The traces that are gathered, or None for all."""
         return self._request.names
 
@@ -86,15 +85,14 @@ class WindowSampler(Seeded):
         """Draw a batch, with replacement: uniformly, or by priority if the traces have them."""
         store, count = check_traces(traces), self._size
         with store.lock:
-            chosen = selection(store, count, self._request.stack or 1)
-            draw = entry(select.uniformly if store.priorities is None else select.by_priority)
-            if not draw(store.ring, chosen.draw, self.random_stream, count):
+            chosen = selection(store, count, self._history())
+            if not chosen.at_random(store.ring, self.random_stream, count):
                 raise NotEnoughData(self._why_none(store))
             return self._batch(store, chosen.windows, count, count)
 
     def eligible(self, traces: CircularTraces) -> NDArray[np.int64]:
         """The keys that can be drawn, in the order of `traces[name]`."""
-        return check_traces(traces).keys(self.stack or 1)
+        return check_traces(traces).keys(self._history())
 
     def gather(self, traces: CircularTraces, keys: Any) -> Batch:
         """The batch that starts at `keys`. One that is not eligible raises `KeyError`."""
@@ -105,8 +103,19 @@ class WindowSampler(Seeded):
             size = len(keys) if len(keys) == self._size else rounded(len(keys))
             return self._batch(store, self._select_keys(store, keys, size), len(keys), size)
 
+    def eligible_mass(self, store: Store) -> float:
+        """The eligible starts' chances of a draw in all. Without priorities each has 1."""
+        return store.mass(self._history())
+
+    def _history(self) -> int:
+        """The rows of its episode that a start must still have, its own included."""
+        return self._request.stack or 1
+
+    def _selection(self, store: Store, size: int) -> Selection:
+        return selection(store, size, self._history())
+
     def _select_keys(self, store: Store, keys: NDArray[np.int64], size: int) -> Windows:
-        return selection(store, size, self._request.stack or 1).by_key(store, keys)
+        return self._selection(store, size).by_key(store, keys)
 
     def _batch(self, store: Store, windows: Windows, count: int, size: int) -> Batch:
         """Cut and gather the first `count` of `size` windows."""
@@ -151,7 +160,7 @@ class WindowSampler(Seeded):
     def _why_none(self, store: Store) -> str:
         if store.count() == 0:
             return "no step is stored yet."
-        if store.count(self.stack or 1):
+        if store.count(self._history()):
             return "every eligible step has priority 0. Give the traces an eps above 0."
         return (
             f"none of the {store.count()} stored steps still has its stack of {self.stack} frames. "

@@ -20,7 +20,7 @@ class MetaSampler(Part):
         self.samplers = {name: check_sampler(name, each) for name, each in samplers.items()}
 
     def sample(self, traces: CircularTraces) -> dict[str, Any]:
-        """One batch from each sampler, all from the same steps."""
+        """One batch from each sampler. Each draws its own steps, and no push comes in between."""
         with check_traces(traces).lock:
             return {name: sampler.sample(traces) for name, sampler in self.samplers.items()}
 
@@ -43,7 +43,7 @@ class MultiBatchSampler(Part):
         self.count = checks.integer("count", count)
 
     def sample(self, traces: CircularTraces) -> list[Any]:
-        """`count` batches, all from the same steps."""
+        """`count` batches. Each has its own draws, and no push comes in between."""
         with check_traces(traces).lock:
             return [self.sampler.sample(traces) for _ in range(self.count)]
 

@@ -15,7 +15,7 @@ class BatchSampler(WindowSampler):
         stack: make every leaf of `state` and `next_state` its last `stack` frames, oldest first,
             on a new axis just before the frame's own.
         padding: what comes before an episode's first frame: "repeat" repeats it, "zero" is zeros.
-        names: the traces to gather; all by default.
+        names: the traces to gather; all by default. In a list, a tuple is a nested path.
         seed: of this sampler's own random stream.
     """
 

@@ -1,14 +1,20 @@
 """The buffer that users push steps into."""
 
+import numbers
 import operator
 import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, cast
 
+import numpy as np
+from numpy.typing import NDArray
+
 from .._util.trees import map_leaves
+from ..batch import Batch
 from ..checkpoints import container
-from . import display, saving
+from . import address, display, saving
+from .address import Location
 from .gather import read
 from .schema import Schema
 from .store import Store
@@ -105,18 +111,34 @@ class CircularTraces:
     def __len__(self) -> int:
         return self._store.count()
 
-    def __getitem__(self, name: str) -> Any:
-        """A copy of one trace: oldest step first, stream after stream."""
-        with self._store.lock:
-            if name not in self:
-                known = list(self._store.schema.step) if self._store.schema else "nothing yet"
+    def __getitem__(self, name: str | int | slice) -> Any:
+        """A copy of one trace: oldest step first, stream after stream.
+
+        `"key"` and `"priority"` give those in the same order, and an index or a slice a `Batch` of
+        those steps. This is for looking: its cost grows with the buffer.
+        """
+        store = self._store
+        with store.lock:
+            keys = store.keys()
+            if isinstance(name, slice):
+                return read(store, keys[name].copy()) if store.schema else Batch(key=keys)
+            if isinstance(name, numbers.Integral):
+                if not -len(keys) <= int(name) < len(keys):
+                    raise IndexError(f"index {name} is out of range for {len(keys)} steps.")
+                return map_leaves(lambda array: array[0], read(store, keys[[int(name)]]))
+            if isinstance(name, str) and name == "key":
+                return keys
+            if isinstance(name, str) and name == "priority" and store.priorities:
+                return store.priorities.of_masses(store.masses(keys))
+            if not isinstance(name, str) or name not in self:
+                known = list(store.schema.step) if store.schema else "nothing yet"
                 raise KeyError(f"there is no trace {name!r}. A step has {known}.")
-            return read(self._store, self._store.keys(), (name,))[name]
+            return read(store, keys, (name,))[name]
 
     def __contains__(self, name: object) -> bool:
         return self._store.schema is not None and name in self._store.schema.step
 
-    __iter__ = None  # `len` counts steps while `[]` takes names, so iterating would mislead
+    __iter__ = None  # iterating by index would copy the keys once for every step
 
     def __repr__(self) -> str:
         fill = f"{len(self):,} steps, capacity={self.capacity}"
@@ -152,6 +174,30 @@ class CircularTraces:
         """
         writer = self._writer.of_stream(check_stream(self._store, index))
         return Stream(self, index, writer.add, writer.end_episode)
+
+    def locate(self, keys: Any) -> Location:
+        """Whether each is `stored`, its `stream`, and its episode's steps `before` and `after`.
+
+        Here and below, keys are arrays or tensors of any shape. A key of -1, or one that was
+        overwritten, is not stored. One that never named a step raises `KeyError`.
+        """
+        return address.locate(self._store, keys)
+
+    def advance(self, keys: Any, steps: Any) -> NDArray[np.int64]:
+        """The keys so many `steps` later, or earlier if negative, and -1 where not stored.
+
+        They stop at either end of the stored part of the episode. `steps` broadcasts.
+        """
+        return address.advance(self._store, keys, steps)
+
+    def update(self, keys: Any, /, **values: Any) -> None:
+        """Overwrite stored values, such as a world model's latents. It is all or nothing.
+
+        Each value has the keys' shape before its own, and is checked as in a push. Keys that are
+        not stored are skipped, and the last of duplicates wins. Shifted traces, the two flags and
+        compressed traces are refused.
+        """
+        address.update(self._store, keys, values)
 
     def clear(self) -> None:
         """Forget every step. The schema and the memory stay, and no key is used again.

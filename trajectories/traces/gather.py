@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._util.trees import leaves, map_leaves
+from .._util.trees import Path, leaves, nester
 from ..batch import Batch, adopt
 from ..errors import SchemaError
-from ..kernels import gather, threads
+from ..kernels import gather, sequences, threads
 from ..kernels.cut import cut_windows, unroll
 from ..kernels.jit import entry
 from ..kernels.tables import AFTER, LAST, START, WINDOW_BYTES, Windows, make_windows
@@ -23,29 +23,48 @@ from .store import Store
 _CHUNK_BYTES = 3 << 10  # of output: about what the processor can be fetching at once
 _INDEX, _FACTOR = Trace((), "int64"), Trace((), "float32")
 _FIELDS = {"key": _INDEX, "steps": _INDEX, "discount": _FACTOR, "weight": _FACTOR}
+_PLACE_FIELDS = {"valid": Trace((), "bool"), "first": Trace((), "bool"), "step_key": _INDEX}
 _view = np.ndarray.view
 
 
+class Sequence(NamedTuple):
+    """As `SequenceSampler` takes them."""
+
+    n: int
+    burn_in: int
+    ends: str
+    once: tuple[Any, ...]
+
+
 class Request(NamedTuple):
-    """What a batch holds of each window. It leaves out `n` and `gamma`, which change no table."""
+    """What a batch holds of each window: by default its first step. `gamma` changes no table."""
 
     fields: tuple[str, ...] = ("key",)  # `weight` comes only if there are priorities
-    folded: bool = False  # one n-step transition, not the first step
+    folded: bool = False  # one n-step transition
     ragged: bool = False  # every step
-    names: tuple[str, ...] | None = None
+    sequence: Sequence | None = None  # every place
+    names: tuple[Any, ...] | None = None
     stack: int | None = None
     zero_padding: bool = False
 
 
 class Gatherer(OutputPool):
-    """Builds the batches of one request, of up to `size` windows and `room` entries a trace."""
+    """Builds the batches of one request, of up to `size` windows, or if ragged `room` steps.
+
+    Ragged windows and sequences are first unrolled into entries of one step each.
+    """
 
     def __init__(self, store: Store, request: Request, size: int, room: int) -> None:
-        self._request, self._size_of_batch = request, size
+        store.filled_ring()
+        sequence, self._ragged, self._full = request.sequence, request.ragged, size
+        self._length = sequence.burn_in + sequence.n if sequence else 0
+        lead = (size, self._length) if sequence else (room,)
         fields = {x: _FIELDS[x] for x in request.fields if x != "weight" or store.priorities}
-        traces = _select(store.schema, request, fields)
-        self._names, self._structure = [*traces, *fields], traces | fields
-        self._flat = all(isinstance(node, Trace) for node in traces.values())
+        placed = _PLACE_FIELDS if sequence else {}
+        traces = _select(store.schema, request, fields | placed)
+        once = [path for path, _ in leaves(store.schema.pick(sequence.once))] if sequence else []
+        self._names = [*traces, *placed, *fields]
+        self._nest = None if _is_flat(traces) else nester(traces | placed | fields)
         slots: list[Slot] = []
         nbytes = 0
 
@@ -55,69 +74,87 @@ class Gatherer(OutputPool):
             nbytes += round_up(math.prod(shape) * dtype.itemsize)
             return slots[-1].offset
 
-        tables: dict[Any, list[tuple[int, int, int]]] = {}
+        tables: dict[tuple[Any, bool], list[tuple[int, int, int]]] = {}
+        blanked = []
         for path, trace in leaves(traces):
-            kernel, row, shape, dtype = _source(store.schema, request, str(path[0]), trace)
-            target = reserve((room, *shape), dtype)
-            tables.setdefault(kernel, []).append((store.schema.column(path), target, row))
-        self._traces, self._entry_bytes = len(slots), nbytes // max(room, 1)
-        targets = dict.fromkeys(_FIELDS, -1)
+            kernel, row, shape, dtype = _source(store.schema, request, path, trace)
+            if path in once:
+                row, target = AFTER if row == AFTER else LAST, reserve((size, *shape), dtype)
+            else:
+                target = reserve(lead + shape, dtype)
+                blanked.append((target, math.prod(shape) * dtype.itemsize))
+            entries = tables.setdefault((kernel, path in once), [])
+            entries.append((store.schema.column(path), target, row))
+        self._traces, self._entry_bytes = len(slots), sum(width for _, width in blanked)
+        targets: Any = dict.fromkeys([*_FIELDS, *_PLACE_FIELDS], -1)
+        targets |= {name: reserve(lead, trace.dtype) for name, trace in placed.items()}
         targets |= {name: reserve((size,), trace.dtype) for name, trace in fields.items()}
-        offsets = reserve((size + 1,), _INDEX.dtype) if request.ragged else -1
+        targets["offsets"] = reserve((size + 1,), _INDEX.dtype) if request.ragged else -1
 
-        super().__init__(nbytes, slots, WINDOW_BYTES * room * request.ragged)
-        self._fields, self._describe = (
-            gather.Fields(offsets=offsets, **targets),
-            entry(gather.describe),
-        )
+        unrolled = math.prod(lead) if sequence or request.ragged else 0
+        super().__init__(nbytes, slots, WINDOW_BYTES * unrolled)
+        self._entries, self._describe = make_windows(unrolled), entry(gather.describe)
+        self._fields = gather.Fields(placed=np.array(blanked, gather.PLACED), **targets)
+        self.shape: Any = sequence and shape_of(request)
         settings: Any = {
             "stack": request.stack or 1,
             "zero_padding": request.zero_padding,
             "chunk": max(_CHUNK_BYTES // max(self._entry_bytes, 1), 1),
         }
-        self._passes = [
-            (entry(kernel), gather.Outputs(leaves=np.array(table, gather.OUTPUT), **settings))
-            for kernel, table in tables.items()
-        ]
-        self._steps = make_windows(room * request.ragged)
+        self._passes: list[tuple[Any, gather.Outputs]] = []
+        self._passes_once: list[tuple[Any, gather.Outputs]] = []
+        for (kernel, is_once), table in tables.items():
+            outputs = gather.Outputs(leaves=np.array(table, gather.OUTPUT), **settings)
+            (self._passes_once if is_once else self._passes).append((entry(kernel), outputs))
 
     def gather(self, store: Store, windows: Windows, count: int, steps: int, gamma: float) -> Batch:
         """The batch of `count` windows, which have `steps` in all. The caller holds the lock."""
-        ring, ragged, block = store.ring, self._request.ragged, self.take()
-        out, items, entries = block.bytes, windows, count
-        if ragged:
-            items, entries = self._steps, steps
-            entry(unroll)(ring, windows, count, items)
-        if entries * self._entry_bytes < threads.WORTHWHILE:
+        ring, block = store.ring, self.take()
+        out, entries, many = block.bytes, windows, count
+        if self._ragged:
+            entries, many = self._entries, steps
+            entry(unroll)(ring, windows, count, entries)
+        elif self._length:
+            entries, many = self._entries, count * self._length
+            entry(sequences.lay_out)(ring, self.shape, windows, count, entries)
+        if many * self._entry_bytes < threads.WORTHWHILE:
             for kernel, outputs in self._passes:
-                kernel(ring, outputs, items, 0, entries, gamma, out)
+                kernel(ring, outputs, entries, 0, many, gamma, out)
         else:
-            self._copy_in_threads(ring, items, entries, gamma, out)
+            self._copy_in_threads(ring, entries, many, gamma, out)
+        if self._length:
+            for kernel, outputs in self._passes_once:
+                kernel(ring, outputs, windows, 0, count, gamma, out)
+            entry(gather.describe_places)(ring, self._fields, entries, many, out)
         beta = 0.0 if store.priorities is None else store.priorities.beta
         self._describe(ring, self._fields, windows, count, gamma, beta, out)
 
         arrays: Any = block.arrays
-        if ragged:
+        if self._ragged:
             offsets = arrays[-1][: count + 1]
             traces = [trusted(array[:steps], offsets) for array in arrays[: self._traces]]
             arrays = traces + [array[:count] for array in arrays[self._traces : -1]]
-        elif count == self._size_of_batch:
+        elif count == self._full:
             arrays = map(_view, arrays)
         else:
             arrays = [array[:count] for array in arrays]
-        return adopt(dict(zip(self._names, arrays)) if self._flat else self._nest(iter(arrays)))  # noqa: B905
-
-    def _nest(self, arrays: Any) -> dict[str, Any]:
-        return map_leaves(lambda _: next(arrays), self._structure)
+        return adopt(self._nest(iter(arrays)) if self._nest else dict(zip(self._names, arrays)))  # noqa: B905
 
     def _copy_in_threads(
-        self, ring: Any, items: Windows, count: int, gamma: float, out: Any
+        self, ring: Any, entries: Windows, count: int, gamma: float, out: Any
     ) -> None:
         def work(low: int, high: int) -> None:
             for kernel, outputs in self._passes:
-                kernel(ring, outputs, items, low, high, gamma, out)
+                kernel(ring, outputs, entries, low, high, gamma, out)
 
         threads.share(work, count, count * self._entry_bytes)
+
+
+def shape_of(request: Request) -> sequences.Shape:
+    assert request.sequence is not None
+    n, burn_in, ends, _ = request.sequence
+    ending = sequences.ENDS.index(ends)
+    return sequences.Shape(n=n, burn_in=burn_in, ends=ending, stack=request.stack or 1)
 
 
 def gatherer(store: Store, request: Request, size: int, room: int) -> Gatherer:
@@ -138,24 +175,30 @@ def rounded(count: int) -> int:
     return round_up(count, 1 << max(count.bit_length() - 3, 5))
 
 
+def _is_flat(traces: dict[str, Any]) -> bool:
+    return all(isinstance(node, Trace) for node in traces.values())
+
+
 def _select(schema: Schema, request: Request, fields: dict[str, Trace]) -> dict[str, Any]:
     """The traces to gather, with their structure."""
-    step = schema.step
-    if request.names is None:
-        if request.folded and "reward" not in step:
-            raise SchemaError(f"n-step returns need a trace 'reward', but got {list(step)}.")
-        return step
-    for name in request.names:
-        if name not in step and name not in fields:
-            raise SchemaError(f"there is no trace {name!r}. A step has {list(step)}.")
-    return {name: step[name] for name in request.names if name in step}
+    traces = schema.step
+    if request.names is not None:
+        traces = schema.pick([x for x in request.names if x in traces or x not in fields])
+    elif request.folded and "reward" not in traces:
+        raise SchemaError(f"n-step returns need a trace 'reward', but got {list(traces)}.")
+    for name in traces.keys() & fields:
+        raise SchemaError(
+            f"trace {name!r} cannot be in a batch of sequences, which has a {name!r} of its own. "
+            "Leave it out with names=."
+        )
+    return traces
 
 
 def _source(
-    schema: Schema, request: Request, name: str, trace: Trace
+    schema: Schema, request: Request, path: Path, trace: Trace
 ) -> tuple[Any, int, tuple[int, ...], np.dtype[Any]]:
-    """For a leaf of `name`: its kernel, its row in a window, and its entry's shape and dtype."""
-    stored = schema.stored_name(name)
+    """For a leaf: its kernel, its row in a window, and its entry's shape and dtype."""
+    stored = schema.stored_name(name := str(path[0]))
     row = START if stored == name else AFTER
     if request.stack and stored == "state":
         return gather.copy_stacks, row, (request.stack, *trace.shape), trace.dtype

@@ -9,7 +9,7 @@ from .._util import checks
 from ..errors import SchemaError
 from ..kernels.tree import MOST_MASS
 from ..ragged import Ragged
-from .steps import PRIORITY, Lead, Mask, convert, convert_keys, numbers
+from .steps import PRIORITY, Lead, Mask, convert, integers, numbers
 
 
 class Priorities:
@@ -21,6 +21,10 @@ class Priorities:
         self.beta = checks.number("beta", beta)
         self.limit = MOST_MASS ** (1 / max(self.alpha, 1.0)) - self.eps
         self.largest = checks.number("largest", largest, 1, self.limit)
+
+    def of_masses(self, masses: NDArray[np.float64]) -> NDArray[np.float64]:
+        """|p|, as nearly as each mass tells it. With alpha 0 it tells only 0 from the rest."""
+        return np.maximum(masses ** (1 / self.alpha) - self.eps, 0) if self.alpha else masses
 
     def check(self, priorities: NDArray[np.float64]) -> None:
         good = np.abs(priorities) < self.limit
@@ -46,12 +50,18 @@ def parse_priority(
 
 def convert_update(keys: Any, priorities: Any) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
     """Flat copies of the arguments of `update_priorities`, of one length."""
-    keys = convert_keys(keys)
+    flat, shape = integers("keys", keys)
     if type(priorities) is Ragged:
         raise SchemaError("expected one priority a key, but got a Ragged. Reduce each window.")
     values = numbers(priorities, ("priority",))
-    if values.size != len(keys) or values.shape[1:] not in ((), (1,)):
+    if values.shape != shape and _squeezed(values.shape) != _squeezed(shape):
         raise SchemaError(
-            f"expected {len(keys)} priorities, one a key, but got shape {values.shape}."
+            f"expected {len(flat)} priorities, one a key in shape {shape}, but got shape "
+            f"{values.shape}."
         )
-    return keys, values.astype(np.float64).ravel()
+    return flat, values.astype(np.float64, order="C").ravel()
+
+
+def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Without the last axes of length 1, as a network's output has."""
+    return _squeezed(shape[:-1]) if shape[-1:] == (1,) else shape

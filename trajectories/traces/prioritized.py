@@ -55,7 +55,8 @@ class CircularPrioritizedTraces(CircularTraces):
     def update_priorities(self, keys: Any, priorities: Any) -> None:
         """Give the steps of `keys` new priorities, from arrays or tensors. It is all or nothing.
 
-        Overwritten keys are ignored, and the last of duplicates wins.
+        Keys have any shape. Those that are -1 or were overwritten are skipped, and the last of
+        duplicates wins.
         """
         self._store.update_priorities(*convert_update(keys, priorities))
 

@@ -2,14 +2,14 @@
 
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._util import checks
-from .._util.trees import Path, label, leaves, plain, walk
+from .._util.trees import Path, children, label, leaves, plain, walk
 from ..errors import SchemaError
 from ..kernels.tables import DTYPES
 
@@ -127,6 +127,25 @@ class Schema:
     def column(self, path: Path) -> int:
         """The index of the leaf whose rows hold the array at `path` of a step."""
         return self._columns[(self.stored_name(str(path[0])), *path[1:])]
+
+    def pick(self, names: Iterable[Any]) -> dict[str, Any]:
+        """These names and nested paths of `step`. Part of a tuple is a dict by place."""
+        paths = [(name,) if isinstance(name, str) else name for name in names]
+        picked: dict[Any, Any] = {}
+        for path in paths:
+            node, place = self.step, picked
+            for depth, key in enumerate(path):
+                if key not in (parts := children(node)):
+                    holder = f"Trace {label(path[:depth])}" if depth else "A step"
+                    raise SchemaError(
+                        f"there is no trace {label(path)}. {holder} has {list(parts)}."
+                    )
+                node = parts[key]
+            if not any(path[:depth] in paths for depth in range(1, len(path))):
+                for key in path[:-1]:
+                    place = place.setdefault(key, {})
+                place[path[-1]] = node
+        return picked
 
     def stored_name(self, name: str) -> str:
         """The trace whose rows hold `name`: `state` for `next_state`."""

@@ -1,11 +1,14 @@
 """Selecting the starts of a batch: at random, or by key."""
 
+import functools
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
 from ..kernels import select
 from ..kernels.jit import entry
-from ..kernels.tables import WINDOW_BYTES, Draw, Windows, make_windows
+from ..kernels.tables import WINDOW_BYTES, Draw, Ring, Windows, make_windows
 from .outputs import Reusable, require
 from .store import Store
 
@@ -30,11 +33,19 @@ class Selection(Reusable):
             parked=np.zeros(parked),
         )
 
+    @functools.cached_property
+    def _kernel(self) -> Any:
+        return entry(select.by_priority if len(self.draw.masses) else select.uniformly)
+
+    def at_random(self, ring: Ring, random: NDArray[np.uint64], count: int) -> bool:
+        """Draw so many starts, by priority if there are any. False: none is eligible."""
+        return self._kernel(ring, self.draw, random, count)
+
     def by_key(self, store: Store, keys: NDArray[np.int64]) -> Windows:
         if (bad := entry(select.by_key)(store.ring, self.draw, keys)) >= 0:
             raise KeyError(
                 f"key {keys[bad]} is not eligible: it names no stored step, or one whose stack of "
-                "frames was overwritten."
+                "frames or burn-in was overwritten."
             )
         return self.windows
 

@@ -216,12 +216,21 @@ def infer(step: Mapping[str, Any], shifted: tuple[str, ...], lead: Lead) -> Sche
     return Schema(declared, shifted)
 
 
+def integers(name: str, values: Any) -> tuple[NDArray[np.int64], tuple[int, ...]]:
+    """A flat copy, which no other thread can change while a kernel checks it, and the shape."""
+    array = values if type(values) is np.ndarray else as_numpy(values)
+    if array.dtype.kind not in "iu" and array.size:
+        hint = ", as in `batch.key`" if name == "keys" else ""
+        raise TypeError(
+            f"{name} must be integers{hint}, but got a {type(values).__name__} of {array.dtype}."
+        )
+    if array.dtype.kind == "u":  # a huge one must not wrap round
+        array = np.minimum(array.astype(np.uint64), np.uint64(2**63 - 1))
+    return array.astype(np.int64, order="C").ravel(), array.shape
+
+
 def convert_keys(keys: Any) -> NDArray[np.int64]:
-    """A flat copy of `keys`, which no other thread can change while a kernel checks it."""
-    array = as_numpy(keys)
-    if array.size and array.dtype.kind not in "iu":
-        came = f"{type(keys).__name__} of {array.dtype}"
-        raise TypeError(f"keys must be integers, as in `batch.key`, but got a {came}.")
-    if array.ndim > 1 and array.shape[1:] != (1,):
-        raise ValueError(f"keys must have one axis, but got shape {array.shape}.")
-    return array.astype(np.int64).ravel()
+    flat, shape = integers("keys", keys)
+    if len(shape) > 1 and shape[1:] != (1,):
+        raise ValueError(f"keys must have one axis, but got shape {shape}.")
+    return flat

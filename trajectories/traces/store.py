@@ -106,11 +106,33 @@ class Store:
             parked = np.zeros(self.count() - self.count(history))
             return entry(tree.eligible_mass)(self.ring, history, parked)
 
-    def update_priorities(self, keys: NDArray[np.int64], values: NDArray[np.float64]) -> None:
+    def masses(self, keys: NDArray[np.int64]) -> NDArray[np.float64]:
+        """That of each of these stored steps."""
+        if self.priorities is None or len(keys) == 0:
+            return np.ones(len(keys))
+        return self.ring.sums[columns.rows_at(self.ring, keys)]
+
+    def call_on_keys(self, kernel: Any, keys: NDArray[np.int64], *arguments: Any) -> bool:
+        """Call a kernel that gives the index of a bad key or -1. False: there is no ring yet."""
         with self.lock:
-            bad = 0 if len(keys) else -1
-            if self.ring is not None:
-                bad = entry(tree.update_priorities)(self.ring, keys, values, np.empty_like(keys))
-        if bad >= 0:
-            self.priorities.check(values)
-            raise KeyError(f"key {keys[bad]} never named a step of these traces.")
+            if self.ring is None:
+                bad = next(iter(np.flatnonzero(keys != -1)), -1)
+            else:
+                bad = kernel(self.ring, keys, *arguments)
+            if bad >= 0:
+                raise KeyError(f"key {keys[bad]} never named a step of these traces.")
+            return self.ring is not None
+
+    def update_priorities(self, keys: NDArray[np.int64], values: NDArray[np.float64]) -> None:
+        try:
+            self.call_on_keys(entry(tree.update_priorities), keys, values, np.empty_like(keys))
+        except KeyError:
+            self.priorities.check(values[keys != -1])
+            raise
+
+    def check_writable(self) -> None:
+        if not self.ring.memory.flags.writeable:
+            raise RuntimeError(
+                "these traces are a read-only view of a checkpoint. To change them, load it "
+                "without mmap=True, and with directory= if it is larger than memory."
+            )

@@ -80,11 +80,7 @@ class Writer:
             store.allocate(steps.schema)
         elif store.schema is not steps.schema:  # another thread's first push came in between
             steps = self.parse(steps.values, steps.where, steps.priority, many)
-        if not store.ring.memory.flags.writeable:
-            raise RuntimeError(
-                "these traces are a read-only view of a checkpoint. To push, load it without "
-                "mmap=True, and with directory= if it is larger than memory."
-            )
+        store.check_writable()
         if self._intakes[many] is None:
             self._kernel = entry(write)
             if (key := (self.lead, many)) not in store.intakes:

@@ -1,0 +1,91 @@
+"""Addressing steps by key: where they are, which come next, and writing values back."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._util.trees import Path
+from ..errors import SchemaError
+from ..kernels import address
+from ..kernels.jit import entry
+from .schema import FLAGS, Trace
+from .steps import conform, convert, integers
+from .store import Store
+
+
+class Location(NamedTuple):
+    """Where steps are, in arrays of their keys' shape. The last three are -1 where not stored.
+
+    Attributes:
+        stored: whether the key names a step that is stored.
+        stream: that step's stream.
+        before: how many stored steps of its episode come before it.
+        after: how many come after it.
+    """
+
+    stored: NDArray[np.bool_]
+    stream: NDArray[np.int64]
+    before: NDArray[np.int64]
+    after: NDArray[np.int64]
+
+
+def locate(store: Store, keys: Any) -> Location:
+    flat, shape = integers("keys", keys)
+    stream, before, after = np.empty_like(flat), np.empty_like(flat), np.empty_like(flat)
+    if not store.call_on_keys(entry(address.locate), flat, stream, before, after):
+        stream[:] = before[:] = after[:] = -1
+    found = stream >= 0, stream, before, after
+    return Location(*(found if len(shape) == 1 else (x.reshape(shape) for x in found)))
+
+
+def advance(store: Store, keys: Any, steps: Any) -> NDArray[np.int64]:
+    (flat, shape), (counts, other) = integers("keys", keys), integers("steps", steps)
+    if shape != other:
+        try:
+            both = np.broadcast_arrays(flat.reshape(shape), counts.reshape(other))
+        except ValueError:
+            raise ValueError(
+                f"steps must broadcast with keys of shape {shape}, but got shape {other}."
+            ) from None
+        shape, flat, counts = both[0].shape, both[0].flatten(), both[1].flatten()
+    out = np.empty_like(flat)
+    stored = store.call_on_keys(entry(address.advance), flat, counts, out)
+    return (out if stored else flat).reshape(shape)
+
+
+def update(store: Store, keys: Any, values: dict[str, Any]) -> None:
+    flat, shape = integers("keys", keys)
+    columns: list[int] = []
+    arrays: list[NDArray[Any]] = []
+
+    def parse(value: Any, trace: Trace, path: Path) -> None:
+        try:
+            arrays.append(convert(value, trace, path, shape))
+        except SchemaError:  # as in a push, what is not written may be junk
+            stored = locate(store, flat).stored.reshape(shape)
+            arrays.append(convert(value, trace, path, shape, stored))
+        columns.append(store.schema.column(path))
+
+    with store.lock:
+        for name, value in values.items():
+            conform(parse, value, _updatable(store, name), (name,))
+        if store.ring is not None:
+            store.check_writable()
+        arguments = np.empty_like(flat), np.array(columns, np.int64), tuple(arrays)
+        store.call_on_keys(entry(address.overwrite), flat, *arguments)
+
+
+def _updatable(store: Store, name: str) -> Any:
+    step = store.schema.step if store.schema else {}
+    if name not in step:
+        hint = " Priorities have update_priorities." if name == "priority" else ""
+        raise SchemaError(f"there is no trace {name!r}. A step has {list(step)}.{hint}")
+    if name in FLAGS:
+        raise SchemaError(f"trace {name!r} cannot be updated: it says where episodes end.")
+    if store.schema.stored_name(name) in store.shifted:
+        raise SchemaError(
+            f"trace {name!r} cannot be updated: it is shifted, so two steps share each value. "
+            "Keep what you write back in a trace of its own."
+        )
+    return step[name]
