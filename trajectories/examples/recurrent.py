@@ -1,0 +1,200 @@
+"""Recurrent Q-learning in a maze that needs memory: `python -m trajectories.examples.recurrent`.
+
+As in R2D2 (Kapturowski et al., 2019), every step is stored with the memory that the agent had
+then. A sampled sequence starts from that memory, and a burn-in brings it up to date.
+"""
+
+import argparse
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+import trajectories as tj
+from trajectories.extras import needs
+
+with needs("examples"):
+    from tqdm import tqdm
+
+CORRIDOR, JUNCTIONS = 6, 10  # steps from one sign to the next, and junctions in a maze
+ENVS = 16  # played side by side
+MEMORY = 32  # numbers in the recurrent state
+BURN_IN, LENGTH = 3, 10  # steps of a sequence that only refresh the memory, and that are learned
+GAMMA = 0.9
+LEARNING_RATE = 3e-3
+BATCH_SIZE = 32  # sequences
+UPDATES_PER_STEP = 1 / 16
+WARM_UP = 500  # steps before the first update
+TARGET_EVERY = 25  # updates
+EPSILON = 0.1
+
+Flags = NDArray[np.bool_]
+Floats = NDArray[np.float32]
+
+
+class Mazes:
+    """Many mazes at once. A sign at the start of each corridor says which way to turn at its end.
+
+        sign . . . . junction sign . . . . junction …
+
+    The correct turn earns 1 and the other ends the episode. Elsewhere, both actions walk on.
+    """
+
+    def __init__(self, envs: int, rng: np.random.Generator) -> None:
+        self.rng = rng
+        self.place, self.way = np.zeros((2, envs), int)
+
+    def observe(self) -> Floats:
+        """Whether a sign says left, whether one says right, and whether this is a junction."""
+        sign, junction = self.place % CORRIDOR == 0, self.place % CORRIDOR == CORRIDOR - 1
+        seen = [sign & (self.way == 0), sign & (self.way == 1), junction]
+        return np.stack(seen, -1).astype(np.float32)
+
+    def reset(self, which: Flags) -> Floats:
+        self.place[which], self.way[which] = 0, self.rng.integers(2, size=which.sum())
+        return self.observe()
+
+    def step(self, actions: NDArray[np.int64]) -> tuple[Floats, Floats, Flags]:
+        """The next states, the rewards, and which episodes are terminated."""
+        self.place += 1
+        turned, correct = self.place % CORRIDOR == 0, actions == self.way
+        ended = turned & ~correct | (self.place == CORRIDOR * JUNCTIONS)
+        self.way[turned] = self.rng.integers(2, size=turned.sum())
+        self.way[ended] = -1  # no sign follows an episode's end
+        return self.observe(), (turned & correct).astype(np.float32), ended
+
+
+class Network(nn.Module):
+    """A GRU with a Q-value for each action."""
+
+    def __init__(self, forgetful: bool) -> None:
+        super().__init__()
+        self.cell, self.head = nn.GRUCell(3, MEMORY), nn.Linear(MEMORY, 2)
+        self.forgetful = forgetful
+
+    def remember(self, state: torch.Tensor, memory: torch.Tensor) -> torch.Tensor:
+        return self.cell(state, torch.zeros_like(memory) if self.forgetful else memory)
+
+    def forward(self, batch: tj.Batch) -> torch.Tensor:
+        """Q-values at each sequence's start and after each of its steps: [B, LENGTH + 1, 2]."""
+        memory = batch.memory  # [B, MEMORY], as stored with the first valid step
+        with torch.no_grad():
+            for t in range(BURN_IN):  # places before an episode's first step are not valid
+                refreshed = self.remember(batch.state[:, t], memory)
+                memory = torch.where(batch.valid[:, t, None], refreshed, memory)
+        memories = []
+        for state in (batch.state[:, BURN_IN], *batch.next_state[:, BURN_IN:].unbind(1)):
+            memory = self.remember(state, memory)
+            memories.append(memory)
+        return self.head(torch.stack(memories, 1))
+
+
+class Agent:
+    """A recurrent Q-network, its target copy, and the double-DQN update on sequences."""
+
+    def __init__(self, forgetful: bool, device: torch.device) -> None:
+        self.q = Network(forgetful).to(device)
+        self.target = copy.deepcopy(self.q)
+        self.optimizer = torch.optim.Adam(self.q.parameters(), LEARNING_RATE, fused=True)
+        self.device = device
+        self.updates = 0
+
+    @torch.no_grad()
+    def act(self, state: Floats, memory: Floats) -> tuple[Any, Any]:
+        """The greedy actions, and the memory for the next step."""
+        after = self.q.remember(*tj.to_torch((state, memory), device=self.device))
+        return tj.to_numpy(self.q.head(after).argmax(-1)), tj.to_numpy(after)
+
+    def learn(self, batch: tj.Batch) -> None:
+        action, reward, terminated, valid = (
+            batch[name][:, BURN_IN:] for name in ("action", "reward", "terminated", "valid")
+        )
+        values = self.q(batch)
+        with torch.no_grad():
+            best = values[:, 1:].argmax(-1, keepdim=True)
+            next_value = self.target(batch)[:, 1:].gather(2, best)[..., 0]
+            target = reward + GAMMA * ~terminated * next_value
+        value = values[:, :-1].gather(2, action[..., None])[..., 0]
+        tj.check_same_shape(value, target)
+        self.optimizer.zero_grad()
+        nn.functional.mse_loss(value[valid], target[valid]).backward()  # not on the padding
+        self.optimizer.step()
+        self.updates += 1
+        if self.updates % TARGET_EVERY == 0:
+            self.target.load_state_dict(self.q.state_dict())
+
+
+def evaluate(agent: Agent, episodes: int, rng: np.random.Generator) -> float:
+    """The greedy policy's mean return over fresh episodes, played side by side."""
+    envs, playing, returns = Mazes(episodes, rng), np.ones(episodes, bool), np.zeros(episodes)
+    state, memory = envs.reset(playing), np.zeros((episodes, MEMORY), np.float32)
+    while playing.any():
+        action, memory = agent.act(state, memory)
+        state, rewards, terminated = envs.step(action)
+        returns += rewards * playing
+        playing &= ~terminated
+    return float(returns.mean())
+
+
+def train(agent: Agent, trajectory: tj.Trajectory, steps: int, rng: np.random.Generator) -> None:
+    envs = Mazes(ENVS, rng)
+    state, memory = envs.reset(np.ones(ENVS, bool)), np.zeros((ENVS, MEMORY), np.float32)
+    for _ in tqdm(range(0, steps, ENVS), unit="step", unit_scale=ENVS, mininterval=0.5):
+        greedy, next_memory = agent.act(state, memory)
+        action = np.where(rng.random(ENVS) < EPSILON, rng.integers(2, size=ENVS), greedy)
+        next_state, rewards, terminated = envs.step(action)
+        trajectory.push(
+            state=state,
+            memory=memory,  # from before the agent saw `state`
+            action=action,
+            reward=rewards,
+            next_state=next_state,
+            terminated=terminated,
+        )
+        state, memory = envs.reset(terminated), next_memory * ~terminated[:, None]
+        for batch in trajectory:
+            agent.learn(batch)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    parser.add_argument("--steps", type=int, default=16_000, help="of all mazes together")
+    parser.add_argument("--no-memory", action="store_true", help="forget after every step")
+    parser.add_argument("--seed", type=int, default=0, help="of every random stream")
+    parser.add_argument("--device", default="auto", help="a torch device")
+    args = parser.parse_args()
+
+    try:
+        if args.steps < 1:
+            raise ValueError(f"--steps must be positive, but got {args.steps}.")
+        to_device = tj.ToDevice(args.device)
+        trajectory = tj.Trajectory(
+            tj.CircularTraces(50_000, num_envs=ENVS),
+            tj.SequenceSampler(
+                n=LENGTH,
+                burn_in=BURN_IN,
+                ends="pad",
+                once=("memory",),
+                batch_size=BATCH_SIZE,
+                seed=args.seed,
+            ),
+            tj.InsertSampleRatioController(ratio=UPDATES_PER_STEP, threshold=WARM_UP),
+            to_device,
+        )
+    except ValueError as error:
+        parser.error(str(error))
+
+    torch.manual_seed(args.seed)
+    torch.set_num_threads(1)  # the network is too small for more to help
+    agent, rng = Agent(args.no_memory, to_device.device), np.random.default_rng(args.seed)
+    train(agent, trajectory, args.steps, rng)
+    print(f"greedy mean return: {evaluate(agent, 1_000, rng):.2f}")
+
+
+if __name__ == "__main__":
+    main()
