@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 import trajectories as tj
-from trajectories.extras import needs
+from trajectories._util.extras import needs
 
 with needs("examples"):
     from tqdm import tqdm

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import trajectories as tj
-from trajectories.extras import needs
+from trajectories._util.extras import needs
 
 with needs("examples"):
     import gymnasium as gym
