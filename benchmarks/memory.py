@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -29,10 +29,17 @@ RAW_VECTOR_BYTES = 4 * (17 + 6 + 1) + 2  # each state once, the action, the rewa
 
 #: What was measured, its value, its limit and their unit.
 Row = tuple[str, float, float, str]
+T = TypeVar("T")
 
 
 def resident() -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+
+def in_new_process(function: Callable[..., T], *arguments: Any) -> T:
+    """There, no memory that earlier work has freed can hide what `function` takes."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
 
 
 def episode(schema: dict[str, tj.Trace]) -> dict[str, Any]:
@@ -74,9 +81,8 @@ def rows(case: str) -> Iterator[Row]:
     for kind in (tj.CircularTraces, tj.CircularPrioritizedTraces):
         prioritized = kind is tj.CircularPrioritizedTraces
         name = f"{case}, prioritized" if prioritized else case
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            arguments = (FRAMES, 4) if frames else (VECTORS, None)
-            built, tenth, full = process.submit(measure, kind, *arguments).result()
+        arguments = (FRAMES, 4) if frames else (VECTORS, None)
+        built, tenth, full = in_new_process(measure, kind, *arguments)
         # The allocator's header touches a page of each array, and that may be a 2 MB one.
         yield f"{name}: built, still empty", built / 1e6, 4.5, "MB"
         yield f"{name}: a tenth full", 100 * tenth / full, 20, "% of full"

@@ -14,7 +14,7 @@ import numpy as np
 import trajectories as tj
 
 from . import work
-from .timing import interleaved
+from .timing import interleaved, repeated
 
 BASE = (10**6, 200)
 BUFFERS = {
@@ -67,10 +67,8 @@ def flatness() -> None:
     print("time as a multiple of that with 1M steps in episodes of 200, median of three runs")
     for operation in buffers["1M"]:
         functions = {name: each[operation] for name, each in buffers.items()}
-        runs = [interleaved(functions) for _ in range(3)]
-        ratios = {
-            x: statistics.median(run[x] / run["1M"] for run in runs) for x in list(BUFFERS)[1:]
-        }
+        timings = repeated(functions, seconds=0.02)
+        ratios = {name: timings.ratio(name, "1M") for name in list(BUFFERS)[1:]}
         print(f"  {operation}:", ", ".join(f"{name} {ratio:.2f}" for name, ratio in ratios.items()))
 
 

@@ -1,0 +1,44 @@
+"""Figures as markdown."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+ABSENT = "–"
+
+
+def line(cells: Iterable[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def header(columns: Sequence[str]) -> str:
+    return f"{line(columns)}\n{line(['---'] + ['---:'] * (len(columns) - 1))}"
+
+
+def markdown(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join([header(columns), *map(line, rows)])
+
+
+def microseconds(time: float | None) -> str:
+    return ABSENT if time is None else f"{time:,.{int(time < 100)}f}"
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:,.{(ratio < 10) + (ratio < 100)}f}×"
+
+
+def verdict(
+    value: float, *, most: float | None = None, least: float | None = None, unit: str = "×"
+) -> str:
+    """The limit, and whether `value` keeps it."""
+    if most is not None:
+        return f"≤ {most:g}{unit} {'ok' if value <= most else 'MISSED'}"
+    if least is not None:
+        return f"≥ {least:g}{unit} {'ok' if value >= least else 'MISSED'}"
+    return ABSENT
+
+
+def against_fastest(leads: Mapping[str, float]) -> str:
+    """The smallest of our leads, and over whom."""
+    if not leads:
+        return ABSENT
+    name = min(leads, key=leads.__getitem__)
+    return f"**{leads[name]:.1f}×** {name}"
