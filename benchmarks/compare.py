@@ -1,35 +1,29 @@
-"""Times trajectories beside every peer that is installed: `python -m benchmarks.compare`."""
+"""Times trajectories beside every peer that is installed: `python -m benchmarks.compare`.
+
+Like is set against like: a peer that takes or gives tensors against our time with tensors, and
+dense sequences against dense ones.
+"""
 
 import argparse
-import importlib
 import json
-import statistics
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
 
-import trajectories as tj
+from . import peers, tables, work
+from .contenders import ours
+from .peers import NUMPY, OURS, PEERS
+from .timing import RESULTS, Run, Timings, environment, repeated
 
-from . import work
-from .timing import RESULTS, environment, interleaved
-
-OURS, TENSORS, NUMPY, COPY = "trajectories", "… with ToDevice", "plain numpy", "one copy"
-MODULES = {
-    OURS: "ours",
-    "cpprb": "with_cpprb",
-    "Stable-Baselines3": "with_sb3",
-    "Tianshou": "with_tianshou",
-    "TorchRL": "with_torchrl",
-    "flashbax": "with_flashbax",
-    NUMPY: "plain",
-}
-PEERS = [name for name in MODULES if name not in (OURS, NUMPY)]
-PACKAGES = ("torch", "cpprb", "stable-baselines3", "tianshou", "torchrl", "flashbax", "jax")
+TENSORS, LOOPED, COPY = "… with tensors", "flashbax in a jitted loop", "one copy"
+OTHERS = [*PEERS, LOOPED, NUMPY]
 
 
 class Row(NamedTuple):
+    """`target` is the lead to keep over the fastest library that is called from Python."""
+
     title: str
     work: str
     size: int
@@ -37,46 +31,56 @@ class Row(NamedTuple):
 
 
 ROWS = [
-    Row("push one step", "push", 100, 2),
-    Row("uniform batch of 32", "uniform", 32, 4),
-    Row("uniform batch of 256", "uniform", 256, 4),
-    Row("uniform batch of 4096", "uniform", 4096, 1.8),
-    Row("3-step batch of 256", "nstep", 256, 3.5),
-    Row("prioritized 256, sample and update", "prioritized", 256, 4),
-    Row("64 windows of up to 16", "windows", 64, 4.5),
+    Row("push one step", "push", 100, 3),
+    Row("uniform batch of 32", "uniform", 32, 7),
+    Row("uniform batch of 256", "uniform", 256, 7),
+    Row("uniform batch of 4096", "uniform", 4096, 4.5),
+    Row("3-step batch of 256", "nstep", 256, 6.5),
+    Row("prioritized 256, sample and update", "prioritized", 256, 6.5),
+    Row("64 sequences of 16", "sequences", 64, 5),
     Row("frames, batch of 32", "frames", 32, 1.4),
     Row("frames, batch of 512", "frames", 512, 1.2),
 ]
 
 
-def contenders(row: Row, steps: work.Steps, names: list[str]) -> dict[str, Any]:
-    """What to time for each library that has this work, once its batches have been checked."""
-    runs = {}
-    for name in names:
-        try:
-            module = importlib.import_module(f"{__package__}.contenders.{MODULES[name]}")
-            if not hasattr(module, row.work):
-                continue
-            case = getattr(module, row.work)(steps, row.size)
-        except ImportError as error:
-            print(f"{name} is absent from {row.title!r}: {str(error).splitlines()[0]}")
-            continue
+class Result(NamedTuple):
+    """`leads` has each other column's time as a multiple of our matching one."""
+
+    row: Row
+    timings: Timings
+    leads: dict[str, float]
+
+    @property
+    def over_libraries(self) -> dict[str, float]:
+        return {name: lead for name, lead in self.leads.items() if name in PEERS}
+
+
+def counterpart(name: str, row: Row) -> str:
+    """Our column to set against `name`. Stable-Baselines3 takes arrays, but gives tensors."""
+    tensors = name == "TorchRL" or (name == "Stable-Baselines3" and row.work != "push")
+    return TENSORS if tensors else OURS
+
+
+def contenders(row: Row, steps: work.Steps, names: list[str]) -> dict[str, work.Case]:
+    """The case of each column that has this work, once its batches have been checked."""
+    cases = dict(peers.cases(row.work, steps, row.size, names))
+    if row.work == "push":
+        cases[TENSORS] = ours.push(steps, row.size, tensors=True)
+    else:
+        cases[TENSORS] = ours.as_tensors(cases[OURS])
+    if (flashbax := cases.get("flashbax")) and flashbax.loop:
+        cases[LOOPED] = flashbax._replace(run=flashbax.loop)
+    for name, case in cases.items():
         for _ in range(row.size + 1 if row.work == "push" else 2):
             result = case.run()
         try:
             work.check(row.work, row.size, steps, case.read(result))
         except AssertionError as error:
             raise SystemExit(f"{name} gave a wrong batch for {row.title!r}: {error}") from None
-        runs[name] = case.run
-    if row.work != "push":
-        sample, to_tensors = runs[OURS], tj.ToDevice("cpu")
-        runs[TENSORS] = lambda: to_tensors(sample())
-    if row.work == "frames":
-        runs[COPY] = contiguous_copy(steps.state, 2 * work.STACK * row.size)
-    return runs
+    return cases
 
 
-def contiguous_copy(frames: Any, count: int) -> Any:
+def contiguous_copy(frames: Any, count: int) -> Run:
     """As many bytes as a batch has, from a random place, into memory that is used again."""
     rng, outputs = np.random.default_rng(0), [frames[:count].copy(), frames[:count].copy()]
 
@@ -87,51 +91,63 @@ def contiguous_copy(frames: Any, count: int) -> Any:
     return run
 
 
-def measure(row: Row, steps: work.Steps, names: list[str], runs: int) -> dict[str, Any]:
-    functions = contenders(row, steps, names)
-    timings = [interleaved(functions) for _ in range(runs)]
-    times = {name: statistics.median(run[name] for run in timings) for name in functions}
-    ratios = {name: statistics.median(run[name] / run[OURS] for run in timings) for name in times}
-    fastest = min((name for name in PEERS if name in times), key=ratios.__getitem__, default=None)
-    return row._asdict() | {
-        "microseconds": times,
-        "ratios": ratios,
-        "fastest": fastest,
-        "runs": timings,
-    }
+def measure(row: Row, steps: work.Steps, names: list[str], runs: int) -> Result:
+    cases = contenders(row, steps, names)
+    functions = {name: case.run for name, case in cases.items()}
+    if row.work == "frames":
+        functions[COPY] = contiguous_copy(steps.state, 2 * work.STACK * row.size)
+    timings = repeated(functions, runs, seconds=0.02)
+    if LOOPED in cases:
+        for run in timings:
+            run[LOOPED] /= cases[LOOPED].loop_calls
+    leads = {x: timings.ratio(x, counterpart(x, row)) for x in OTHERS if x in functions}
+    return Result(row, timings, leads)
 
 
-def table(results: list[dict[str, Any]]) -> str:
-    columns = [OURS, TENSORS, *PEERS, NUMPY]
-    lines = [["work (µs a call)", *columns, "against the fastest library", "target"]]
-    lines.append(["---"] + ["---:"] * (len(columns) + 2))
-    for result in results:
-        times, fastest = result["microseconds"], result["fastest"]
-        cells = [f"{times[x]:,.{int(times[x] < 100)}f}" if x in times else "–" for x in columns]
-        verdict = f"**{result['ratios'][fastest]:.1f}×** {fastest}" if fastest else "–"
-        lines.append([result["title"], *cells, verdict, f"{result['target']}×"])
-    notes = [
-        f"{result['title']}: {1 / result['ratios'][COPY]:.2f}× the time of one contiguous copy"
+def table(results: list[Result]) -> str:
+    columns = [OURS, TENSORS, *OTHERS]
+    lines = [
+        [
+            result.row.title,
+            *(tables.microseconds(result.timings.get(name)) for name in columns),
+            tables.against_fastest(result.over_libraries),
+        ]
         for result in results
-        if COPY in result["ratios"]
     ]
-    return "\n".join([*(f"| {' | '.join(line)} |" for line in lines), "", *notes])
+    notes = [
+        f"{row.title}: {timings.ratio(OURS, COPY):.2f}× the time of one contiguous copy"
+        for row, timings, _ in results
+        if row.work == "frames"
+    ]
+    heads = ["work (µs a call)", *columns, "against the fastest library from Python"]
+    return "\n".join([tables.markdown(heads, lines), "", *notes])
 
 
-def save_plot(results: list[dict[str, Any]], path: Path) -> None:
-    figure = Figure(figsize=(9, 4.6), layout="constrained")
+def targets(results: list[Result]) -> str:
+    lines = [
+        [result.row.title, tables.times(lead), tables.verdict(lead, least=result.row.target)]
+        for result in results
+        if (lead := min(result.over_libraries.values(), default=None))
+    ]
+    return tables.markdown(["work", "lead", "target"], lines)
+
+
+def save_plot(results: list[Result], path: Path) -> None:
+    figure = Figure(figsize=(9, 4.9), layout="constrained")
     axes = figure.subplots()
-    for name, marker in zip([*PEERS, NUMPY], "osD^v+", strict=True):
-        points = [(r["ratios"][name], y) for y, r in enumerate(results) if name in r["ratios"]]
+    for name, marker in zip(OTHERS, "osD^vx+", strict=True):
+        points = [(r.leads[name], y) for y, r in enumerate(results) if name in r.leads]
         if points:
             axes.plot(*zip(*points, strict=True), marker, label=name, markersize=7, alpha=0.85)
     axes.axvline(1, color="black", label=OURS)
-    axes.set(xscale="log", xlabel="time a call, as a multiple of ours (further right is slower)")
-    axes.set_yticks(range(len(results)), [result["title"] for result in results])
-    axes.set_xticks([1, 2, 5, 10, 20, 50, 100], [f"{x}×" for x in (1, 2, 5, 10, 20, 50, 100)])
+    ticks = (0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100)
+    axes.set_xscale("log")
+    axes.set_xlabel("time a call, as a multiple of ours: tensors against tensors (right is slower)")
+    axes.set_yticks(range(len(results)), [result.row.title for result in results])
+    axes.set_xticks(ticks, [f"{x}×" for x in ticks])
     axes.invert_yaxis()
     axes.grid(alpha=0.3)
-    figure.legend(loc="outside upper center", ncols=7, frameon=False, columnspacing=1)
+    figure.legend(loc="outside upper center", ncols=4, frameon=False)
     figure.savefig(path, dpi=110)
 
 
@@ -148,12 +164,15 @@ def main() -> None:
         if rows := [row for row in rows if row.work in (args.work or [row.work])]:
             steps = make()
             results += [measure(row, steps, [OURS, *args.peers], args.runs) for row in rows]
-    report = {"environment": environment(*PACKAGES), "rows": results}
+    report = {
+        "environment": environment(*peers.PACKAGES),
+        "rows": [x.row._asdict() | {"leads": x.leads, "runs": x.timings} for x in results],
+    }
     RESULTS.mkdir(exist_ok=True)
     (RESULTS / "compare.json").write_text(json.dumps(report, indent=2))
     (RESULTS / "compare.md").write_text(table(results), encoding="utf-8")
     save_plot(results, RESULTS / "compare.png")
-    print(table(results), report["environment"], sep="\n")
+    print(table(results).rstrip(), targets(results), report["environment"], sep="\n\n")
 
 
 if __name__ == "__main__":

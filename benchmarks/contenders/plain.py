@@ -72,7 +72,7 @@ def prioritized(steps: Steps, size: int) -> Case:
     return Case(run, read)
 
 
-def windows(steps: Steps, size: int) -> Case:
+def sequences(steps: Steps, size: int) -> Case:
     def run() -> Any:
         index, alive = draw_windows(steps, size, WINDOW)
         return *take(steps, index), alive

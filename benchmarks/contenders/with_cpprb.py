@@ -1,11 +1,12 @@
-"""cpprb. It folds n-step returns when steps are added, and has no windows."""
+"""cpprb. It folds n-step returns when steps are added, and has no sequences."""
 
 from typing import Any
 
 import cpprb
 import numpy as np
 
-from ..work import ALPHA, BETA, GAMMA, STACK, Case, N, Steps, stacks
+from ..work import ALPHA, BETA, GAMMA, STACK, Case, N, Steps, stacked, stacks
+from . import by_hand
 
 FIELDS = {
     "obs": {"shape": 17},
@@ -60,7 +61,7 @@ def prioritized(steps: Steps, size: int) -> Case:
     return Case(run, read)
 
 
-def frames(steps: Steps, size: int) -> Case:
+def filled_with_frames(steps: Steps) -> Any:
     observation = {"shape": (84, 84, STACK), "dtype": np.uint8}
     fields = {"obs": observation, "act": {"dtype": np.int64}, "rew": {}, "done": {}}
     buffer = cpprb.ReplayBuffer(len(steps.state), fields, next_of="obs", stack_compress="obs")
@@ -74,8 +75,59 @@ def frames(steps: Steps, size: int) -> Case:
             done=episode.terminated,
         )
         buffer.on_episode_end()
+    return buffer
 
-    def read_frames(batch: Any) -> tuple[Any, Any, Any]:
-        return np.moveaxis(batch["obs"], -1, 1), np.moveaxis(batch["next_obs"], -1, 1), batch["rew"]
 
+def read_frames(batch: Any) -> tuple[Any, Any, Any]:
+    state, after = (np.moveaxis(np.asarray(batch[name]), -1, 1) for name in ("obs", "next_obs"))
+    return state, after, batch["rew"]
+
+
+def frames(steps: Steps, size: int) -> Case:
+    buffer = filled_with_frames(steps)
     return Case(lambda: buffer.sample(size), read_frames)
+
+
+def add(buffer: Any, step: Any) -> None:
+    state, action, reward, next_state, terminated = step
+    buffer.add(obs=state, act=action, rew=reward, next_obs=next_state, done=terminated)
+
+
+def sac(steps: Steps, size: int) -> Case:
+    buffer, source, moments = filled(steps), steps.one_by_one(), by_hand.Moments(steps.state)
+
+    def run() -> Any:
+        add(buffer, step := next(source))
+        moments.update(step[0])
+        batch = buffer.sample(size)
+        moments.normalize(batch["obs"], batch["next_obs"])
+        return by_hand.tensors(batch)
+
+    return Case(run, read)
+
+
+def drq(steps: Steps, size: int) -> Case:
+    buffer, episode = filled_with_frames(steps), stacked(steps.head())
+    state, after = (np.moveaxis(x, 1, -1).copy() for x in (episode.state, episode.next_state))
+    source = episode._replace(state=state, next_state=after).one_by_one()
+
+    def run() -> Any:
+        add(buffer, step := next(source))
+        if step[-1]:
+            buffer.on_episode_end()
+        batch = buffer.sample(size)
+        for name in ("obs", "next_obs"):
+            batch[name] = by_hand.shift(batch[name], channels_last=True)
+        return by_hand.tensors(batch)
+
+    return Case(run, read_frames)
+
+
+def parallel(steps: Steps, size: int) -> Case:
+    buffer, source = filled(steps), steps.all_at_once()
+
+    def run() -> Any:
+        add(buffer, next(source))
+        return by_hand.tensors(buffer.sample(size))
+
+    return Case(run, read)

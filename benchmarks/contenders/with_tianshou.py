@@ -5,9 +5,12 @@ from typing import Any
 import numpy as np
 import torch
 from tianshou.algorithm.algorithm_base import Algorithm
-from tianshou.data import Batch, PrioritizedReplayBuffer, ReplayBuffer
+from tianshou.data import Batch, PrioritizedReplayBuffer, ReplayBuffer, VectorReplayBuffer
 
-from ..work import ALPHA, BETA, GAMMA, STACK, Case, N, Steps
+from ..work import ALPHA, BETA, ENVS, GAMMA, STACK, Case, N, Steps, stacked
+from . import by_hand
+
+FRAMES = {"stack_num": STACK, "ignore_obs_next": True, "save_only_last_obs": True}
 
 
 def filled(steps: Steps, kind: Any = ReplayBuffer, **options: Any) -> Any:
@@ -32,22 +35,26 @@ def read(batch: Any) -> tuple[Any, Any, Any]:
     return batch.obs, batch.obs_next, batch.rew
 
 
-def push(steps: Steps, size: int) -> Case:
-    buffer, source = filled(steps), steps.one_by_one()
-
-    def run() -> Any:
-        state, action, reward, after, terminated = next(source)
-        step = Batch(
+def add(buffer: Any, step: Any, truncated: Any = False) -> Any:
+    state, action, reward, after, terminated = step
+    return buffer.add(
+        Batch(
             obs=state,
             act=action,
             rew=reward,
             obs_next=after,
             terminated=terminated,
-            truncated=False,
+            truncated=truncated,
         )
-        return buffer.add(step)
+    )
 
-    return Case(run, lambda added: read(buffer[np.arange(size) + added[0][0] + 1 - size]))
+
+def push(steps: Steps, size: int) -> Case:
+    buffer, source = filled(steps), steps.one_by_one()
+    return Case(
+        lambda: add(buffer, next(source)),
+        lambda added: read(buffer[np.arange(size) + added[0][0] + 1 - size]),
+    )
 
 
 def uniform(steps: Steps, size: int, **options: Any) -> Case:
@@ -84,4 +91,55 @@ def prioritized(steps: Steps, size: int) -> Case:
 
 
 def frames(steps: Steps, size: int) -> Case:
-    return uniform(steps, size, stack_num=STACK, ignore_obs_next=True, save_only_last_obs=True)
+    return uniform(steps, size, **FRAMES)
+
+
+def tensors(batch: Any) -> Any:
+    names = "obs", "act", "rew", "obs_next", "terminated"
+    return by_hand.tensors({name: batch[name] for name in names})
+
+
+def read_tensors(batch: Any) -> tuple[Any, Any, Any]:
+    return batch["obs"], batch["obs_next"], batch["rew"]
+
+
+def sac(steps: Steps, size: int) -> Case:
+    """Its own normalizing wrapper changes steps before they are stored, with stale statistics."""
+    narrow = {name: getattr(steps, name).astype(np.float32) for name in ("state", "next_state")}
+    buffer, source = filled(steps._replace(**narrow)), steps.one_by_one()
+    moments = by_hand.Moments(steps.state)
+
+    def run() -> Any:
+        add(buffer, step := next(source))
+        moments.update(step[0])
+        batch = buffer.sample(size)[0]
+        moments.normalize(batch.obs, batch.obs_next)
+        return tensors(batch)
+
+    return Case(run, read_tensors)
+
+
+def drq(steps: Steps, size: int) -> Case:
+    buffer, source = filled(steps, **FRAMES), stacked(steps.head()).one_by_one()
+
+    def run() -> Any:
+        add(buffer, next(source))
+        batch = buffer.sample(size)[0]
+        batch.obs, batch.obs_next = by_hand.shift(batch.obs), by_hand.shift(batch.obs_next)
+        return tensors(batch)
+
+    return Case(run, read_tensors)
+
+
+def parallel(steps: Steps, size: int) -> Case:
+    """It begins a tenth full, since it adds one environment at a time and is slow to fill."""
+    buffer, source = VectorReplayBuffer(len(steps.state), ENVS), steps.all_at_once()
+    never = np.zeros(ENVS, bool)
+    for _ in range(20):
+        add(buffer, next(source), never)
+
+    def run() -> Any:
+        add(buffer, next(source), never)
+        return tensors(buffer.sample(size)[0])
+
+    return Case(run, read_tensors)

@@ -13,7 +13,10 @@ from tensordict import TensorDict
 from torchrl.data import LazyTensorStorage, PrioritizedSampler, ReplayBuffer, SliceSampler
 from torchrl.data.postprocs import MultiStep
 
-from ..work import ALPHA, BETA, EPISODE, GAMMA, WINDOW, Case, N, Steps, stacks
+from ..work import ALPHA, BETA, ENVS, EPISODE, GAMMA, WINDOW, Case, N, Steps, stacked
+from . import by_hand
+
+STATES = "observation", ("next", "observation")
 
 logging.getLogger("torchrl").setLevel(logging.WARNING)
 
@@ -72,16 +75,61 @@ def prioritized(steps: Steps, size: int) -> Case:
     return Case(run, read)
 
 
-def windows(steps: Steps, size: int) -> Case:
+def sequences(steps: Steps, size: int) -> Case:
     sampler = SliceSampler(slice_len=WINDOW, end_key=("next", "done"), cache_values=True)
     buffer = filled(tensordict(steps), size * WINDOW, sampler=sampler)
     return Case(buffer.sample, lambda batch: read(batch.reshape(size, WINDOW)))
 
 
-def frames(steps: Steps, size: int) -> Case:
+def filled_with_frames(steps: Steps, size: int) -> ReplayBuffer:
     """Whole stacks are stored, which is its fastest way, in eight times the memory."""
     buffer = ReplayBuffer(storage=LazyTensorStorage(len(steps.state)), batch_size=size)
     for episode in steps.episodes():
-        state, after = stacks(episode)
-        buffer.extend(tensordict(episode._replace(state=state, next_state=after)))
-    return Case(buffer.sample, read)
+        buffer.extend(tensordict(stacked(episode)))
+    return buffer
+
+
+def frames(steps: Steps, size: int) -> Case:
+    return Case(filled_with_frames(steps, size).sample, read)
+
+
+def sac(steps: Steps, size: int) -> Case:
+    """Steps come as float32 already, since its environments have `DoubleToFloat` for that."""
+    data = tensordict(steps).apply(lambda x: x.float() if x.is_floating_point() else x)
+    buffer, moments = filled(data, size), by_hand.Moments(steps.state)
+    source = itertools.cycle(zip(data[:EPISODE].unbind(0), steps.state[:EPISODE], strict=True))
+
+    def run() -> Any:
+        step, state = next(source)
+        buffer.add(step)
+        moments.update(state)
+        batch = buffer.sample()
+        moments.normalize(*(batch[key].numpy() for key in STATES))
+        return batch
+
+    return Case(run, read)
+
+
+def drq(steps: Steps, size: int) -> Case:
+    buffer = filled_with_frames(steps, size)
+    source = itertools.cycle(tensordict(stacked(steps.head())).unbind(0))
+
+    def run() -> Any:
+        buffer.add(next(source))
+        batch = buffer.sample()
+        for key in STATES:
+            batch[key] = by_hand.shift_tensor(batch[key])
+        return batch
+
+    return Case(run, read)
+
+
+def parallel(steps: Steps, size: int) -> Case:
+    buffer = filled(tensordict(steps), size)
+    source = itertools.cycle(tensordict(steps.side_by_side(ENVS)).unbind(0))
+
+    def run() -> Any:
+        buffer.extend(next(source))
+        return buffer.sample()
+
+    return Case(run, read)
