@@ -2,8 +2,10 @@
 
 The example's own training loop runs on our trajectory, and then on the peers with the fastest
 n-step batches and the fastest push. Pushing, sampling and making tensors count as replay.
+The buffers take turns, and each figure is the median over the runs.
 """
 
+import argparse
 import contextlib
 import io
 import time
@@ -19,9 +21,8 @@ from stable_baselines3.common.buffers import NStepReplayBuffer
 import trajectories as tj
 from trajectories.examples import dqn
 
+from . import tables
 from .work import N
-
-STEPS = 10_000
 
 
 class Peer:
@@ -113,10 +114,27 @@ def train(replay: Any, steps: int) -> tuple[float, float]:
     return timed.seconds, time.perf_counter() - began
 
 
-if __name__ == "__main__":
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=3, help="the buffers take turns this often")
+    parser.add_argument("--steps", type=int, default=5_000, help="in each run")
+    args = parser.parse_args()
+
     torch.set_num_threads(1)
-    dqn.SOLVED.clear()  # so that both run every step
-    for name, make in (("trajectories", ours), ("cpprb", OnCpprb), ("Stable-Baselines3", OnSb3)):
+    dqn.SOLVED.clear()  # so that each runs every step
+    buffers = {"trajectories": ours, "Stable-Baselines3": OnSb3, "cpprb": OnCpprb}
+    for make in buffers.values():
         train(make(), dqn.WARM_UP + 10)  # loads the kernels
-        replay, total = train(make(), STEPS)
-        print(f"{name}: {replay:.2f} s of {total:.1f} s in replay, {replay / total:.1%}")
+    runs = [{x: train(make(), args.steps) for x, make in buffers.items()} for _ in range(args.runs)]
+    lines = []
+    for name in buffers:
+        replay, total = np.array([run[name] for run in runs]).T
+        shares = replay / total
+        medians = f"{np.median(replay):.2f}", f"{np.median(total):.1f}", f"{np.median(shares):.1%}"
+        lines.append([name, *medians, f"{shares.min():.1%} to {shares.max():.1%}"])
+    heads = ["buffer", "seconds in replay", "seconds in all", "share", f"over {args.runs} runs"]
+    print(tables.markdown(heads, lines))
+
+
+if __name__ == "__main__":
+    main()
