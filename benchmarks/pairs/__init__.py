@@ -1,0 +1,1 @@
+"""Work beside its reference. Each function builds a `Pair`, and checks what both halves give."""
