@@ -31,9 +31,23 @@ def observation(number, structured):
     return {
         "id": np.int64(number),
         "goal": np.int64(0),
-        "frame": (np.arange(1100) * 7 + number).astype(np.uint8).reshape(20, 55),
+        "frame": (np.arange(1100) * 7 + number * (np.arange(1100) < 99 * (number % 13)))
+        .astype(np.uint8)
+        .reshape(20, 55),
         "pair": (np.float32([number, np.nan, -number]), np.int16([number] * 7)),
     }
+
+
+def as_is(value):
+    return value
+
+
+def as_float64(value):
+    return np.float64(value)
+
+
+def strided(value):
+    return np.stack([value, value], -1)[..., 1]
 
 
 class Machine(RuleBasedStateMachine):
@@ -43,10 +57,14 @@ class Machine(RuleBasedStateMachine):
         structured=st.booleans(),
         sarsa=st.booleans(),
         prioritized=st.booleans(),
+        compressed=st.booleans(),
+        spell=st.sampled_from([as_is, as_is, as_float64, strided]),
     )
-    def create(self, capacity, num_envs, structured, sarsa, prioritized):
+    def create(self, capacity, num_envs, structured, sarsa, prioritized, compressed, spell):
         shifted = ("state", "action") if sarsa else ("state",)
         options = {"num_envs": num_envs, "shifted": shifted}
+        options["compressed"] = ["state", "next_hint"] if compressed else []
+        self.spell = spell
         if prioritized:
             options |= {"alpha": ALPHA, "beta": BETA, "eps": EPS}
         kind = tj.CircularPrioritizedTraces if prioritized else tj.CircularTraces
@@ -74,12 +92,15 @@ class Machine(RuleBasedStateMachine):
             "state": observation(-number if event == "jump" else previous, self.structured),
             "action": np.int32(-number if event == "swerve" else previous),
             "reward": np.float32(number),
-            "next_hint": np.float64(number / 3),  # not shifted, yet taken from a window's end
+            "next_hint": np.float64([number / 3, *[0] * 7]),  # not shifted, yet from a window's end
             "next_state": observation(number, self.structured),
             "terminated": np.bool_(event in ("terminated", "both")),
             "truncated": np.bool_(event in ("truncated", "both")),
         }
         return step | {"next_action": np.int32(number)} if self.sarsa else step
+
+    def spelled(self, step):
+        return tree_map(self.spell, step) if self.traces.schema else step
 
     def play(self, moves, use_where, priority):
         """Apply one push to the model, and return its arguments."""
@@ -98,7 +119,7 @@ class Machine(RuleBasedStateMachine):
     @rule(moves=MOVES, use_where=st.booleans(), priority=st.none() | PRIORITIES)
     def push(self, moves, use_where, priority):
         with warnings.catch_warnings(action="ignore", category=tj.BoundaryWarning):
-            self.trajectory.push(**self.play(moves, use_where, priority))
+            self.trajectory.push(**self.spelled(self.play(moves, use_where, priority)))
 
     @rule(
         times=st.lists(MOVES, min_size=1, max_size=14),
@@ -107,7 +128,8 @@ class Machine(RuleBasedStateMachine):
     )
     def extend(self, times, use_where, priority):
         with warnings.catch_warnings(action="ignore", category=tj.BoundaryWarning):
-            self.trajectory.extend(**stacked([self.play(m, use_where, priority) for m in times]))
+            steps = stacked([self.play(moves, use_where, priority) for moves in times])
+            self.trajectory.extend(**self.spelled(steps))
 
     @rule(
         stream=st.integers(0, 2),

@@ -14,10 +14,10 @@ from ._util.trees import label, leaves
 from .checkpoints import container
 from .plotting import plot
 from .samplers.episodes import EpisodesSampler
-from .traces import saving
-from .traces.circular import CircularTraces
+from .traces import columns, saving
+from .traces.circular import CircularTraces, store_of
 from .traces.prioritized import traces_over
-from .traces.schema import Trace
+from .traces.schema import Trace, name_of
 
 _STEPS_AT_ONCE = 1 << 20
 
@@ -25,7 +25,7 @@ _STEPS_AT_ONCE = 1 << 20
 def episode_returns(traces: CircularTraces) -> NDArray[np.float64]:
     """The undiscounted return of each episode that is stored whole, if rewards are scalars."""
     reward = (traces.schema or {}).get("reward")
-    if not isinstance(reward, Trace) or reward.shape:
+    if not isinstance(reward, Trace) or reward.shape or reward.dtype.kind == "U":
         return np.zeros(0)
     sampler = EpisodesSampler(names="reward")
     returns = [np.zeros(0)]
@@ -33,6 +33,16 @@ def episode_returns(traces: CircularTraces) -> NDArray[np.float64]:
         rewards = sampler.gather(traces, keys).reward
         returns.append(np.add.reduceat(rewards.values, rewards.offsets[:-1], dtype=np.float64))
     return np.concatenate(returns)
+
+
+def compression(traces: CircularTraces) -> float | None:
+    """How many times as many bytes the compressed traces would take raw, if there are any."""
+    store = store_of(traces)
+    widths = [leaf.width for leaf in store.schema.leaves if leaf.compressed] if store.ring else []
+    if not (widths and len(traces)):
+        return None
+    rows, pages = int(columns.used(store.ring).sum()), store.ring.pages
+    return rows * sum(widths) / (pages.nbytes - pages.logs.latest.nbytes + 8 * rows * len(widths))
 
 
 def summarize(traces: CircularTraces, returns: NDArray[np.float64]) -> dict[str, Any]:
@@ -50,10 +60,11 @@ def summarize(traces: CircularTraces, returns: NDArray[np.float64]) -> dict[str,
         "cuts": traces.cuts,
         "returns": {k: v if math.isfinite(v) else None for k, v in figures.items()} or None,
         "schema": [
-            {"path": path, "shape": trace.shape, "dtype": trace.dtype.name}
+            {"path": path, "shape": trace.shape, "dtype": name_of(trace.dtype)}
             for path, trace in leaves(traces.schema or {})
         ],
         "shifted": traces.shifted,
+        "compression": compression(traces),
     }
 
 
@@ -63,6 +74,7 @@ def as_text(summary: dict[str, Any]) -> str:
         "capacity": summary["capacity"] or "unbounded",
         "returns": ", ".join(f"{k} {math.nan if v is None else v:g}" for k, v in returns) or "none",
         "shifted": ", ".join(map(repr, summary["shifted"])),
+        "compression": f"{ratio:.1f} to 1" if (ratio := summary["compression"]) else "none",
         "schema": ("\n" + " " * 16).join(
             f"{label(leaf['path'])}: {leaf['dtype']} {leaf['shape']}" for leaf in summary["schema"]
         ),

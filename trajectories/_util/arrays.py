@@ -23,14 +23,20 @@ def library(array: Array) -> ModuleType:
 
 
 def as_numpy(value: Any) -> NDArray[Any]:
-    """An array from a tensor on any device, with or without grad, or from a list of such."""
+    """An array from a tensor on any device, with or without grad, or from a list of such.
+
+    The narrow floats that numpy lacks, such as the bfloat16 of torch and JAX, become float32.
+    """
     if is_tensor(value):
-        if value.dtype is library(value).bfloat16:  # which numpy lacks
+        if value.dtype is library(value).bfloat16 or (
+            value.itemsize == 1 and value.is_floating_point()
+        ):
             value = value.float()
         return np.asarray(value.numpy(force=True))
     if isinstance(value, list | tuple) and _holds_tensors(value):
         return np.asarray([as_numpy(item) for item in value])
-    return np.asarray(value)
+    array = np.asarray(value)
+    return array.astype(np.float32) if array.dtype.type.__module__ == "ml_dtypes" else array
 
 
 def _holds_tensors(items: list[Any] | tuple[Any, ...]) -> bool:

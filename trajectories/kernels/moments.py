@@ -2,52 +2,100 @@
 
 Moments are three runs of float64, one after the other: counts, means and population variances.
 A last number counts the lessons that they have been taught.
+
+New steps are first added up in sums, which are four runs: the count of finite values, the first of
+them, and the sum of the differences from that one and of their squares.
 """
 
 import math
+from typing import Annotated, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .jit import inline, kernel, kernel_with_gil
+from .objects import THE_STEP, WHERE, Intake, given
 from .raw import int64, itemsize, load, read_number, store
-from .tables import Floats, Ints
+from .structs import Struct
+from .tables import FLOAT32, Floats, Ints, rows_of, table
 from .write import STEPS
+
+#: The addresses of moments and of their sums, and the index of their array in an `Intake`.
+LESSON = table("elements", "moments", "sums", "value")
+
+
+class Lessons(Struct):
+    table: Annotated[NDArray[Any], rows_of(LESSON)]
+    tally: Ints  # nothing is learnt unless it has more steps than it had before
 
 
 @inline
-def _merge(moments: int, elements: int, steps: float, mean: float, variance: float) -> None:
-    """Chan's formula, for the element whose count is at `moments`, if the result is finite."""
-    means, variances = moments + 8 * elements, moments + 16 * elements
-    total = load(moments, np.float64) + steps
-    share, gap = steps / total, mean - load(means, np.float64)
-    merged = (1 - share) * (load(variances, np.float64) + share * gap * gap) + share * variance
-    if math.isfinite(merged):
-        store(moments, total)
-        store(means, load(means, np.float64) + share * gap)
-        store(variances, merged)
+def _add_number(sums: int, run: int, number: float) -> None:
+    finite, count = math.isfinite(number), load(sums, np.float64)
+    first = number if count == 0 else load(sums + run, np.float64)
+    gap = number - first if finite else 0.0
+    store(sums, count + (1.0 if finite else 0.0))
+    store(sums + run, first)
+    store(sums + 2 * run, load(sums + 2 * run, np.float64) + gap)
+    store(sums + 3 * run, load(sums + 3 * run, np.float64) + gap * gap)
+
+
+@inline
+def _add_step(sums: int, elements: int, step: int, dtype: int) -> None:
+    if dtype == FLOAT32:  # apart, so that it is vectorized
+        for i in range(elements):
+            _add_number(sums + 8 * i, 8 * elements, np.float64(load(step + 4 * i, np.float32)))
+    else:
+        for i in range(elements):
+            _add_number(sums + 8 * i, 8 * elements, read_number(step + itemsize(dtype) * i, dtype))
+
+
+@inline
+def _merge(lesson: Any) -> None:
+    """Move the sums into the moments, by Chan's formula, wherever the result is finite."""
+    run = 8 * lesson.elements
+    for offset in range(0, run, 8):
+        sums, moments = lesson.sums + offset, lesson.moments + offset
+        count, mean = load(sums, np.float64), load(moments + run, np.float64)
+        drift, total = load(sums + 2 * run, np.float64) / count, load(moments, np.float64) + count
+        spread = load(sums + 3 * run, np.float64) / count - drift * drift
+        share, gap = count / total, load(sums + run, np.float64) + drift - mean
+        variance = (1 - share) * (load(moments + 2 * run, np.float64) + share * gap * gap)
+        variance += share * (0.0 if spread < 0 else spread)
+        if math.isfinite(variance):
+            store(moments, total)
+            store(moments + run, mean + share * gap)
+            store(moments + 2 * run, variance)
+    for offset in range(0, 4 * run, 8):
+        store(lesson.sums + offset, 0.0)
+    store(lesson.moments + 3 * run, load(lesson.moments + 3 * run, np.float64) + 1)
 
 
 @kernel
-def accumulate(moments: Floats, values: int, dtype: int, steps: int) -> None:
-    """Take in so many `steps` from the address `values`."""
-    elements, size, begin = len(moments) // 3, itemsize(dtype), int64(moments.ctypes.data)
+def add_steps(sums: Floats, values: int, dtype: int, steps: int) -> None:
+    """Add up so many `steps` from the address `values`."""
+    elements = len(sums) // 4
     for step in range(steps):
-        for i in range(elements):
-            value = read_number(values + size * (step * elements + i), dtype)
-            _merge(begin + 8 * i, elements, 1.0, value, 0.0)
+        _add_step(
+            int64(sums.ctypes.data), elements, values + step * elements * itemsize(dtype), dtype
+        )
 
 
 @kernel_with_gil
-def merge(pairs: Ints, tally: Ints, before: int) -> None:
-    """Add moments to moments, unless `tally` still has the steps that it had `before`.
+def merge(lessons: Lessons, before: int) -> None:
+    """Learn what has been added up."""
+    for index in range(len(lessons.table) if lessons.tally[STEPS] != before else 0):
+        _merge(lessons.table[index])
 
-    For each pair there are three numbers: its elements, the target's address and the source's.
-    """
-    for pair in range(0, len(pairs) if tally[STEPS] != before else 0, 3):
-        elements, target, source = pairs[pair], pairs[pair + 1], pairs[pair + 2]
-        store(target + 24 * elements, load(target + 24 * elements, np.float64) + 1)
-        for offset in range(0, 8 * elements, 8):
-            steps = load(source + offset, np.float64)
-            mean = load(source + offset + 8 * elements, np.float64)
-            variance = load(source + offset + 16 * elements, np.float64)
-            _merge(target + offset, elements, steps, mean, variance)
+
+@kernel_with_gil
+def learn_written(lessons: Lessons, before: int, intake: Intake) -> None:
+    """Learn from the very arrays that were just written."""
+    items = intake.values[THE_STEP].number * intake.streams
+    for index in range(len(lessons.table) if lessons.tally[STEPS] != before else 0):
+        lesson = lessons.table[index]
+        value = intake.values[lesson.value]
+        for item in range(items):
+            if load(given(intake.values[WHERE], item), np.int8):
+                _add_step(lesson.sums, lesson.elements, given(value, item), value.dtype)
+        _merge(lesson)

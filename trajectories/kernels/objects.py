@@ -6,6 +6,7 @@ declines, and Python parses the step.
 """
 
 import sys
+from collections import OrderedDict
 from typing import Annotated, Any
 
 import numpy as np
@@ -13,9 +14,10 @@ from numba.core import types
 from numpy.typing import NDArray
 
 from .jit import inline
-from .raw import copy, load, store
+from .plugins import call
+from .raw import copy, itemsize, load, store
 from .structs import Struct
-from .tables import DTYPES, FLOAT32, FLOAT64, Ints, rows_of, table
+from .tables import DTYPES, FLOAT32, FLOAT64, TEXT, Bytes, Ints, rows_of, table
 
 #: A dict, tuple or array that a push should hold. Each comes after the one that holds it.
 VALUE = table(
@@ -31,7 +33,7 @@ VALUE = table(
     # The rest is set by `find`.
     "address",  # of the object, or of an array's bytes
     "stride",  # from one step of one stream to the next; 0 if they all have the same value
-    "number",  # eight bytes for a number that came in no array
+    "number",  # eight bytes for a number that came in no array; of the step, the length of time
 )
 DICT, TUPLE, ARRAY, OPTIONAL, ABSENT = range(5)  # the last two: an array that may or must be None
 WHERE, PRIORITY, THE_STEP = range(3)  # the first values
@@ -40,8 +42,20 @@ WHERE, PRIORITY, THE_STEP = range(3)  # the first values
 INPUT = table("now", "next")
 
 #: The objects that `find` knows. `Intake.known` has their addresses, in this order.
-KNOWN = (*(dtype.type for dtype in DTYPES), None, dict, tuple, np.ndarray, float, int, bool)
-_NONE, _DICT, _TUPLE, _ARRAY, _FLOAT, _INT, _BOOL = range(len(DTYPES), len(KNOWN))
+KNOWN: Any = (
+    *(dtype.type for dtype in DTYPES),
+    np.str_,
+    None,
+    False,
+    dict,
+    OrderedDict,
+    tuple,
+    list,
+)
+KNOWN += (np.ndarray, float, int, bool)
+_NONE, FALSE, _DICT, _ORDERED, _TUPLE, LIST, NDARRAY, _FLOAT, _INT, _BOOL = range(
+    TEXT + 1, len(KNOWN)
+)
 
 
 class Intake(Struct):
@@ -51,28 +65,39 @@ class Intake(Struct):
     shapes: Ints
     known: Ints
     many: bool  # whether arrays have time on axis 0
+    axes: int  # 1 if they have an axis of streams, else 0
     streams: int  # how many it writes to
     step_bytes: int  # of all arrays, for one time
     inputs: Annotated[NDArray[Any], rows_of(INPUT)]
     shifted: int  # how many columns are shifted
     state: int  # how many of those belong to `state`
-    reward: int  # which column is the scalar reward, or -1
+    reward: int  # which value is the scalar reward, or -1
+    convert: int  # the address of that kernel, or 0 while none has been needed
+    scratch: Bytes  # for what it converts. The step's own `width` says how much is taken
+    layout: Ints  # scratch for it too
+    torch: Ints  # what it needs of torch, or zeros
 
 
 _word = types.int64
 _dict_item: Any = types.ExternalFunction("PyDict_GetItem", _word(_word, _word))
 tuple_item: Any = types.ExternalFunction("PyTuple_GetItem", _word(_word, _word))
-_length: Any = types.ExternalFunction("PyObject_Size", _word(_word))
+size_of: Any = types.ExternalFunction("PyObject_Size", _word(_word))
 _as_float: Any = types.ExternalFunction("PyFloat_AsDouble", types.float64(_word))
 _as_integer: Any = types.ExternalFunction("PyLong_AsLongLongAndOverflow", _word(_word, _word))
 
-_BODY = object.__basicsize__  # where an object's own fields begin; its type is just before
-_DATA, _NDIM, _SHAPE, _DTYPE, _FLAGS = (_BODY + 8 * field for field in (0, 1, 2, 5, 6))
-_SCALAR_TYPE, _BYTE_ORDER = _BODY, _BODY + 10  # of a dtype
-_SWAPPED = ord(">" if sys.byteorder == "little" else "<")
+BODY = object.__basicsize__  # where an object's own fields begin; its type is just before
+_DATA, NDIM, SHAPE, STRIDES, DTYPE, _FLAGS = (BODY + 8 * field for field in (0, 1, 2, 3, 5, 6))
+_SCALAR_TYPE, BYTE_ORDER = BODY, BODY + 10  # of a dtype
+SWAPPED = ord(">" if sys.byteorder == "little" else "<")
 _C_CONTIGUOUS = 1
-_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 _NUMBER, _VALUE_BYTES = VALUE.fields["number"][1], VALUE.itemsize  # type: ignore[index]
+
+
+@inline
+def given(value: Any, item: int) -> int:
+    """The address of a value that `find` found, for one step of one stream."""
+    return value.address + item * value.stride
 
 
 @inline
@@ -84,9 +109,10 @@ def data_of(array: int) -> int:
 @inline
 def _is_right(intake: Intake, value: Any, array: int, times: int) -> bool:
     """Whether `array` is contiguous, with the value's dtype and shape."""
-    shape, dtype = load(array + _SHAPE, np.int64), load(array + _DTYPE, np.int64)
+    shape, dtype = load(array + SHAPE, np.int64), load(array + DTYPE, np.int64)
     right = load(dtype + _SCALAR_TYPE, np.int64) == intake.known[value.dtype]
-    right &= load(dtype + _BYTE_ORDER, np.int8) != _SWAPPED
+    right &= value.dtype != TEXT or dtype == value.low
+    right &= load(dtype + BYTE_ORDER, np.int8) != SWAPPED
     right &= load(array + _FLAGS, np.int32) & _C_CONTIGUOUS != 0
     for axis in range(value.length):
         right &= (
@@ -96,11 +122,13 @@ def _is_right(intake: Intake, value: Any, array: int, times: int) -> bool:
 
 
 @inline
-def _put_number(intake: Intake, value: Any, number: int, kind: int) -> bool:
-    """Write a number to the value's address, if its dtype surely holds it."""
-    known, target = intake.known, value.address
+def put_number(intake: Intake, value: Any, number: int, target: int) -> bool:
+    """Write a number into the eight bytes at `target`, if the value's dtype surely holds it."""
+    known, kind = intake.known, load(number + BODY - 8, np.int64)
+    if value.dtype == TEXT:
+        return False
     if kind == known[value.dtype]:
-        copy(target, number + _BODY, value.width)
+        copy(target, number + BODY, itemsize(value.dtype))
         return True
     if kind == known[_FLOAT] or kind == known[FLOAT64]:
         real = _as_float(number)
@@ -116,7 +144,7 @@ def _put_number(intake: Intake, value: Any, number: int, kind: int) -> bool:
         return False
     if value.dtype == FLOAT64:
         store(target, real)
-    elif value.dtype == FLOAT32 and abs(real) < _LARGEST_FLOAT32:
+    elif value.dtype == FLOAT32 and abs(real) < LARGEST_FLOAT32:
         store(target, np.float32(real))
     else:
         return False
@@ -127,7 +155,7 @@ def _put_number(intake: Intake, value: Any, number: int, kind: int) -> bool:
 def find(intake: Intake, step: int, where: int, priority: int) -> int:
     """Point each of `intake.values` at its bytes. Returns the length of time, or -1 to decline."""
     values, known = intake.values, intake.known
-    values[THE_STEP].address = step
+    values[THE_STEP].address, values[THE_STEP].width = step, 0
     times, named = -1 if intake.many else 1, 0
     for index in range(len(values)):
         value = values[index]
@@ -148,19 +176,28 @@ def find(intake: Intake, step: int, where: int, priority: int) -> int:
             value.number, value.stride = index == WHERE, 0
             continue
 
-        kind, value.stride = load(found + _BODY - 8, np.int64), value.width
+        kind, value.stride = load(found + BODY - 8, np.int64), value.width
         if value.kind <= TUPLE:
-            if kind != known[_DICT + value.kind] or _length(found) != value.length:
+            is_dict = kind == known[_DICT] or kind == known[_ORDERED]
+            if (
+                not (kind == known[_TUPLE] if value.kind == TUPLE else is_dict)
+                or size_of(found) != value.length
+            ):
                 return -1
             value.address = found
-        elif value.kind == ABSENT:
+            continue
+        if value.kind == ABSENT:
             return -1
-        elif kind == known[_ARRAY] and load(found + _NDIM, np.int32) == value.length + intake.many:
+        if kind == known[NDARRAY] and load(found + NDIM, np.int32) == value.length + intake.many:
             if times < 0:
-                times = load(load(found + _SHAPE, np.int64), np.int64)
-            if not _is_right(intake, value, found, times):
-                return -1
-            value.address = data_of(found)
-        elif value.length or intake.many or not _put_number(intake, value, found, kind):
+                times = load(load(found + SHAPE, np.int64), np.int64)
+            if _is_right(intake, value, found, times):
+                value.address = data_of(found)
+                continue
+        elif value.length + intake.many == 0 and put_number(intake, value, found, value.address):
+            continue
+        times = call(intake.convert, (intake, index, found, times)) if intake.convert else -1
+        if times < 0:
             return -1
-    return times if named == _length(step) else -1
+    values[THE_STEP].number = times
+    return times if named == size_of(step) else -1

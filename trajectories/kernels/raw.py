@@ -158,7 +158,7 @@ def _decode_half(bits: int) -> float:
 def itemsize(dtype: int) -> int:
     if dtype <= tables.FLOAT64:
         return 2 << dtype
-    return 1 << ((dtype - tables.INT8) % 4)
+    return 1 << ((dtype - tables.INT8) & 3)
 
 
 @inline

@@ -14,6 +14,7 @@ An open episode looks like a finished one, so the write head needs no rule of it
 from typing import Any
 
 from .jit import inline
+from .raw import at
 from .tables import FIRST, STEP, Ints, Ring
 
 Stream = Any  # one record of `Ring.streams`
@@ -58,6 +59,17 @@ def split_key(ring: Ring, key: int) -> tuple[int, int]:
     """The stream and the position that a key names."""
     count = len(ring.streams)
     return (0, key) if count == 1 else (key % count, key // count)
+
+
+@inline
+def log_of(ring: Ring, column: Any, owner: int) -> Any:
+    return ring.logs.table[column.log + owner]
+
+
+@inline
+def latest_frame(ring: Ring, column: Any, owner: int) -> int:
+    """The address of a whole copy of the last frame that a stream put into a compressed column."""
+    return at(ring.logs.latest, log_of(ring, column, owner).latest, column.width)
 
 
 @inline

@@ -50,13 +50,15 @@ def numba_type(annotation: Any) -> Any:
 class Struct(bytearray):
     """Named numbers, arrays with one axis, and other structs, which it keeps alive.
 
-    The fields never change. Kernels write only into the arrays.
+    A field of type `Any` is only kept. The fields never change. Kernels write only into the arrays.
     """
 
     numba_type: typing.ClassVar[_StructType]
 
     def __init_subclass__(cls) -> None:
-        fields = {name: numba_type(kind) for name, kind in cls.__annotations__.items()}
+        fields = {
+            name: numba_type(kind) for name, kind in cls.__annotations__.items() if kind is not Any
+        }
         cls.numba_type = _StructType(cls.__name__, fields)
 
     def __init__(self, **values: Any) -> None:

@@ -25,6 +25,7 @@ def rows_of(dtype: np.dtype[Any]) -> Any:
 #: The dtypes that a trace can hold. Tables name one by its index here.
 DTYPES = tuple(np.dtype(code) for code in "f2 f4 f8 i1 i2 i4 i8 u1 u2 u4 u8 ?".split())  # noqa: SIM905
 FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64 = range(11)
+BOOL, TEXT = 11, 12  # text, of any width, is only compared and copied
 
 STREAM = table(
     "base",  # the first of this stream's rows in the ring
@@ -40,8 +41,27 @@ CLOSED, OPEN, FLAGGED = range(3)  # FLAGGED: closed by `terminated` or `truncate
 
 STEP, FIRST = 1, 2  # the bits of a row's mark
 
-#: Row r of a column is the `width` bytes at memory[offset + r * stride].
-COLUMN = table("offset", "stride", "width", "dtype")
+#: Row r of a column is the `width` bytes at memory[offset + r * stride]. If the column is
+#: compressed, a reference to them is there, and `log` is the index of its first log; else it is -1.
+COLUMN = table("offset", "stride", "width", "dtype", "log")
+
+#: One stream's frames of one compressed column.
+LOG = table(
+    "head",  # the address where the next goes
+    "lease",  # from this address on, Python wants to give it a new page
+    "limit",  # the end of its page
+    "patience",  # the frames that may come before Python looks at its tail again
+    "newest",  # the reference of the last frame in this page, or 0
+    "latest",  # where `Logs.latest` has that frame whole
+    "base",  # the address that its rows' references count from
+)
+
+
+class Logs(Struct):
+    table: Annotated[NDArray[Any], rows_of(LOG)]
+    latest: Bytes
+    encode: int  # the address of that kernel
+    overshoot: int  # the bytes that it may write beyond a frame's
 
 
 class Ring(Struct):
@@ -55,6 +75,8 @@ class Ring(Struct):
     streams: Annotated[NDArray[Any], rows_of(STREAM)]
     limits: Ints  # one past each stream's last row
     changes: Ints  # indexed by WRITES and RESIZES
+    logs: Logs
+    pages: Any  # what owns their memory; kernels do not see it
     grows: bool  # whether it asks for more room rather than overwrite
     sums: Floats  # the levels of a sum tree with a leaf for every row, the leaves first
     levels: Ints  # where each level begins in `sums`

@@ -6,9 +6,10 @@ import numpy as np
 from numba.core import types
 
 from .jit import inline, kernel_with_gil
-from .objects import PRIORITY, WHERE, Intake, find
-from .raw import at, copy, int64, load, prefetch, read_number, same
-from .ring import first_slot, following, row_of
+from .objects import PRIORITY, WHERE, Intake, find, given
+from .plugins import call
+from .raw import at, copy, int64, load, prefetch, read_number, same, store
+from .ring import first_slot, following, latest_frame, log_of, preceding, row_of
 from .structs import Object, Struct
 from .tables import (
     CLOSED,
@@ -25,7 +26,7 @@ from .tables import (
 )
 from .tree import mass_of, refresh
 
-DECLINED = -1
+DECLINED, UNREADY = -1, -2  # Python must parse the step; or only keep it, or make room
 SAW_RESET, CUT = 1, 2
 
 #: From so many bytes on, other threads run during a write. They could free or change the objects
@@ -46,21 +47,18 @@ _take_gil: Any = types.ExternalFunction("PyEval_RestoreThread", types.void(types
 
 @inline
 def _stored(ring: Ring, column: Any, row: int) -> int:
-    return at(ring.memory, column.offset + row * column.stride, column.width)
+    return at(
+        ring.memory, column.offset + row * column.stride, column.width if column.log < 0 else 8
+    )
 
 
 @inline
-def given(value: Any, item: int) -> int:
-    """The address of a value that `find` found, for one step of one stream."""
-    return value.address + item * value.stride
-
-
-@inline
-def _first_mismatch(ring: Ring, intake: Intake, item: int, row: int) -> int:
+def _first_mismatch(ring: Ring, owner: int, intake: Intake, item: int, row: int) -> int:
     """The first shifted column whose x is not the next_x stored in `row`, or `intake.shifted`."""
     for index in range(intake.shifted):
         column, now = ring.columns[index], given(intake.values[intake.inputs[index].now], item)
-        if not same(now, _stored(ring, column, row), column.width, column.dtype):
+        last = _stored(ring, column, row) if column.log < 0 else latest_frame(ring, column, owner)
+        if not same(now, last, column.width, column.dtype):
             return index
     return intake.shifted
 
@@ -71,11 +69,22 @@ def _append(ring: Ring, owner: int, intake: Intake, item: int, row: int, begins:
     stream, values = ring.streams[owner], intake.values
     after = following(stream, row)
     for index in range(len(ring.columns)):
-        column, source = ring.columns[index], intake.inputs[index]
-        if begins or index >= intake.shifted:
-            copy(_stored(ring, column, row), given(values[source.now], item), column.width)
-        if index < intake.shifted:
-            copy(_stored(ring, column, after), given(values[source.next], item), column.width)
+        column, shifted = ring.columns[index], index < intake.shifted
+        now = given(values[intake.inputs[index].now], item)
+        later = given(values[intake.inputs[index].next], item)
+        if column.log >= 0:
+            if begins or not shifted:
+                reference = call(ring.logs.encode, (ring, index, owner, now))
+                store(_stored(ring, column, row), reference)
+            reference = load(_stored(ring, column, row), np.int64)  # so that every row has one
+            if shifted:
+                reference = call(ring.logs.encode, (ring, index, owner, later))
+            store(_stored(ring, column, after), reference)
+            continue
+        if begins or not shifted:
+            copy(_stored(ring, column, row), now, column.width)
+        if shifted:
+            copy(_stored(ring, column, after), later, column.width)
     if begins:
         stream.episodes += 1
         ring.firsts[first_slot(stream, owner, stream.episodes)] = stream.end
@@ -89,12 +98,22 @@ def _append(ring: Ring, owner: int, intake: Intake, item: int, row: int, begins:
 
 
 @inline
-def _can_write(ring: Ring, intake: Intake, first: int, times: int) -> bool:
-    """Whether there is room, and all priorities are in range."""
-    for owner in range(first, first + intake.streams * ring.grows):
+def _has_room(ring: Ring, first: int, streams: int, times: int) -> bool:
+    for owner in range(first, first + streams * ring.grows):
         stream = ring.streams[owner]
         if stream.end - stream.start + 2 * times > stream.size:
             return False
+    for index in range(len(ring.columns) if ring.logs.encode else 0):
+        column = ring.columns[index]
+        for owner in range(first, first + streams * (column.log >= 0)):
+            log, need = log_of(ring, column, owner), 2 * times * column.width + ring.logs.overshoot
+            if log.limit - log.head < need or log.head >= log.lease or log.patience <= 0:
+                return False
+    return True
+
+
+@inline
+def _priorities_fit(ring: Ring, intake: Intake, times: int) -> bool:
     where, priority = intake.values[WHERE], intake.values[PRIORITY]
     for item in range(times * intake.streams if priority.stride else 0):
         good = abs(load(given(priority, item), np.float64)) < ring.settings[LIMIT]
@@ -115,13 +134,15 @@ def write(
 ) -> int:
     """Append steps to each of the destination's streams that `where` selects.
 
-    Returns DECLINED, with nothing changed, or the sum of SAW_RESET if a step looked like a vector
-    environment's reset step, and CUT times one more than the column that caused the first cut.
+    Returns a negative number, with nothing changed, or the sum of SAW_RESET if a step suggests a
+    mishandled autoreset, and CUT times one more than the column that caused the first cut.
     """
     times = find(intake, int64(step), int64(where), int64(priority))
     large = times * intake.step_bytes >= LARGE
-    if times < 0 or (large and not parsed) or not _can_write(ring, intake, to.first, times):
+    if times < 0 or not _priorities_fit(ring, intake, times):
         return DECLINED
+    if (large and not parsed) or not _has_room(ring, to.first, intake.streams, times):
+        return UNREADY
     thread = _release_gil() if large else 0
     values, inputs = intake.values, intake.inputs
     default_mass = mass_of(ring, ring.settings[LARGEST]) if len(ring.levels) else 0.0
@@ -137,16 +158,19 @@ def write(
             row = row_of(stream, stream.end - 1)
             begins = True
             if stream.status != CLOSED:
-                mismatch = _first_mismatch(ring, intake, item, row)
+                mismatch = _first_mismatch(ring, owner, intake, item, row)
                 if stream.status == OPEN:
                     begins = mismatch < intake.shifted
                     if begins:
                         stream.cuts += 1
                         episodes += 1
                         cut = mismatch if cut < 0 else cut
-                elif mismatch >= intake.state and intake.reward >= 0:
-                    reward = values[inputs[intake.reward].now]
-                    saw_reset |= read_number(given(reward, item), reward.dtype) == 0
+                elif mismatch >= intake.state:  # it goes on from where an episode ended
+                    flag = _stored(ring, ring.columns[-2], preceding(stream, row))
+                    saw_reset |= load(flag, np.int8) == 0
+                    if intake.reward >= 0:
+                        reward = values[intake.reward]
+                        saw_reset |= read_number(given(reward, item), reward.dtype) == 0
             if begins:
                 row = following(stream, row)
             after = _append(ring, owner, intake, item, row, begins)

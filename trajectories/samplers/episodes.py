@@ -1,5 +1,6 @@
 """Whole episodes."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,6 @@ from ..kernels.jit import entry
 from ..kernels.tables import Windows
 from ..traces.circular import CircularTraces, check_traces
 from ..traces.gather import Request
-from ..traces.selection import selection
 from ..traces.store import Store
 from .base import Names, Padding, WindowSampler
 
@@ -54,15 +54,15 @@ class EpisodesSampler(WindowSampler):
     def sample(self, traces: CircularTraces) -> Batch:
         """All admitted episodes, or `batch_size` of them."""
         with (store := check_traces(traces)).lock:
-            keys = self._first_keys(store, self._size)
+            choose = functools.partial(self._draw_indices, store)
+            keys = store.episode_starts(self._history(), self._partial, choose)
             if len(keys) == 0:
                 raise NotEnoughData(self._why_none(store))
             return WindowSampler.gather(self, traces, keys)
 
     def eligible(self, traces: CircularTraces) -> NDArray[np.int64]:
         """The key of each admitted episode's first step."""
-        with (store := check_traces(traces)).lock:
-            return self._first_keys(store, 0)
+        return check_traces(traces).episode_starts(self._history(), self._partial)
 
     def _select_keys(self, store: Store, keys: NDArray[np.int64], size: int) -> Windows:
         check = entry(episodes.first_unadmitted)
@@ -70,21 +70,14 @@ class EpisodesSampler(WindowSampler):
             raise KeyError(f"key {keys[bad]} is not eligible: no admitted episode begins there.")
         return super()._select_keys(store, keys, size)
 
-    def _first_keys(self, store: Store, draws: int) -> NDArray[np.int64]:
-        """Of so many admitted episodes at random, or with 0 of all."""
-        totals, rule = np.zeros(store.streams, np.int64), (self.stack or 1, self._partial)
-        if store.ring is not None:
-            entry(episodes.count_episodes)(store.ring, *rule, totals)
-        if totals[-1] == 0:
-            return totals[:0]
-        if draws:
-            selection(store, draws, self.stack or 1)  # which refuses a batch that cannot fit
-            keys = np.empty(draws, np.int64)
-            entry(random.fill_below)(self.random_stream, totals[-1], keys)
-        else:
-            keys = np.arange(totals[-1], dtype=np.int64)
-        entry(episodes.find_episodes)(store.ring, *rule, totals, keys)
-        return keys
+    def _draw_indices(self, store: Store, count: int) -> NDArray[np.int64]:
+        if not self._size:
+            return np.arange(count)
+        self._selection(store, self._size)  # which refuses a batch that cannot fit
+        entry(random.fill_below)(
+            self.random_stream, count, indices := np.empty(self._size, np.int64)
+        )
+        return indices
 
     def _check_size(self, value: Any) -> int:
         return 0 if value is None else super()._check_size(value)

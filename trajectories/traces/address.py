@@ -88,4 +88,8 @@ def _updatable(store: Store, name: str) -> Any:
             f"trace {name!r} cannot be updated: it is shifted, so two steps share each value. "
             "Keep what you write back in a trace of its own."
         )
+    if any(path[0] == name for path in store.schema.compressed):
+        raise SchemaError(
+            f"trace {name!r} cannot be updated: it is compressed, and later steps depend on it."
+        )
     return step[name]

@@ -15,8 +15,8 @@ from ..batch import Batch
 from ..checkpoints import container
 from . import address, display, saving
 from .address import Location
+from .copying import copy_steps
 from .gather import read
-from .schema import Schema
 from .store import Store
 from .stream import Stream, check_stream
 from .writer import Writer
@@ -46,6 +46,8 @@ class CircularTraces:
             always is.
         directory: keep the rows in a memory-mapped file there, not in RAM. The file is working
             space that goes when the traces do; use `save` to keep the steps.
+        compressed: the traces or nested paths to store compressed, without loss. It pays where a
+            step differs from the one before in few places, as an emulator's frames do.
     """
 
     lock = _StoresLock()
@@ -59,12 +61,13 @@ class CircularTraces:
         num_envs: int | None = None,
         shifted: str | Iterable[str] = ("state",),
         directory: str | os.PathLike[str] | None = None,
+        compressed: str | Iterable[Any] = (),
     ) -> None:
-        self._attach(Store(capacity, num_envs, shifted, directory, None), schema)
+        self._attach(Store(capacity, num_envs, shifted, directory, None, compressed), schema)
 
     def _attach(self, store: Store, schema: Mapping[str, Any] | None = None) -> None:
         if schema is not None:
-            store.allocate(Schema(schema, store.shifted))
+            store.allocate(store.schema_of(schema))
         self._store, self._writer = store, Writer(store, store.num_envs)
 
     @property
@@ -83,15 +86,24 @@ class CircularTraces:
         return self._store.shifted
 
     @property
+    def compressed(self) -> tuple[Any, ...]:
+        """As given."""
+        return self._store.compressed
+
+    @property
     def schema(self) -> dict[str, Any] | None:
         """The schema as it would be declared, or None until the first push fixes it."""
         return self._store.schema and map_leaves(lambda x: x, self._store.schema.traces)
 
     @property
     def nbytes(self) -> int:
-        """The bytes set aside for rows and priorities. Unused rows take no real memory yet."""
-        ring = self._store.ring
-        return ring.memory.nbytes + ring.sums.nbytes if ring else 0
+        """The bytes set aside for rows and priorities. Unused rows take no real memory yet.
+
+        Compressed traces count with what they hold now.
+        """
+        with self._store.lock:
+            ring = self._store.ring
+            return ring.memory.nbytes + ring.sums.nbytes + ring.pages.nbytes if ring else 0
 
     @property
     def full(self) -> bool:
@@ -144,7 +156,8 @@ class CircularTraces:
         fill = f"{len(self):,} steps, capacity={self.capacity}"
         streams = "" if self.num_envs is None else f", num_envs={self.num_envs}"
         shifted = "" if len(self.shifted) == 1 else f", shifted={self.shifted}"
-        return f"{type(self).__name__}({fill}{streams}{shifted}, schema={self.schema})"
+        compressed = f", compressed={self.compressed}" if self.compressed else ""
+        return f"{type(self).__name__}({fill}{streams}{shifted}{compressed}, schema={self.schema})"
 
     def _repr_html_(self) -> str:
         return display.as_html(self)
@@ -162,6 +175,16 @@ class CircularTraces:
     def extend(self, /, *, where: Any = None, priority: Any = None, **steps: Any) -> None:
         """Do what many pushes would, all or nothing. Each argument has time on a further axis 0."""
         self._writer.add(steps, where, priority, True)
+
+    def extend_from(self, other: "CircularTraces") -> None:
+        """Copy every stored step of other traces, and keep every episode's end.
+
+        Their capacity, streams, dtypes and compression may differ. With equal `num_envs` it goes
+        stream to stream, and open episodes stay open. Otherwise it deals whole episodes to the
+        emptiest stream, oldest first, and ends each. What does not fit goes as in any push.
+        Priorities come along if both have them. If the schema refuses a step, none is copied.
+        """
+        copy_steps(check_traces(other), self._writer)
 
     def end_episode(self, where: Any = None) -> None:
         """Cut the open episode of each stream, or of those in `where`. Its last step bootstraps."""
@@ -233,5 +256,7 @@ store_of: Callable[[CircularTraces], Store] = operator.attrgetter("_store")
 def check_traces(traces: Any) -> Store:
     if not isinstance(traces, CircularTraces):
         hint = " Pass its .traces." if hasattr(traces, "traces") else ""
+        if isinstance(traces, int):
+            hint = " The sampler has the batch_size, and the call is sampler.sample(traces)."
         raise TypeError(f"traces must be CircularTraces, but got {type(traces).__name__}.{hint}")
     return store_of(traces)

@@ -1,11 +1,13 @@
 """Where each leaf's rows lie in the ring's memory.
 
 A row's small leaves share a record, so that a draw costs few cache misses. Each large leaf has a
-column of its own, so that a stack of frames is one run of bytes.
+column of its own, so that a stack of frames is one run of bytes. A compressed leaf has only a
+reference in the record, and its bytes in `pages`.
 
     | marks | episode numbers | record 0 | record 1 | ... | frame 0 | frame 1 | ...
 """
 
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,9 +18,10 @@ from numpy.typing import NDArray
 from ..kernels import tree
 from ..kernels.episodes import index_episodes
 from ..kernels.jit import entry
-from ..kernels.tables import CLOSED, COLUMN, DTYPES, STREAM, Ring
+from ..kernels.tables import CLOSED, COLUMN, STREAM, Ring
 from . import memory
-from .schema import Schema
+from .pages import Pages
+from .schema import Schema, code_of
 
 #: The fields of a stream that do not depend on where its rows lie.
 COUNTERS = ("start", "end", "episodes", "status", "cuts")
@@ -63,8 +66,10 @@ def ring_over(
     limits = np.cumsum(streams["size"])
     streams["base"] = limits - streams["size"]
     rows, ((marks, _), (episodes, _), *places) = int(limits[-1]), places
+    pages = Pages([leaf.width for leaf in schema.leaves if leaf.compressed], count)
+    logs = itertools.count(0, count)
     columns = [
-        (*place, leaf.width, DTYPES.index(leaf.trace.dtype))
+        (*place, leaf.width, code_of(leaf.trace.dtype), next(logs) if leaf.compressed else -1)
         for place, leaf in zip(places, schema.leaves, strict=True)
     ]
     levels = np.array(_level_sizes(rows) if priorities else [], np.int64)
@@ -77,6 +82,8 @@ def ring_over(
         streams=streams,
         limits=limits,
         changes=np.zeros(2, np.int64),
+        logs=pages.logs,
+        pages=pages,
         grows=not isinstance(sizes, int),
         sums=memory.zeros(8 * int(levels.sum())).view(np.float64),
         levels=np.cumsum(levels) - levels,
@@ -88,8 +95,12 @@ def views(ring: Ring) -> list[NDArray[Any]]:
     """Views of all that is kept per row: marks, episode numbers, each leaf, and any masses."""
     rows = len(ring.marks)
     found: list[NDArray[Any]] = [ring.marks, ring.episodes]
-    for offset, stride, width, _ in ring.columns.tolist():
-        found.append(np.ndarray((rows,), f"V{width}", ring.memory, offset, (stride,)))
+    for offset, stride, width, _, log in ring.columns.tolist():
+        found.append(
+            np.ndarray(
+                (rows,), f"V{width}" if log < 0 else np.int64, ring.memory, offset, (stride,)
+            )
+        )
     return [*found, ring.sums[:rows]] if len(ring.levels) else found
 
 
@@ -134,7 +145,7 @@ def grown(ring: Ring, schema: Schema, times: int, directory: Path | None) -> Rin
         for to, source in pairs:
             new[to] = old[source]
     adopt(other, ring.streams)
-    return other
+    return other.but(logs=ring.logs, pages=ring.pages)
 
 
 def cleared(ring: Ring) -> Ring:
@@ -142,18 +153,21 @@ def cleared(ring: Ring) -> Ring:
     streams, sums = ring.streams.copy(), memory.zeros(ring.sums.nbytes).view(np.float64)
     streams["start"] = streams["lap"] = streams["end"]
     streams["status"] = CLOSED
-    return ring.but(streams=streams, sums=sums, changes=ring.changes + 1)
+    pages = ring.pages.emptied()
+    return ring.but(
+        streams=streams, sums=sums, changes=ring.changes + 1, logs=pages.logs, pages=pages
+    )
 
 
 def _lay_out(schema: Schema, rows: int, begin: int) -> tuple[list[tuple[int, int]], int]:
     """Each leaf's offset and stride, from byte `begin` on, and where the last one ends."""
-    record = memory.round_up(sum(leaf.width for leaf in schema.leaves if leaf.width < _LARGE), 4)
+    record = memory.round_up(sum(x.row_bytes for x in schema.leaves if x.row_bytes < _LARGE), 4)
     places, in_record = [], memory.round_up(begin)
     end = in_record + rows * record
     for leaf in schema.leaves:
-        if leaf.width < _LARGE:
+        if leaf.row_bytes < _LARGE:
             places.append((in_record, record))
-            in_record += leaf.width
+            in_record += leaf.row_bytes
         else:
             places.append((memory.round_up(end), leaf.width))
             end = memory.round_up(end) + rows * leaf.width

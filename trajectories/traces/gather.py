@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from .._util.trees import Path, leaves, nester
 from ..batch import Batch, adopt
 from ..errors import SchemaError
-from ..kernels import gather, sequences, threads
+from ..kernels import coder, gather, sequences, threads
 from ..kernels.cut import cut_windows, unroll
 from ..kernels.jit import entry
 from ..kernels.tables import AFTER, LAST, START, WINDOW_BYTES, Windows, make_windows
@@ -74,7 +74,7 @@ class Gatherer(OutputPool):
             nbytes += round_up(math.prod(shape) * dtype.itemsize)
             return slots[-1].offset
 
-        tables: dict[tuple[Any, bool], list[tuple[int, int, int]]] = {}
+        tables: dict[tuple[Any, bool, int], list[tuple[int, int, int]]] = {}
         blanked = []
         for path, trace in leaves(traces):
             kernel, row, shape, dtype = _source(store.schema, request, path, trace)
@@ -83,7 +83,8 @@ class Gatherer(OutputPool):
             else:
                 target = reserve(lead + shape, dtype)
                 blanked.append((target, math.prod(shape) * dtype.itemsize))
-            entries = tables.setdefault((kernel, path in once), [])
+            stack = shape[0] if len(shape) > len(trace.shape) else 1
+            entries = tables.setdefault((kernel, path in once, stack), [])
             entries.append((store.schema.column(path), target, row))
         self._traces, self._entry_bytes = len(slots), sum(width for _, width in blanked)
         targets: Any = dict.fromkeys([*_FIELDS, *_PLACE_FIELDS], -1)
@@ -97,14 +98,14 @@ class Gatherer(OutputPool):
         self._fields = gather.Fields(placed=np.array(blanked, gather.PLACED), **targets)
         self.shape: Any = sequence and shape_of(request)
         settings: Any = {
-            "stack": request.stack or 1,
             "zero_padding": request.zero_padding,
             "chunk": max(_CHUNK_BYTES // max(self._entry_bytes, 1), 1),
         }
         self._passes: list[tuple[Any, gather.Outputs]] = []
         self._passes_once: list[tuple[Any, gather.Outputs]] = []
-        for (kernel, is_once), table in tables.items():
-            outputs = gather.Outputs(leaves=np.array(table, gather.OUTPUT), **settings)
+        for (kernel, is_once, stack), table in tables.items():
+            table.sort(key=lambda leaf: (leaf[0], leaf[2]))  # by column, and then by row
+            outputs = gather.Outputs(leaves=np.array(table, gather.OUTPUT), stack=stack, **settings)
             (self._passes_once if is_once else self._passes).append((entry(kernel), outputs))
 
     def gather(self, store: Store, windows: Windows, count: int, steps: int, gamma: float) -> Batch:
@@ -200,12 +201,15 @@ def _source(
     """For a leaf: its kernel, its row in a window, and its entry's shape and dtype."""
     stored = schema.stored_name(name := str(path[0]))
     row = START if stored == name else AFTER
+    decode = coder.decode_rows if schema.leaves[schema.column(path)].compressed else None
     if request.stack and stored == "state":
-        return gather.copy_stacks, row, (request.stack, *trace.shape), trace.dtype
+        return decode or gather.copy_stacks, row, (request.stack, *trace.shape), trace.dtype
     if request.folded:
         if name == "reward":
+            if trace.dtype.kind == "U":
+                raise SchemaError(f"n-step returns sum the rewards, but trace 'reward' is {trace}.")
             dtype = trace.dtype if trace.dtype == np.float64 else _FACTOR.dtype
             return gather.sum_rewards, row, trace.shape, dtype
         if stored == name and (name in FLAGS or name.startswith("next_")):
             row = LAST
-    return gather.copy_rows, row, trace.shape, trace.dtype
+    return decode or gather.copy_rows, row, trace.shape, trace.dtype

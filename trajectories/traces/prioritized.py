@@ -29,9 +29,10 @@ class CircularPrioritizedTraces(CircularTraces):
         num_envs: int | None = None,
         shifted: str | Iterable[str] = ("state",),
         directory: str | os.PathLike[str] | None = None,
+        compressed: str | Iterable[Any] = (),
     ) -> None:
         priorities = Priorities(alpha, beta, eps)
-        self._attach(Store(capacity, num_envs, shifted, directory, priorities), schema)
+        self._attach(Store(capacity, num_envs, shifted, directory, priorities, compressed), schema)
 
     @property
     def alpha(self) -> float:

@@ -8,7 +8,7 @@ import contextlib
 import io
 import json
 import mmap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -22,10 +22,10 @@ from ..checkpoints.container import Tensor
 from ..kernels.audit import first_unsound
 from ..kernels.jit import entry
 from ..kernels.tables import LARGEST, Ring
-from . import columns
+from . import columns, saved_logs
 from .columns import COUNTERS
 from .priorities import Priorities
-from .schema import Schema, Trace
+from .schema import Schema, Trace, name_of
 from .store import Store
 
 _CHUNK_BYTES = 1 << 22
@@ -34,7 +34,7 @@ _INT64 = np.dtype(np.int64)
 
 def _encode_schema(schema: Schema) -> Any:
     return walk(
-        lambda _, trace: {"shape": trace.shape, "dtype": trace.dtype.name},
+        lambda _, trace: {"shape": trace.shape, "dtype": name_of(trace.dtype)},
         schema.traces,
         build=lambda x, parts: {"dict": parts} if type(x) is dict else {"tuple": [*parts.values()]},
     )
@@ -51,8 +51,11 @@ def _decode_schema(node: Any) -> Any:
 def _tensors(schema: Schema, rows: int, prioritized: bool) -> dict[str, Tensor]:
     """A tensor for each of `columns.views`."""
     tensors = {"marks": Tensor((rows,), np.dtype(np.uint8)), "episodes": Tensor((rows,), _INT64)}
-    for path, trace, _ in schema.leaves:
-        tensors[json.dumps(path)] = Tensor((rows, *trace.shape), trace.dtype)
+    for path, trace, _, compressed in schema.leaves:
+        shape, dtype = ((), _INT64) if compressed else (trace.shape, trace.dtype)
+        if dtype.kind == "U":  # which safetensors lacks
+            shape, dtype = (*shape, dtype.itemsize // 4), np.dtype(np.uint32)
+        tensors[json.dumps(path)] = Tensor((rows, *shape), dtype)
     return tensors | ({"masses": Tensor((rows,), np.dtype(np.float64))} if prioritized else {})
 
 
@@ -62,27 +65,34 @@ def _with_streams(tensors: dict[str, Tensor], count: int) -> dict[str, Tensor]:
 
 def _transfer(
     ring: Ring,
-    names: Sequence[str],
-    move: Callable[[str, NDArray[Any]], None],
+    views: dict[str, NDArray[Any]],
+    move: Callable[[str, NDArray[Any], Any], None],
     progress: str | None,
 ) -> None:
-    """Call `move` on the rows in use, a few megabytes at a time, so that it is a single pass."""
-    views = columns.views(ring)
-    row_bytes = sum(view.itemsize for view in views)
-    step = max(_CHUNK_BYTES // row_bytes, 1)
+    """Call `move` on the rows in use, a few megabytes at a time, so that it is a single pass.
+
+    It gets them as a slice, or as an index if they lie in several streams.
+    """
+    row_bytes, used = sum(view.itemsize for view in views.values()), columns.used(ring)
+    step, ends = max(_CHUNK_BYTES // row_bytes, 1), np.cumsum(used)
+    total, gaps = int(ends[-1]), ring.streams["base"] - (ends - used)
     with contextlib.ExitStack() as stack:
         if progress:
             with needs("progress"):
                 from tqdm import tqdm
-            total = row_bytes * int(columns.used(ring).sum())
-            bar = stack.enter_context(tqdm(desc=progress, total=total, unit="B", unit_scale=True))
-        for run in columns.runs(ring):
-            for begin in range(run.start, run.stop, step):
-                end = min(begin + step, run.stop)
-                for name, view in zip(names, views, strict=True):
-                    move(name, view[begin:end])
-                if progress:
-                    bar.update(row_bytes * (end - begin))
+            bar = tqdm(desc=progress, total=row_bytes * total, unit="B", unit_scale=True)
+            stack.enter_context(bar)
+        for begin in range(0, total, step):
+            end = min(begin + step, total)
+            low, high = gaps[np.searchsorted(ends, [begin, end - 1], side="right")].tolist()
+            rows: Any = slice(begin + low, end + high)
+            if low != high:
+                rows = np.arange(begin, end)
+                rows += gaps[np.searchsorted(ends, rows, side="right")]
+            for name, view in views.items():
+                move(name, view, rows)
+            if progress:
+                bar.update(row_bytes * (end - begin))
 
 
 def write(file: BinaryIO, store: Store, trajectory: Any, progress: bool) -> None:
@@ -95,14 +105,20 @@ def write(file: BinaryIO, store: Store, trajectory: Any, progress: bool) -> None
             priorities["largest"] = largest
         settings = {name: getattr(store, name) for name in ("capacity", "num_envs", "shifted")}
         settings |= {"schema": ring and _encode_schema(store.schema), "priorities": priorities}
+        settings["compressed"] = store.compressed
         manifest = {"traces": settings, "trajectory": trajectory}
         if ring is None:
             container.Writer(file, manifest, {}).finish()
             return
         tensors = _tensors(store.schema, int(columns.used(ring).sum()), bool(priorities))
-        writer = container.Writer(file, manifest, _with_streams(tensors, store.streams))
+        logs = saved_logs.Saving(store.schema, ring)
+        writer = container.Writer(
+            file, manifest, _with_streams(tensors, store.streams) | logs.tensors
+        )
         writer.write("streams", np.stack([ring.streams[name] for name in COUNTERS], axis=1))
-        _transfer(ring, list(tensors), writer.write, "saving" if progress else None)
+        views, doing = dict(zip(tensors, logs.views, strict=True)), "saving" if progress else None
+        _transfer(ring, views, lambda name, view, rows: writer.write(name, view[rows]), doing)
+        logs.write(writer)
         writer.finish()
 
 
@@ -122,38 +138,43 @@ def read(
     """The store of a checkpoint. Its rows go to RAM or under `directory`, or stay if `mapped`."""
     saved = reader.manifest["traces"]
     priorities = None if saved["priorities"] is None else Priorities(**saved["priorities"])
-    store = Store(saved["capacity"], saved["num_envs"], saved["shifted"], directory, priorities)
+    layout = saved["capacity"], saved["num_envs"], saved["shifted"]
+    store = Store(*layout, directory, priorities, saved.get("compressed"))
     if saved["schema"] is None:
         reader.expect({})
         return store
-    schema, count = Schema(_decode_schema(saved["schema"]), store.shifted), store.streams
+    schema, count = store.schema_of(_decode_schema(saved["schema"])), store.streams
     rows = checks.integer("the number of rows", reader.length("marks"), least=0)
     tensors = _tensors(schema, rows, priorities is not None)
-    reader.expect(_with_streams(tensors, count))
+    reader.expect(_with_streams(tensors, count) | saved_logs.expected(reader, schema, count))
     counters, used = _read_counters(reader, count, store.size, rows)
 
     if mapped:
         block = np.frombuffer(mmap.mmap(reader.file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-        widths = [1, 8, *(leaf.width for leaf in schema.leaves)]
+        widths = [1, 8, *(leaf.row_bytes for leaf in schema.leaves)]
         places = [(reader.offsets[name], width) for name, width in zip(tensors, widths)]  # noqa: B905
         ring = columns.ring_over(block, schema, places, count, used, store.tree_settings())
     else:
-        sizes = store.size or used + 2
-        ring = columns.allocate(schema, count, sizes, store.tree_settings(), store.directory)
+        ring = columns.allocate(
+            schema, count, store.size or used + 2, store.tree_settings(), store.directory
+        )
     ring.streams["end"] = used
 
-    def fill(name: str, target: NDArray[Any]) -> None:
-        direct = target.flags.carray
-        buffer = target if direct else np.empty(len(target), target.dtype)
-        reader.read(name, buffer)
-        if target.flags.writeable and not direct:
-            target[:] = buffer
+    def fill(name: str, view: NDArray[Any], rows: Any) -> None:
+        direct = isinstance(rows, slice) and view.flags.carray
+        count = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
+        reader.read(name, buffer := view[rows] if direct else np.empty(count, view.dtype))
+        if view.flags.writeable and not direct:
+            view[rows] = buffer
 
-    _transfer(ring, list(tensors), fill, "loading" if progress else None)
+    views = dict(zip(tensors, columns.views(ring), strict=True))
+    _transfer(ring, views, fill, "loading" if progress else None)
+    sizes = saved_logs.read(reader, schema, ring)
     reader.verify()
     columns.adopt(ring, counters)
     if (stream := entry(first_unsound)(ring)) >= 0:
         raise ValueError(f"the episode marks or priorities of stream {stream} are impossible.")
+    saved_logs.check(schema, ring, sizes)
     store.schema, store.ring = schema, ring
     return store
 

@@ -11,11 +11,13 @@ import numpy as np
 from .._util import checks
 from .._util.trees import Path, children, label, leaves, plain, walk
 from ..errors import SchemaError
-from ..kernels.tables import DTYPES
+from ..kernels.tables import DTYPES, TEXT
 
 FLAGS = ("terminated", "truncated")
 BATCH_FIELDS = ("key", "steps", "discount", "weight")
 _RESERVED = {*BATCH_FIELDS, "priority", "where", "keys", "values", "items", "get", "padded"}
+
+_WORTH_CODING = 32  # bytes
 
 MAX_LEAVES = 10_000
 MAX_DEPTH = 32
@@ -25,7 +27,10 @@ MAX_WIDTH = 2**31 - 1
 
 @dataclass(frozen=True, init=False, repr=False)
 class Trace:
-    """The shape and dtype of one step of a trace: bool, an integer, or a float of up to 64 bits."""
+    """The shape and dtype of one step of a trace.
+
+    The dtype is bool, an integer, a float of up to 64 bits, or text: "U64" holds 64 characters.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -47,18 +52,31 @@ class Trace:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def __repr__(self) -> str:
-        return f"Trace({self.shape}, {self.dtype.name!r})"
+        return f"Trace({self.shape}, {name_of(self.dtype)!r})"
+
+
+def name_of(dtype: np.dtype[Any]) -> str:
+    return f"U{dtype.itemsize // 4}" if dtype.kind == "U" else dtype.name
+
+
+def code_of(dtype: np.dtype[Any]) -> int:
+    """What the kernels' tables call it."""
+    return TEXT if dtype.kind == "U" else DTYPES.index(dtype)
 
 
 def _storable(dtype: Any) -> np.dtype[Any]:
     try:
         spelled = str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype
         if dtype is not None:
-            return DTYPES[DTYPES.index(np.dtype(spelled).newbyteorder("="))]
+            native = np.dtype(spelled).newbyteorder("=")
+            return (
+                native if native.kind == "U" and native.itemsize else DTYPES[DTYPES.index(native)]
+            )
     except (TypeError, ValueError, SyntaxError):
         pass
     raise SchemaError(
-        f"a dtype must be bool, an integer, or a float of up to 64 bits, but got {dtype!r}."
+        "a dtype must be bool, an integer, a float of up to 64 bits, or text of a stated width "
+        f"such as 'U64', but got {dtype!r}."
     )
 
 
@@ -68,10 +86,16 @@ class Leaf(NamedTuple):
     path: Path
     trace: Trace
     shifted: bool
+    compressed: bool
 
     @property
     def width(self) -> int:
         return self.trace.nbytes
+
+    @property
+    def row_bytes(self) -> int:
+        """What it takes of a row: itself, or a reference to its compressed bytes."""
+        return 8 if self.compressed else self.width
 
 
 def twin(name: str) -> str:
@@ -84,10 +108,17 @@ class Schema:
     Attributes:
         traces: the stored traces, without the implied flags and twins.
         step: every name of a step, with its structure.
+        compressed: the paths of the arrays that were asked to be. Rewards, which are summed where
+            they lie, and very small arrays stay as they are all the same.
         leaves: the stored arrays: those of `state`, other shifted ones, the rest, the flags.
     """
 
-    def __init__(self, declared: Mapping[str, Any], shifted: tuple[str, ...]) -> None:
+    def __init__(
+        self,
+        declared: Mapping[str, Any],
+        shifted: tuple[str, ...],
+        compressed: tuple[Any, ...] = (),
+    ) -> None:
         if not isinstance(declared, Mapping):
             raise SchemaError(f"a schema maps names to Trace objects, but got {declared!r}.")
         for name in declared:
@@ -109,8 +140,11 @@ class Schema:
         self.shifted = shifted
         self.traces = given
         self.step = given | implied
+        picked = leaves(self.pick(compressed))
+        self.compressed = {(self.stored_name(str(path[0])), *path[1:]) for path, _ in picked}
+        coded = {path for path in self.compressed if path[0] != "reward"}
         self.leaves = [
-            Leaf(path, trace, name in shifted)
+            Leaf(path, trace, name in shifted, path in coded and trace.nbytes >= _WORTH_CODING)
             for name in dict.fromkeys([*shifted, *given, *flags])
             for path, trace in leaves(self.step[name], (name,))
         ]

@@ -1,5 +1,8 @@
 """Parsing: from what users push to arrays of exactly the schema's form, or to a clear error."""
 
+import contextlib
+import functools
+import operator
 import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -8,8 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._util.arrays import as_numpy, is_plain
-from .._util.trees import Path, is_branch, label, leaves, plain, walk
-from ..errors import SchemaError, warn
+from .._util.trees import Path, children, is_branch, label, leaves, plain, walk
+from ..errors import SchemaError
+from .advice import check_lone_axis
+from .rows import by_time, has_none
 from .schema import FLAGS, Schema, Trace, check_depth, check_name, twin
 
 #: The axes in front of a step's own shape: time for `extend`, then streams with `num_envs`.
@@ -36,9 +41,12 @@ def parse(
     streams: Lead,
     schema: Schema | None,
     shifted: tuple[str, ...],
+    compressed: tuple[Any, ...] = (),
 ) -> Steps:
     """Check a push, or with `many` an extend, against `schema` or the one that it implies."""
-    lead = (_count_times(step, schema), *streams) if many else streams
+    if many:
+        step, times = by_time(step, schema)
+    lead = (times, *streams) if many else streams
     if schema is None and 0 in lead:
         for path, value in leaves(step):
             if (shape := numbers(value, path).shape)[:1] != (0,):
@@ -47,27 +55,53 @@ def parse(
                 )
         return Steps(None, lead, {})
     mask = None if where is None else parse_where(where, lead, streams)
-    first, schema = schema is None, schema or infer(step, shifted, lead)
+    if schema is None:
+        schema = infer(step, shifted, lead, compressed)
+        if not lead:
+            check_lone_axis(step)
     for name in step:
         if name not in schema.step:
             check_name(name)
             raise SchemaError(f"there is no trace {name!r}. A step has {list(schema.step)}.")
 
     def leaf(value: Any, trace: Trace, path: Path) -> NDArray[Any]:
+        if path[0] in twins and has_none(value, len(lead)):
+            now = functools.reduce(operator.getitem, path[1:], values[twins[path[0]]])
+            value = _fill(value, now, may_lack(), path)
         return convert(value, trace, path, lead, mask)
 
-    values = {}
+    def may_lack() -> NDArray[np.bool_]:
+        ends = convert(
+            step.get("terminated", np.zeros(lead, bool)), WHERE, ("terminated",), lead, mask
+        )
+        return ends if mask is None else ends | ~mask
+
+    twins: dict[Any, str] = {twin(name): name for name in shifted}
+    values: dict[str, Any] = {}
     for name, node in schema.step.items():
-        if name in step:
+        if name in twins and name in step and step[name] is None:
+            values[name] = walk(lambda path, trace: leaf(None, trace, path), node, (name,))
+        elif name in step:
             values[name] = conform(leaf, step[name], node, (name,))
         elif name in FLAGS:
             values[name] = np.zeros(lead, bool)
         else:
             raise SchemaError(f"trace {name!r} is missing. Got only {list(step)}.")
-    if first and "terminated" not in step:
-        for name in step.keys() & {"done", "dones", "terminal"}:
-            warn(f"{name!r} is an ordinary trace, and ends no episode. Push terminated=.")
     return Steps(schema, lead, values, mask)
+
+
+def _fill(later: Any, now: Any, may_lack: Any, path: Path) -> Any:
+    """`later`, with `now` in the place of each None, along the axes of `may_lack`."""
+    if later is None:
+        if not may_lack.all():
+            raise SchemaError(
+                f"trace {label(path)} is None, which it may be only with terminated=True. Any "
+                "other step bootstraps from it, a truncated one too."
+            )
+        return now
+    if not has_none(later, may_lack.ndim) or len(later) != len(may_lack):
+        return later
+    return [_fill(*each, path) for each in zip(later, now, may_lack, strict=True)]
 
 
 def parse_where(where: Any, lead: Lead, streams: Lead) -> NDArray[np.bool_]:
@@ -95,8 +129,10 @@ def conform(
     if isinstance(node, Trace):
         return leaf(value, node, path)
     if isinstance(node, dict):
-        if not isinstance(value, Mapping) or value.keys() != node.keys():
-            came = f"keys {list(value)}" if isinstance(value, Mapping) else reprlib.repr(value)
+        if not isinstance(value, Mapping) or set(value.keys()) != node.keys():
+            came = (
+                f"keys {list(value.keys())}" if isinstance(value, Mapping) else reprlib.repr(value)
+            )
             raise SchemaError(f"trace {label(path)} takes keys {list(node)}, but got {came}.")
         return {k: conform(leaf, value[k], x, (*path, k), lenient) for k, x in node.items()}
     stands_in = lenient and (isinstance(value, list) or getattr(value, "ndim", 0) > 0)
@@ -111,12 +147,16 @@ def numbers(value: Any, path: Path) -> NDArray[Any]:
     """`value` as an array of real numbers."""
     try:
         array = as_numpy(value)
+        if array.dtype == object:  # as a dataframe has a column of vectors
+            array = as_numpy(array.tolist())
     except (TypeError, ValueError, RuntimeError) as error:
         reason = str(error)
     else:
         if array.dtype.kind in "biuf":
             return array
         reason = f"numpy reads that as dtype {array.dtype}."
+        if array.dtype.kind in "UST":
+            reason += " For text, declare its width in a schema, such as Trace((), 'U64')."
     raise SchemaError(
         f"trace {label(path)} takes bools, integers or floats in a regular shape, but got "
         f"{reprlib.repr(value)}: {reason}"
@@ -125,18 +165,25 @@ def numbers(value: Any, path: Path) -> NDArray[Any]:
 
 def convert(value: Any, trace: Trace, path: Path, lead: Lead, where: Mask = None) -> NDArray[Any]:
     """A contiguous array of shape `lead + trace.shape`. Steps outside `where` may be junk."""
-    array, shape = numbers(value, path), lead + trace.shape
+    array = _text(value, trace, path) if trace.dtype.kind == "U" else numbers(value, path)
+    shape = lead + trace.shape
     if array.shape != shape:
         scalar = not trace.shape and array.shape == (*lead, 1)
         if not (scalar or (array.shape == (0,) and 0 in lead)):
-            many = array.ndim == len(shape) + 1 and array.shape[1:] == shape
             raise SchemaError(
                 f"trace {label(path)} takes shape {shape}, but got shape {array.shape}."
-                + (" Many steps need extend, and many environments num_envs." if many else "")
+                + _cure(path, array.shape, lead, trace)
             )
         array = array.reshape(shape)
     if array.dtype == trace.dtype:  # which numpy also says of two C types for one integer
         return np.asarray(array, order="C").view(trace.dtype)
+    if trace.dtype.kind == "U":
+        return _narrowed(array, trace, path, where)
+    if array.dtype.kind == "b" or (trace.dtype == np.float64 and array.itemsize <= 8):
+        return array.astype(trace.dtype, order="C")
+    if trace.dtype == np.float32:
+        with contextlib.suppress(FloatingPointError), np.errstate(all="ignore", over="raise"):
+            return array.astype(trace.dtype, order="C")
 
     with np.errstate(all="ignore"):
         stored = array.astype(trace.dtype, order="C")
@@ -157,37 +204,54 @@ def convert(value: Any, trace: Trace, path: Path, lead: Lead, where: Mask = None
     return stored
 
 
+def _cure(path: Path, came: tuple[int, ...], lead: Lead, trace: Trace) -> str:
+    if path == ("reward",) and not trace.shape and came[: len(lead)] == lead:
+        return f" A vector reward must be declared in a schema, as {Trace(came[len(lead) :] or 1)}."
+    many = len(came) > 0 and came[1:] == lead + trace.shape
+    return " Many steps need extend, and many environments num_envs." if many else ""
+
+
+def _text(value: Any, trace: Trace, path: Path) -> NDArray[Any]:
+    """`value` as an array of strings, of the width that they need."""
+    if isinstance(value, np.ndarray) and value.dtype.kind == "U":
+        return value
+    items = np.array(value, object)
+    for index, item in np.ndenumerate(items):
+        with contextlib.suppress(UnicodeDecodeError):  # HDF5 gives its text as bytes
+            item = items[index] = item.decode() if isinstance(item, bytes) else item
+        if not isinstance(item, str) or item.endswith("\0"):  # which numpy would drop
+            raise SchemaError(
+                f"trace {label(path)} takes text that does not end in NUL, but got "
+                f"{reprlib.repr(item)}."
+            )
+    return items.astype(str)
+
+
+def _narrowed(text: NDArray[Any], trace: Trace, path: Path, where: Mask) -> NDArray[Any]:
+    lengths = np.char.str_len(text)
+    longest = (lengths if where is None else lengths[where]).max(initial=0)
+    if longest > (width := trace.dtype.itemsize // 4):
+        raise SchemaError(
+            f"trace {label(path)} holds text of up to {width} characters, but got {longest}: "
+            f"{reprlib.repr(str(text[lengths == longest].flat[0]))}. Declare a wider dtype."
+        )
+    return text.astype(trace.dtype, order="C").view(trace.dtype)
+
+
 def _wider(array: NDArray[Any]) -> str:
     if array.dtype.kind != "f":
         return array.dtype.name
     return "float32" if not (np.abs(array) > np.finfo(np.float32).max).any() else "float64"
 
 
-def _count_times(steps: Mapping[str, Any], schema: Schema | None) -> int:
-    """The length of an extend's time axis."""
-    if "state" not in steps:
-        raise SchemaError(f"trace 'state' is missing. Got only {list(steps)}.")
-    value, node = steps["state"], schema and schema.step["state"]
-    path: Path = ("state",)
-    while not isinstance(node, Trace) and isinstance(value, Mapping | tuple) and value:
-        key = next(iter(value)) if isinstance(value, Mapping) else 0
-        value, path = value[key], (*path, key)
-        node = node.get(key) if isinstance(node, dict) else node and node[0]
-        check_depth(path)
-    if not isinstance(value, list | tuple) and not getattr(value, "ndim", 0):
-        raise SchemaError(
-            f"extend takes time on axis 0, but trace {label(path)} is {reprlib.repr(value)}. "
-            "Use push for one step."
-        )
-    return len(value)
-
-
-def infer(step: Mapping[str, Any], shifted: tuple[str, ...], lead: Lead) -> Schema:
+def infer(
+    step: Mapping[str, Any], shifted: tuple[str, ...], lead: Lead, compressed: tuple[Any, ...] = ()
+) -> Schema:
     """The schema that a first step implies."""
 
     def opens(path: Path, value: Any) -> bool:
         check_depth(path)
-        if is_branch(path, value) and len(value) == 0:
+        if is_branch(path, value) and not list(children(value).keys()):
             raise SchemaError(
                 f"trace {label(path)} is an empty {type(value).__name__}, so there is nothing to "
                 "store. Leave out an environment's info, which reset() returns too."
@@ -201,6 +265,13 @@ def infer(step: Mapping[str, Any], shifted: tuple[str, ...], lead: Lead) -> Sche
                 f"trace {label(path)} takes a shape that begins with {lead}, one entry a step, "
                 f"but got shape {array.shape}."
             )
+        if array.dtype.kind != "f" and path[0] in shifted:  # `[0, 0]` may go on as `[0.5, 0]`
+            with contextlib.suppress(LookupError, TypeError, SchemaError):
+                later = functools.reduce(operator.getitem, path[1:], step[twin(str(path[0]))])
+                other = numbers(later, path)
+                wider = "biuf".index(other.dtype.kind) > "biuf".index(array.dtype.kind)
+                if wider and other.shape == array.shape and (is_plain(value) or (other % 1).any()):
+                    value, array = later, other
         plain_float = array.dtype.kind == "f" and is_plain(value)
         try:
             return Trace(array.shape[len(lead) :], "float32" if plain_float else array.dtype)
@@ -213,7 +284,7 @@ def infer(step: Mapping[str, Any], shifted: tuple[str, ...], lead: Lead) -> Sche
         for name, value in step.items()
         if name not in implied
     }
-    return Schema(declared, shifted)
+    return Schema(declared, shifted, compressed)
 
 
 def integers(name: str, values: Any) -> tuple[NDArray[np.int64], tuple[int, ...]]:

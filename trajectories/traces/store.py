@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from .._util import checks
 from ..errors import NotEnoughData
-from ..kernels import select, tree
+from ..kernels import episodes, select, tree
 from ..kernels.jit import entry
 from ..kernels.tables import Ring
 from . import columns, forks
@@ -40,11 +40,18 @@ class Store:
         shifted: str | Iterable[str],
         directory: str | os.PathLike[str] | None,
         priorities: Priorities | None,
+        compressed: Any,
     ) -> None:
         self.capacity = None if capacity is None else checks.integer("capacity", capacity)
         self.num_envs = None if num_envs is None else checks.integer("num_envs", num_envs)
         self.shifted = check_shifted(shifted)
         self.directory = None if directory is None else Path(directory).expanduser().absolute()
+        self.compressed = checks.paths("compressed", () if compressed is None else compressed)
+        if self.compressed and self.directory is not None:
+            raise ValueError(
+                "compressed traces are kept in memory, so they take no directory=. Leave one of "
+                "the two out. A checkpoint of them can stay on disk, with load(path, mmap=True)."
+            )
         self.priorities: Any = priorities
         self.streams = self.num_envs or 1
         #: The rows that each stream owns, or None if they grow.
@@ -62,13 +69,23 @@ class Store:
         p = self.priorities
         return () if p is None else (p.alpha, p.eps, p.largest, p.limit)
 
+    def schema_of(self, declared: Mapping[str, Any]) -> Schema:
+        return Schema(declared, self.shifted, self.compressed)
+
     def allocate(self, schema: Schema) -> None:
         sizes = self.size or np.full(self.streams, 2)
         ring = columns.allocate(schema, self.streams, sizes, self.tree_settings(), self.directory)
         self.schema, self.ring = schema, ring
 
-    def grow(self, times: int) -> None:
-        self.ring = columns.grown(self.ring, self.schema, times, self.directory)
+    def make_room(self, owners: slice, times: int) -> None:
+        """See that these streams can take so many more steps."""
+        streams = self.ring.streams[owners]
+        if (
+            self.ring.grows
+            and (streams["end"] - streams["start"] + 2 * times > streams["size"]).any()
+        ):
+            self.ring = columns.grown(self.ring, self.schema, times, self.directory)
+        self.ring.pages.make_room(self.ring, range(owners.start, owners.stop), times)
 
     def clear(self) -> None:
         with self.lock:
@@ -96,6 +113,20 @@ class Store:
             keys = np.empty(self.count(history), np.int64)
             if len(keys):
                 entry(select.list_eligible)(self.ring, history, keys)
+            return keys
+
+    def episode_starts(
+        self, stack: int = 1, partial: bool = True, choose: Callable[[int], Any] = np.arange
+    ) -> NDArray[np.int64]:
+        """The first keys of the episodes that `choose(how many there are)` gives by index."""
+        with self.lock:
+            totals = np.zeros(self.streams, np.int64)
+            if self.ring is not None:
+                entry(episodes.count_episodes)(self.ring, stack, partial, totals)
+            if totals[-1] == 0:
+                return totals[:0]
+            keys = choose(int(totals[-1])).astype(np.int64, copy=False)
+            entry(episodes.find_episodes)(self.ring, stack, partial, totals, keys)
             return keys
 
     def mass(self, history: int) -> float:

@@ -5,18 +5,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._util.trees import Path, label, walk
+from .._util.trees import label
 from ..errors import warn
-from ..kernels import objects
 from ..kernels.jit import entry
-from ..kernels.tables import CLOSED, DTYPES, OPEN
-from ..kernels.write import CUT, DECLINED, EPISODES, SAW_RESET, Destination, write
+from ..kernels.tables import CLOSED, OPEN
+from ..kernels.write import CUT, DECLINED, EPISODES, SAW_RESET, UNREADY, Destination, write
+from .advice import check_flag_names
+from .intake import converting, describe
 from .priorities import parse_priority
-from .schema import FLAGS, Schema, Trace, twin
-from .steps import PRIORITY, WHERE, Lead, Steps, parse, parse_where
+from .schema import twin
+from .steps import Lead, Steps, parse, parse_where
 from .store import Store
-
-_KNOWN = np.array([id(each) for each in objects.KNOWN], np.int64)
 
 
 class Writer:
@@ -40,9 +39,9 @@ class Writer:
         self.lead: Lead = () if num_envs is None else (num_envs,)
         self._streams = slice(first, first + (num_envs or 1))
         self.tally = np.zeros(2, np.int64) if tally is None else tally
-        self._to = Destination(first=first, tally=self.tally)
-        self._intakes: list[objects.Intake | None] = [None, None]  # of a push, and of an extend
-        self._kernel: Any = None
+        self.to = Destination(first=first, tally=self.tally)
+        self.intakes: list[Any] = [None, None]  # of a push, and of an extend
+        self.kernel: Any = None
         self._singles: dict[int, Writer] = {}
 
     def of_stream(self, index: int) -> "Writer":
@@ -55,17 +54,28 @@ class Writer:
         """A push, or with `many` an extend. The kernel takes the usual ones without any parsing."""
         store = self.store
         with store.lock:
-            outcome, intake = DECLINED, self._intakes[many]
+            outcome, intake = UNREADY, self.intakes[many]
             if intake is not None:
-                outcome = self._kernel(store.ring, intake, self._to, step, where, priority, False)
-            if outcome == DECLINED:
+                outcome = self.kernel(store.ring, intake, self.to, step, where, priority, False)
+            if outcome and not self.settle(outcome, where, many):
                 self.write(self.parse(step, where, priority, many))
-            elif outcome:
-                self._warn(outcome, where)
+
+    def settle(self, outcome: int, where: Any, many: bool) -> bool:
+        """Act on what the kernel returned, and say whether it stored the steps."""
+        if outcome == DECLINED:
+            key = self.lead, many
+            self.intakes[many] = self.store.intakes[key] = converting(self.store.intakes[key])
+        elif outcome > 0:
+            self._warn(outcome, where)
+        return outcome >= 0
 
     def parse(self, step: dict[str, Any], where: Any, priority: Any, many: bool) -> Steps:
         """Check and convert the arguments of `add`. Nothing changes."""
-        steps = parse(step, where, many, self.lead, self.store.schema, self.store.shifted)
+        store = self.store
+        steps = parse(step, where, many, self.lead, store.schema, store.shifted, store.compressed)
+        if "names" not in self.store.warned and steps.schema is not None:
+            self.store.warned.add("names")
+            check_flag_names(step)
         if priority is None or steps.schema is None:
             return steps
         checked = parse_priority(self.store.priorities, priority, steps.lead, steps.where)
@@ -81,19 +91,17 @@ class Writer:
         elif store.schema is not steps.schema:  # another thread's first push came in between
             steps = self.parse(steps.values, steps.where, steps.priority, many)
         store.check_writable()
-        if self._intakes[many] is None:
-            self._kernel = entry(write)
+        if self.intakes[many] is None:
+            self.kernel = entry(write)
             if (key := (self.lead, many)) not in store.intakes:
-                store.intakes[key] = _intake(store.schema, *key, bool(store.priorities))
-            self._intakes[many] = store.intakes[key]
-        arguments = self._intakes[many], self._to, steps.values, steps.where, steps.priority, True
-        outcome = self._kernel(store.ring, *arguments)
-        if outcome == DECLINED and store.ring.grows:
-            store.grow(steps.lead[0] if many else 1)
-            outcome = self._kernel(store.ring, *arguments)
-        assert outcome != DECLINED, "the kernel takes whatever has been parsed"
-        if outcome:
-            self._warn(outcome, steps.where)
+                store.intakes[key] = describe(store.schema, *key, bool(store.priorities))
+            self.intakes[many] = store.intakes[key]
+        arguments = self.intakes[many], self.to, steps.values, steps.where, steps.priority, True
+        if (outcome := self.kernel(store.ring, *arguments)) == UNREADY:
+            store.make_room(self._streams, steps.lead[0] if many else 1)
+            outcome = self.kernel(store.ring, *arguments)
+        assert outcome >= 0, "the kernel takes whatever has been parsed"
+        self.settle(outcome, steps.where, many)
 
     def open_episodes(self, where: Any = None) -> NDArray[np.bool_]:
         """For each stream, whether `where` selects it and its episode is open."""
@@ -122,59 +130,13 @@ class Writer:
             )
         if outcome & SAW_RESET and where is None and self.lead and "reset" not in warned:
             messages["reset"] = (
-                "a step with reward 0 starts from the last state of the episode that just ended. "
-                "It was stored, but it looks like a vector environment's reset step, which is no "
-                "transition. Leave those out with where=, or let "
-                "trajectories.integrations.gymnasium.Record do the pushing."
+                "a step starts from the last state of the episode that just ended. It was stored, "
+                "but with a vector environment that has one of two causes. With next-step "
+                "autoreset, it is the reset step, which is no transition: leave those out with "
+                "where=. With same-step autoreset, that last state was already the next episode's "
+                "first: push info['final_obs'] as next_state. "
+                "trajectories.integrations.gymnasium.Record handles both."
             )
         warned.update(messages)
         for message in messages.values():
             warn(message)
-
-
-def _intake(schema: Schema, lead: Lead, many: bool, prioritized: bool) -> objects.Intake:
-    """The kernel's description of a step. It has the addresses of the schema's names."""
-    values: list[tuple[int, ...]] = []
-    shapes: list[int] = []
-    index: dict[Path, int] = {}
-
-    def add(path: Path, node: Any, kind: int | None = None) -> bool:
-        """Give `node` a row, and say whether it is a branch."""
-        parent = index.get(path[:-1], 0)
-        key = id(path[-1]) if path and isinstance(path[-1], str) else path[-1] if path else 0
-        index[path], row = len(values), [parent, int(key)]
-        if isinstance(node, Trace):
-            kind = kind or (objects.OPTIONAL if path[0] in FLAGS else objects.ARRAY)
-            row += [kind, len(lead + node.shape), len(shapes), DTYPES.index(node.dtype)]
-            row += [node.nbytes, *_integers(node.dtype)]
-            shapes.extend(lead + node.shape)
-        else:
-            row += [objects.DICT if isinstance(node, dict) else objects.TUPLE, len(node)]
-        values.append((*row, *[0] * (objects.VALUE.itemsize // 8 - len(row))))
-        return not isinstance(node, Trace)
-
-    add(("where",), WHERE, objects.OPTIONAL if lead else objects.ABSENT)
-    add(("priority",), PRIORITY, objects.OPTIONAL if prioritized else objects.ABSENT)
-    walk(lambda *_: None, schema.step, opens=add)
-    stored, table = schema.leaves, np.array(values, objects.VALUE)
-    inputs = [(index[path], index.get((twin(str(path[0])), *path[1:]), 0)) for path, *_ in stored]
-    rewards = [i for i, x in enumerate(stored) if x.path == ("reward",) and not x.trace.shape]
-    return objects.Intake(
-        values=table,
-        shapes=np.array(shapes, np.int64),
-        known=_KNOWN,
-        many=many,
-        streams=(lead or [1])[0],
-        step_bytes=int(table["width"].sum()) * (lead or [1])[0],
-        inputs=np.array(inputs, objects.INPUT),
-        shifted=sum(leaf.shifted for leaf in stored),
-        state=sum(leaf.path[0] == "state" for leaf in stored),
-        reward=rewards[0] if rewards else -1,
-    )
-
-
-def _integers(dtype: np.dtype[Any]) -> tuple[int, int]:
-    """The range of the integers that a dtype surely holds."""
-    if dtype.kind in "iu":
-        return int(np.iinfo(dtype).min), min(int(np.iinfo(dtype).max), 2**63 - 1)
-    return (0, 1) if dtype.kind == "b" else (-(2**53), 2**53)

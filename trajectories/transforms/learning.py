@@ -3,14 +3,14 @@
 import contextlib
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._util.parts import inner_of, is_built_in
-from .._util.trees import leaves, map_leaves
+from .._util.trees import Path, leaves, map_leaves
 from ..batch import Batch
 from ..kernels import moments as kernels
 from ..kernels.jit import entry
@@ -18,6 +18,7 @@ from ..kernels.tables import DTYPES
 from ..kernels.write import STEPS
 from ..traces.circular import CircularTraces, store_of
 from ..traces.gather import read
+from ..traces.intake import value_indices
 from ..traces.steps import Steps
 from ..traces.store import Store
 from ..traces.writer import Writer
@@ -67,27 +68,49 @@ class Teacher:
 
     def __init__(self, transform: Transform, store: Store) -> None:
         self._transform, self._store, self._revision = transform, store, -1
+        self._direct: _Studied | None = None
 
     def has_learners(self) -> bool:
         if self._revision != revision[0]:
             now, self._stages = revision[0], _stages_of(self._transform)
-            self._learners, self._revision = _learners_of(self._stages), now
+            self._learners, self._direct, self._revision = _learners_of(self._stages), None, now
         return len(self._learners) > 0
 
     def catch_up(self) -> None:
         """Teach the stored steps, such as a prefill, to each learner that has learnt nothing."""
-        for learner in self._learners:
+        for learner in () if self._direct else self._learners:
             if not learner.taught:
                 with self._store.lock:
                     if not learner.taught:
                         _Studied(self._stages, [learner], _stored(self._store)).learn()
 
-    def add(self, writer: Writer, admit: Callable[..., None] | None, *arguments: Any) -> None:
-        """`writer.add(*arguments)`, and learn. If there is an `admit`, that calls the writing."""
-        steps = writer.parse(*arguments)
+    def add(
+        self, writer: Writer, admit: Any, step: Any, where: Any, priority: Any, many: bool
+    ) -> None:
+        """`writer.add`, and learn. If there is an `admit`, that calls the writing."""
+        if (direct := self._direct) is None or (intake := writer.intakes[many]) is None:
+            return self._study(writer, admit, step, where, priority, many)
+        if admit is not None:
+            return admit(self.add, writer, None, step, where, priority, many)
+        store = self._store
+        with store.lock:
+            before = writer.tally.item(STEPS)
+            try:
+                outcome = writer.kernel(store.ring, intake, writer.to, step, where, priority, False)
+            finally:
+                direct.learn_written(direct.lessons, before, intake)
+            if outcome and not writer.settle(outcome, where, many):
+                self._study(writer, None, step, where, priority, many)
+        return None
+
+    def _study(self, writer: Writer, admit: Any, *arguments: Any) -> None:
+        """Run the steps through the stages. If those change nothing, later steps skip them."""
+        seen, steps = self._revision, writer.parse(*arguments)
         self.catch_up()
-        studied = _Studied(self._stages, self._learners, _selected(steps))
+        studied = _Studied(self._stages, self._learners, _selected(steps), writer.tally)
         (admit or operator.call)(studied.learn_with, writer, steps)
+        if self._direct is None and seen == revision[0] and studied.sources:
+            self._direct = studied.direct(value_indices(self._store.schema))
 
 
 def teach(transform: Transform, steps: Any) -> None:
@@ -99,33 +122,46 @@ def teach(transform: Transform, steps: Any) -> None:
 
 
 class _Studied:
-    """The moments of some steps, ready to be merged into the learners' own by one kernel call."""
+    """The sums of some steps, ready to be merged into the learners' moments by one kernel call.
 
-    def __init__(self, stages: list[Stage], learners: list[Learner], chunks: Iterable[Any]) -> None:
+    Attributes:
+        sources: the path of the array that each learnt from, if all got theirs just as pushed.
+    """
+
+    def __init__(
+        self, stages: list[Stage], learners: list[Learner], chunks: Iterable[Any], tally: Any = None
+    ) -> None:
         mode = Mode(random=False, partial=True, on_host=all(map(is_built_in, stages)))
-        self._found: dict[RunningMoments, RunningMoments] = {}
-        for steps in chunks:
-            waiting = {id(learner): learner for learner in learners}
-            for stage in stages:
-                for lesson in waiting.pop(id(stage)).lessons(steps) if id(stage) in waiting else ():
-                    self._take(*lesson)
+        self._sums: dict[RunningMoments, NDArray[np.float64]] = {}
+        self.sources: list[Path] = []
+        for chunk in chunks:
+            steps, waiting, lessons = chunk, {id(x): x for x in learners}, []
+            for place, stage in enumerate(stages, 1):  # noqa: B007
+                lessons += waiting.pop(id(stage)).lessons(steps) if id(stage) in waiting else []
                 if not waiting:
                     break
                 steps = run(stage, steps, mode)
-        pairs = [
-            (own.mean.size, own.numbers.ctypes.data, new.numbers.ctypes.data)
-            for own, new in self._found.items()
+            for lesson in lessons:
+                self._add(*lesson)
+            if tally is not None and all(map(is_built_in, stages[:place])):
+                pushed = {_identity(array): path for path, array in leaves(chunk)}
+                paths = [pushed.get(_identity(values), ()) for _, values in lessons]
+                self.sources = paths if all(paths) and len(paths) == len(self._sums) else []
+        rows = [
+            (x.mean.size, x.numbers.ctypes.data, sums.ctypes.data, 0)
+            for x, sums in self._sums.items()
         ]
-        self._pairs, self._merge = np.array(pairs, np.int64).ravel(), entry(kernels.merge)
+        tally = np.ones(2, np.int64) if tally is None else tally
+        self.lessons = kernels.Lessons(table=np.array(rows, kernels.LESSON), tally=tally)
+        self._merge = entry(kernels.merge)
 
-    def _take(self, own: RunningMoments, values: NDArray[Any]) -> None:
-        new = self._found[own] = self._found.get(own) or RunningMoments(own.shape)
+    def _add(self, moments: RunningMoments, values: NDArray[Any]) -> None:
+        sums = self._sums.setdefault(moments, np.zeros(4 * moments.mean.size))
         values = np.ascontiguousarray(values, values.dtype if values.dtype in DTYPES else float)
-        dtype = DTYPES.index(values.dtype)
-        entry(kernels.accumulate)(new.numbers, values.ctypes.data, dtype, len(values))
+        entry(kernels.add_steps)(sums, values.ctypes.data, DTYPES.index(values.dtype), len(values))
 
     def learn(self) -> None:
-        self._merge(self._pairs, np.ones(2, np.int64), 0)
+        self._merge(self.lessons, 0)
 
     def learn_with(self, writer: Writer, steps: Steps) -> None:
         """Store `steps`, and learn if and only if that happened."""
@@ -134,7 +170,18 @@ class _Studied:
             try:
                 writer.write(steps)
             finally:  # Python raises no Ctrl-C on the way into C, so nothing can come between
-                self._merge(self._pairs, writer.tally, before)
+                self._merge(self.lessons, before)
+
+    def direct(self, indices: dict[Path, int]) -> Self:
+        """Get ready to learn from later steps where the write kernel has found them."""
+        self.lessons.table["value"] = [indices[path] for path in self.sources]
+        self.learn_written = entry(kernels.learn_written)
+        return self
+
+
+def _identity(array: NDArray[Any]) -> tuple[Any, ...]:
+    """The same for an array and for what a tensor of it gives back."""
+    return array.ctypes.data, array.shape, array.dtype, array.flags.c_contiguous
 
 
 def _stages_of(stage: Stage) -> list[Stage]:

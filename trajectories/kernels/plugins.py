@@ -1,0 +1,37 @@
+"""Kernels that another calls by address, so that only those who use them wait for the compiler."""
+
+from typing import Any
+
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+from .jit import entry
+from .threads import aside
+
+
+def address_of(kernel: Any) -> int:
+    """Where the machine code of a kernel begins. It must return an int."""
+    entry(kernel)
+    [compiled] = kernel.overloads.values()
+    return aside(lambda: compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))
+
+
+@intrinsic
+def _call(typing_context: Any, address: Any, arguments: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kinds, convention = list(arguments), context.call_conv
+        pointer = convention.get_function_type(types.int64, kinds).as_pointer()
+        function, values = (
+            builder.inttoptr(args[0], pointer),
+            cgutils.unpack_tuple(builder, args[1]),
+        )
+        status, result = convention.call_function(builder, function, types.int64, kinds, values)
+        with cgutils.if_unlikely(builder, status.is_error):
+            convention.return_status_propagate(builder, status)
+        return result
+
+    return types.int64(types.int64, arguments), generate
+
+
+#: `call(address, arguments)`, with a tuple that matches that kernel's annotations.
+call: Any = _call

@@ -1,0 +1,102 @@
+"""Copying one store's steps into another, a few megabytes at a time, with every episode's end."""
+
+import heapq
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._util.trees import leaves, map_leaves
+from ..errors import SchemaError
+from ..kernels.tables import OPEN
+from . import address
+from .gather import read
+from .schema import twin
+from .store import Store
+from .writer import Writer
+
+_CHUNK_BYTES = 1 << 22
+
+
+def copy_steps(source: Store, writer: Writer) -> None:
+    target = writer.store
+    if source is target:
+        raise ValueError("traces cannot be extended from themselves. Copy them to others first.")
+    one, other = sorted([source, target], key=id)  # so that two opposite copies cannot deadlock
+    with one.lock, other.lock:
+        firsts = source.episode_starts()
+        if len(firsts) == 0:
+            return
+        found = address.locate(source, firsts)
+        lengths, same = found.after + 1, source.streams == target.streams
+        if same:
+            owners = found.stream
+        else:
+            order = np.argsort(firsts)
+            firsts, lengths = firsts[order], lengths[order]
+            owners = _deal(lengths, target)
+        _check(source, writer.of_stream(0), firsts, lengths)
+
+        order = np.argsort(owners, kind="stable")
+        for mine in np.split(order, np.flatnonzero(np.diff(owners[order])) + 1):
+            owner = int(owners[mine[0]])
+            stream, ends = writer.of_stream(owner), True
+            for steps, priorities, is_last in _chunks(source, firsts[mine], lengths[mine]):
+                cuts = np.flatnonzero(is_last & ~(steps["terminated"] | steps["truncated"])) + 1
+                for piece in map(slice, [0, *cuts], [*cuts, len(is_last)]):
+                    if piece.start < piece.stop:
+                        if ends:
+                            stream.end_episode(None)
+                        given = (
+                            priorities[piece] if source.priorities and target.priorities else None
+                        )
+                        stream.add(map_leaves(lambda x: x[piece], steps), None, given, True)  # noqa: B023
+                        ends = is_last[piece.stop - 1]
+            if not (same and source.ring.streams["status"][owner] == OPEN):
+                stream.end_episode(None)
+
+
+def _deal(lengths: NDArray[np.int64], target: Store) -> NDArray[np.int64]:
+    """For each episode in turn, the stream that then has the fewest steps."""
+    stored = np.bincount(target.keys() % target.streams, minlength=target.streams)
+    heap, owners = sorted((steps, i) for i, steps in enumerate(stored.tolist())), []
+    for length in lengths.tolist():
+        steps, owner = heap[0]
+        heapq.heapreplace(heap, (steps + length, owner))
+        owners.append(owner)
+    return np.array(owners)
+
+
+def _check(source: Store, writer: Writer, firsts: Any, lengths: Any) -> None:
+    """Give the target a schema if it has none, or else try every step that might not fit."""
+    target = writer.store
+    if target.schema is None:
+        twins = set(map(twin, target.shifted)) & set(source.schema.step)
+        schema = target.schema_of({k: x for k, x in source.schema.step.items() if k not in twins})
+        for name in schema.step.keys() - source.schema.step.keys():
+            raise SchemaError(f"trace {name!r} is missing. Got only {list(source.schema.step)}.")
+        target.allocate(schema)
+    target.check_writable()
+    alike = dict(leaves(source.schema.step)) == dict(leaves(target.schema.step))
+    both = source.priorities and target.priorities
+    if not alike or (both and source.priorities.limit > target.priorities.limit):
+        for steps, priorities, _ in _chunks(source, firsts, lengths):
+            writer.parse(steps, None, priorities if both else None, True)
+
+
+def _chunks(source: Store, firsts: Any, lengths: Any) -> Iterator[tuple[Any, Any, Any]]:
+    """The steps of these episodes, their priorities, and which are an episode's last."""
+    ends = np.cumsum(lengths)
+    size = max(_CHUNK_BYTES // (64 + sum(x.nbytes for _, x in leaves(source.schema.step))), 1)
+    for begin in range(0, ends[-1], size):
+        counted = np.arange(begin, min(begin + size, ends[-1]))
+        episodes = np.searchsorted(ends, counted, side="right")
+        left = ends[episodes] - counted
+        keys = firsts[episodes] + (lengths[episodes] - left) * source.streams
+        steps = {name: x for name, x in read(source, keys).items() if name != "key"}
+        yield (
+            steps,
+            source.priorities and source.priorities.of_masses(source.masses(keys)),
+            left == 1,
+        )

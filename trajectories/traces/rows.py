@@ -1,0 +1,130 @@
+"""Reading an extend's values as columns over time, however they were put together.
+
+`zip(*rows)` gives tuples that run over time, where a tuple is otherwise a structure. The lengths of
+all traces together usually tell which is meant.
+"""
+
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from .._util.trees import Path, children, is_branch, label
+from ..errors import SchemaError, warn
+from .schema import FLAGS, Schema, Trace, check_depth
+
+
+def by_time(steps: Mapping[str, Any], schema: Schema | None) -> tuple[dict[str, Any], int]:
+    """`steps` with structures outside and time on axis 0 of each leaf, and the length of that."""
+    if "state" not in steps:
+        raise SchemaError(f"trace 'state' is missing. Got only {list(steps)}.")
+    nodes = schema.step if schema else dict.fromkeys(("reward", *FLAGS), Trace())
+    lengths = {name: _lengths(x, nodes.get(name), (name,)) for name, x in steps.items()}
+    if not lengths["state"]:
+        raise SchemaError(
+            f"extend takes time on axis 0, but trace 'state' is {reprlib.repr(steps['state'])}. "
+            "Use push for one step."
+        )
+    agreed = (x for x in lengths["state"] if all(x in each for each in lengths.values() if each))
+    times = next(agreed, lengths["state"][0])
+    return {name: _column(x, nodes.get(name), (name,), times) for name, x in steps.items()}, times
+
+
+def has_none(value: Any, axes: int) -> bool:
+    """Whether `value` is None, or holds one along its first so many axes."""
+    return value is None or (
+        axes > 0 and _is_listed(value) and any(has_none(x, axes - 1) for x in value)
+    )
+
+
+def _is_listed(value: Any) -> bool:
+    """Whether it holds Python objects in a row, as a dataframe's column of vectors does."""
+    if isinstance(value, list | tuple):
+        return True
+    return getattr(value, "dtype", None) is np.dtype(object) and value.ndim > 0
+
+
+def _lengths(value: Any, node: Any, path: Path) -> list[int]:
+    """The lengths of time that `value` can be read as having, as a structure first."""
+    check_depth(path)
+    if isinstance(value, Mapping):
+        return _as_structure(value, node, path)
+    if isinstance(value, tuple):
+        return _as_structure(value, node, path) + [len(value)] * _may_be_time(value, node)
+    is_long = isinstance(value, list) or len(getattr(value, "shape", ())) > 0
+    return [len(value)] if is_long else []
+
+
+def _as_structure(value: Any, node: Any, path: Path) -> list[int]:
+    if isinstance(value, tuple) and not (
+        node is None or (type(node) is tuple and len(node) == len(value))
+    ):
+        return []
+    named = enumerate(value) if isinstance(value, tuple) else value.items()
+    each = [_lengths(x, children(node).get(key), (*path, key)) for key, x in named]
+    return (
+        [x for x in each[0] if all(x in other for other in each) or isinstance(value, Mapping)]
+        if each
+        else []
+    )
+
+
+def _may_be_time(value: tuple[Any, ...], node: Any) -> bool:
+    rows = [row for row in value if row is not None]
+    if type(node) is tuple:
+        return all(isinstance(row, tuple) and len(row) == len(node) for row in rows)
+    forms = {"dict" if isinstance(x, Mapping) else tuple(getattr(x, "shape", ())) for x in rows}
+    return node is not None or (len(forms - {()}) <= 1 and not hasattr(value, "_fields"))
+
+
+def _column(value: Any, node: Any, path: Path, times: int) -> Any:
+    if isinstance(node, Trace):
+        return value
+    if isinstance(value, Mapping):
+        return {k: _column(x, children(node).get(k), (*path, k), times) for k, x in value.items()}
+    if not isinstance(value, tuple):
+        return _transposed(value, node, path) if _is_listed(value) else value
+    is_time = len(value) == times and _may_be_time(value, node)
+    if is_time and times not in _as_structure(value, node, path):
+        return _transposed(value, node, path)
+    if is_time and not str(path[0]).startswith("next_"):
+        warn(
+            f"trace {label(path)} is a tuple of {times} that could run over time, but it was read "
+            f"as {times} parts of {times} steps each. For time, pass a list. For parts, declare a "
+            "schema and pass arrays.",
+            UserWarning,
+        )
+    return tuple(_column(x, children(node).get(i), (*path, i), times) for i, x in enumerate(value))
+
+
+def _transposed(rows: Any, node: Any, path: Path) -> Any:
+    """A structure of lists, from a row of structures. A None stands for each of its parts."""
+    check_depth(path)
+    rows = list(rows)
+    first = next((row for row in rows if row is not None), node)
+    # Without a schema, tuples of numbers in a list are the rows of an array, as numpy has it.
+    is_array = node is None and isinstance(first, tuple) and all(map(np.isscalar, first))
+    if isinstance(node, Trace) or is_array or not is_branch(path, first):
+        return rows
+    keys = list(first.keys()) if isinstance(first, Mapping) else list(range(len(first)))
+    for row in rows:
+        has = (
+            list(row.keys())
+            if isinstance(row, Mapping)
+            else range(len(row))
+            if isinstance(row, tuple)
+            else []
+        )
+        if row is not None and set(has) != set(keys):
+            raise SchemaError(
+                f"trace {label(path)} takes the parts {keys} in every step, but got "
+                f"{reprlib.repr(row)}."
+            )
+    parts = {
+        key: _transposed(
+            [x if x is None else x[key] for x in rows], children(node).get(key), (*path, key)
+        )
+        for key in keys
+    }
+    return parts if isinstance(first, Mapping) else tuple(parts.values())
