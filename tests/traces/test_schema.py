@@ -36,7 +36,7 @@ def test_the_first_push_fixes_the_schema():
 @pytest.mark.parametrize(
     "change",
     [
-        {"next_state": 0.5},
+        {"next_state": [1, 2]},
         {"reward": [1, 2]},
         {"info": "text"},
         {"info": object()},

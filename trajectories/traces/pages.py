@@ -61,7 +61,7 @@ class Pages:
     def __init__(self, widths: Sequence[int], streams: int) -> None:
         self._widths, self._streams, self._unchecked = widths, streams, 0
         self.of_log: list[deque[Page]] = [deque() for _ in range(len(widths) * streams)]
-        table, sizes = np.zeros(len(self.of_log), LOG), np.repeat(np.int64(widths), streams)
+        table, sizes = np.zeros(len(self.of_log), LOG), np.repeat(np.array(widths, int), streams)
         table["latest"] = np.cumsum(sizes) - sizes
         self.logs = Logs(
             table=table,
