@@ -269,7 +269,12 @@ def test_a_difference_in_any_one_byte_cuts(width):
 
 @pytest.mark.parametrize(
     ("change", "warns"),
-    [({}, True), ({"reward": [1], "terminated": [1]}, False), ({"state": [7]}, False), ({"where": [True]}, False)],
+    [
+        ({}, True),
+        ({"reward": [1], "terminated": [1]}, False),
+        ({"state": [7]}, False),
+        ({"where": [True]}, False),
+    ],
 )
 def test_a_vector_environments_reset_step_is_stored_with_a_warning(change, warns):
     traces = tj.CircularTraces(9, num_envs=1)

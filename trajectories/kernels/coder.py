@@ -70,6 +70,18 @@ def _patch(frame: int, width: int, source: int) -> int:
 
 
 @kernel
+def has_room(ring: Ring, first: int, streams: int, times: int) -> int:
+    """1 if these streams' logs can take so many steps with no help from Python, else 0."""
+    for index in range(len(ring.columns)):
+        column = ring.columns[index]
+        for owner in range(first, first + streams * (column.log >= 0)):
+            log, need = log_of(ring, column, owner), 2 * times * column.width + OVERSHOOT
+            if log.limit - log.head < need or log.head >= log.lease or log.patience <= 0:
+                return 0
+    return 1
+
+
+@kernel
 def encode(ring: Ring, index: int, owner: int, frame: int) -> int:
     """Append the frame at an address to a column's log, which has room. Returns its reference."""
     column = ring.columns[index]

@@ -17,6 +17,7 @@ from .objects import (
     BYTE_ORDER,
     DTYPE,
     FALSE,
+    FLOAT,
     LARGEST_FLOAT32,
     LIST,
     NDARRAY,
@@ -39,6 +40,7 @@ VIEW = 3 * AXES + 8
 TENSOR_TYPE, TENSOR_VIEW, TENSOR_IS_NEG = range(3)  # in `Intake.torch`
 
 _MOST_ONE_BY_ONE = 1 << 15
+_LARGEST_FLOAT16 = 65504.0
 _TYPES = len(DTYPES)
 
 _word = types.int64
@@ -94,9 +96,11 @@ def _view_tensor(intake: Intake, tensor: int) -> tuple[int, int, int]:
 
 @inline
 def _view(intake: Intake, found: int, kind: int) -> tuple[int, int, int]:
-    """Likewise for an array, a tensor or a numpy scalar. `intake.layout` gets its axes."""
+    """Likewise for an array, a tensor or a scalar. `intake.layout` gets its axes."""
     if kind == intake.torch[TENSOR_TYPE]:
         return _view_tensor(intake, found)
+    if kind == intake.known[FLOAT]:
+        return found + BODY, FLOAT64, 0
     if kind != intake.known[NDARRAY]:
         return found + BODY, _dtype_of(intake, kind), 0
     dtype, ndim = load(found + DTYPE, np.int64), int64(load(found + NDIM, np.int32))
@@ -106,6 +110,16 @@ def _view(intake: Intake, found: int, kind: int) -> tuple[int, int, int]:
         intake.layout[axis] = load(load(found + SHAPE, np.int64) + 8 * axis, np.int64)
         intake.layout[AXES + axis] = load(load(found + STRIDES, np.int64) + 8 * axis, np.int64)
     return data_of(found), _dtype_of(intake, load(dtype + BODY, np.int64)), ndim
+
+
+@inline
+def _half_bits(real: float) -> int:
+    """The nearest float16, of two equally near the even one. numba has none on the CPU."""
+    sign = (np.float64(real).view(np.int64) >> 48) & 0x8000
+    if abs(real) < 2.0**-14:
+        return sign | int64(np.rint(abs(real) * 2.0**24))
+    bits = np.float64(abs(real)).view(np.int64) - ((1023 - 15) << 52)
+    return sign | (bits + (1 << 41) - 1 + ((bits >> 42) & 1)) >> 42
 
 
 @inline
@@ -126,6 +140,11 @@ def _convert_run(value: Any, target: int, source: int, dtype: int, stride: int, 
         for byte in range(size):
             for i in range(count):
                 store(target + size * i + byte, load(source + stride * i + byte, np.int8))
+    elif value.dtype == FLOAT16:
+        for i in range(count):
+            real = read_number(source + stride * i, dtype)
+            fits &= abs(real) <= _LARGEST_FLOAT16
+            store(target + 2 * i, np.uint16(_half_bits(real)))
     elif value.dtype == FLOAT64 or value.dtype == FLOAT32:
         for i in range(count):
             real = read_number(source + stride * i, dtype)
@@ -157,7 +176,7 @@ def _take_scratch(intake: Intake, nbytes: int) -> int:
 def convert(intake: Intake, index: int, found: int, times: int) -> int:
     """Point a value at the converted `found`. Returns `times`, now known, or -1 to decline."""
     value, view, kind = intake.values[index], intake.layout, load(found + BODY - 8, np.int64)
-    if value.dtype >= _TYPES or value.dtype == FLOAT16:
+    if value.dtype >= _TYPES:
         return -1
     size, axes = itemsize(value.dtype), value.length + intake.many
     if kind == intake.known[LIST]:

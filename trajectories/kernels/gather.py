@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .jit import inline, kernel
-from .raw import at, copy, itemsize, memcpy, prefetch, prefetch_line, read_number, store
+from .raw import at, copy, int64, itemsize, memcpy, prefetch, prefetch_line, read_number, store
 from .ring import following, walk_back
 from .structs import Struct
 from .tables import FIRST, FLOAT64, Bytes, Ints, Ring, Windows, rows_of, table
@@ -139,32 +139,42 @@ def sum_rewards(
 
 
 @kernel
-def describe(
-    ring: Ring, fields: Fields, windows: Windows, count: int, gamma: float, beta: float, out: Bytes
-) -> None:
-    """Write what a batch says of each window as a whole."""
+def describe(fields: Fields, windows: Windows, count: int, out: Bytes) -> None:
+    """Write each window's key and, if they are wanted, its steps and its offset."""
     memcpy(at(out, fields.key, 8 * count), windows.key.ctypes.data, 8 * count)
     if fields.steps >= 0:
         memcpy(at(out, fields.steps, 8 * count), windows.length.ctypes.data, 8 * count)
     if fields.offsets >= 0:
         total = 0
-        for i in range(count + 1):
-            store(at(out, fields.offsets + 8 * i, 8), np.int64(total))
-            total += windows.length[i] if i < count else 0
-    if fields.discount >= 0:
-        terminated = ring.columns[-2]
         for i in range(count):
-            ends = ring.memory[terminated.offset + windows.last[i] * terminated.stride]
-            discount = 0.0 if ends else gamma ** windows.length[i]
-            store(at(out, fields.discount + 4 * i, 4), np.float32(discount))
-    if fields.weight >= 0:
-        smallest = np.inf
-        for i in range(count):
-            smallest = min(smallest, ring.sums[windows.start[i]])
-        for i in range(count):
-            mass = ring.sums[windows.start[i]]
-            weight = (smallest / mass) ** beta if mass > smallest else 1.0
-            store(at(out, fields.weight + 4 * i, 4), np.float32(weight))
+            store(at(out, fields.offsets + 8 * i, 8), int64(total))
+            total += windows.length[i]
+        store(at(out, fields.offsets + 8 * count, 8), int64(total))
+
+
+@kernel
+def discount(
+    ring: Ring, fields: Fields, windows: Windows, count: int, gamma: float, out: Bytes
+) -> None:
+    terminated, length, power = ring.columns[-2], 0, 1.0
+    for i in range(count):
+        if windows.length[i] != length:
+            length, power = windows.length[i], gamma ** windows.length[i]
+        ends = ring.memory[terminated.offset + windows.last[i] * terminated.stride]
+        store(at(out, fields.discount + 4 * i, 4), np.float32(0.0 if ends else power))
+
+
+@kernel
+def weigh(
+    ring: Ring, fields: Fields, windows: Windows, count: int, beta: float, out: Bytes
+) -> None:
+    smallest = np.inf
+    for i in range(count):
+        smallest = min(smallest, ring.sums[windows.start[i]])
+    for i in range(count):
+        mass = ring.sums[windows.start[i]]
+        weight = (smallest / mass) ** beta if mass > smallest else 1.0
+        store(at(out, fields.weight + 4 * i, 4), np.float32(weight))
 
 
 @kernel

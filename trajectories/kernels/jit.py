@@ -35,7 +35,13 @@ _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wra
 def inline(function: F) -> F:
     """Compile a helper that only other kernels call."""
     options: dict[str, Any] = _OPTIONS | {"forceinline": True, "no_cpython_wrapper": True}
-    return cast(F, numba.njit(function, **options))
+    helper = numba.njit(function, **options)
+    # Otherwise numba compiles it again for each constant that it is called with.
+    template = helper.get_call_template
+    helper.get_call_template = lambda args, kws: template(
+        tuple(map(numba.types.unliteral, args)), kws
+    )
+    return cast(F, helper)
 
 
 def kernel(function: F) -> F:

@@ -53,7 +53,7 @@ KNOWN: Any = (
     list,
 )
 KNOWN += (np.ndarray, float, int, bool)
-_NONE, FALSE, _DICT, _ORDERED, _TUPLE, LIST, NDARRAY, _FLOAT, _INT, _BOOL = range(
+_NONE, FALSE, _DICT, _ORDERED, _TUPLE, LIST, NDARRAY, FLOAT, _INT, _BOOL = range(
     TEXT + 1, len(KNOWN)
 )
 
@@ -130,7 +130,7 @@ def put_number(intake: Intake, value: Any, number: int, target: int) -> bool:
     if kind == known[value.dtype]:
         copy(target, number + BODY, itemsize(value.dtype))
         return True
-    if kind == known[_FLOAT] or kind == known[FLOAT64]:
+    if kind == known[FLOAT] or kind == known[FLOAT64]:
         real = _as_float(number)
     elif kind == known[_INT] or kind == known[_BOOL]:
         integer = _as_integer(number, target)  # which reports an overflow there

@@ -162,6 +162,15 @@ def itemsize(dtype: int) -> int:
 
 
 @inline
+def magnitude(address: int, dtype: int) -> int:
+    """A number's bits, without a float's sign: 0 for zero, and for floats in the order of size."""
+    bits, size = 0, itemsize(dtype)
+    for byte in range(size):
+        bits |= int64(load(address + byte, np.uint8)) << 8 * byte
+    return bits & ~(1 << 8 * size - 1) if dtype <= tables.FLOAT64 else bits
+
+
+@inline
 def same(one: int, other: int, size: int, dtype: int) -> bool:
     """Whether two runs of `size` bytes hold equal numbers. A NaN equals a NaN, and 0 equals -0."""
     differences = 0
@@ -175,8 +184,11 @@ def same(one: int, other: int, size: int, dtype: int) -> bool:
             differences |= load(one + byte, np.int8) ^ load(other + byte, np.int8)
     if differences == 0 or dtype > tables.FLOAT64:
         return differences == 0
-    for offset in range(0, size, itemsize(dtype)):
-        a, b = read_number(one + offset, dtype), read_number(other + offset, dtype)
-        if a != b and not (math.isnan(a) and math.isnan(b)):
+    step = itemsize(dtype)
+    infinity = 0x7C00 if step == 2 else 0x7F800000 if step == 4 else 0x7FF << 52
+    for offset in range(0, size, step):
+        a, b = magnitude(one + offset, dtype), magnitude(other + offset, dtype)
+        signs = load(one + offset + step - 1, np.int8) ^ load(other + offset + step - 1, np.int8)
+        if min(a, b) <= infinity and (a != b or (a != 0 and signs != 0)):
             return False
     return True

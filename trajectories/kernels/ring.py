@@ -74,7 +74,12 @@ def latest_frame(ring: Ring, column: Any, owner: int) -> int:
 
 @inline
 def stream_at(totals: Ints, index: int) -> int:
-    """The first stream whose running total is above `index`."""
+    """The first stream whose running total is above `index`. Often all have equal shares."""
+    if len(totals) == 1:
+        return 0
+    guess = min(int(index * (len(totals) / totals[-1])), len(totals) - 1)
+    if totals[guess] > index and (guess == 0 or totals[guess - 1] <= index):
+        return guess
     owner, span = 0, len(totals)
     while span > 1:
         half = span >> 1

@@ -60,8 +60,8 @@ LOG = table(
 class Logs(Struct):
     table: Annotated[NDArray[Any], rows_of(LOG)]
     latest: Bytes
-    encode: int  # the address of that kernel
-    overshoot: int  # the bytes that it may write beyond a frame's
+    encode: int  # the address of that kernel, or 0 if no column is compressed
+    has_room: int  # likewise
 
 
 class Ring(Struct):

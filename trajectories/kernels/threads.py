@@ -115,7 +115,7 @@ def share(work: Callable[[int, int], None], count: int, nbytes: int) -> None:
 
     Each thread takes the next piece when it is ready, so one that starts late delays nobody.
     """
-    size = max(count * WORTHWHILE // (2 * nbytes), 1)
+    size = max(count * WORTHWHILE // (4 * nbytes), 1)
     lows = iter(range(0, count, size))
 
     def run() -> None:

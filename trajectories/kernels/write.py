@@ -8,8 +8,8 @@ from numba.core import types
 from .jit import inline, kernel_with_gil
 from .objects import PRIORITY, WHERE, Intake, find, given
 from .plugins import call
-from .raw import at, copy, int64, load, prefetch, read_number, same, store
-from .ring import first_slot, following, latest_frame, log_of, preceding, row_of
+from .raw import at, copy, int64, load, magnitude, prefetch, same, store
+from .ring import first_slot, following, latest_frame, preceding, row_of
 from .structs import Object, Struct
 from .tables import (
     CLOSED,
@@ -103,13 +103,7 @@ def _has_room(ring: Ring, first: int, streams: int, times: int) -> bool:
         stream = ring.streams[owner]
         if stream.end - stream.start + 2 * times > stream.size:
             return False
-    for index in range(len(ring.columns) if ring.logs.encode else 0):
-        column = ring.columns[index]
-        for owner in range(first, first + streams * (column.log >= 0)):
-            log, need = log_of(ring, column, owner), 2 * times * column.width + ring.logs.overshoot
-            if log.limit - log.head < need or log.head >= log.lease or log.patience <= 0:
-                return False
-    return True
+    return not ring.logs.encode or call(ring.logs.has_room, (ring, first, streams, times)) != 0
 
 
 @inline
@@ -170,7 +164,7 @@ def write(
                     saw_reset |= load(flag, np.int8) == 0
                     if intake.reward >= 0:
                         reward = values[intake.reward]
-                        saw_reset |= read_number(given(reward, item), reward.dtype) == 0
+                        saw_reset |= magnitude(given(reward, item), reward.dtype) == 0
             if begins:
                 row = following(stream, row)
             after = _append(ring, owner, intake, item, row, begins)

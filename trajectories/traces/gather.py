@@ -21,6 +21,7 @@ from .selection import Selection
 from .store import Store
 
 _CHUNK_BYTES = 3 << 10  # of output: about what the processor can be fetching at once
+_MISS_BYTES = 400  # could be copied in the time that it takes to reach a window in memory
 _INDEX, _FACTOR = Trace((), "int64"), Trace((), "float32")
 _FIELDS = {"key": _INDEX, "steps": _INDEX, "discount": _FACTOR, "weight": _FACTOR}
 _PLACE_FIELDS = {"valid": Trace((), "bool"), "first": Trace((), "bool"), "step_key": _INDEX}
@@ -95,6 +96,8 @@ class Gatherer(OutputPool):
         unrolled = math.prod(lead) if sequence or request.ragged else 0
         super().__init__(nbytes, slots, WINDOW_BYTES * unrolled)
         self._entries, self._describe = make_windows(unrolled), entry(gather.describe)
+        self._discount = entry(gather.discount) if "discount" in fields else None
+        self._weigh = entry(gather.weigh) if "weight" in fields else None
         self._fields = gather.Fields(placed=np.array(blanked, gather.PLACED), **targets)
         self.shape: Any = sequence and shape_of(request)
         settings: Any = {
@@ -118,17 +121,20 @@ class Gatherer(OutputPool):
         elif self._length:
             entries, many = self._entries, count * self._length
             entry(sequences.lay_out)(ring, self.shape, windows, count, entries)
-        if many * self._entry_bytes < threads.WORTHWHILE:
+        if (cost := many * self._entry_bytes + count * _MISS_BYTES) < threads.WORTHWHILE:
             for kernel, outputs in self._passes:
                 kernel(ring, outputs, entries, 0, many, gamma, out)
         else:
-            self._copy_in_threads(ring, entries, many, gamma, out)
+            self._copy_in_threads(ring, entries, many, cost, gamma, out)
         if self._length:
             for kernel, outputs in self._passes_once:
                 kernel(ring, outputs, windows, 0, count, gamma, out)
             entry(gather.describe_places)(ring, self._fields, entries, many, out)
-        beta = 0.0 if store.priorities is None else store.priorities.beta
-        self._describe(ring, self._fields, windows, count, gamma, beta, out)
+        self._describe(self._fields, windows, count, out)
+        if self._discount:
+            self._discount(ring, self._fields, windows, count, gamma, out)
+        if self._weigh:
+            self._weigh(ring, self._fields, windows, count, store.priorities.beta, out)
 
         arrays: Any = block.arrays
         if self._ragged:
@@ -142,13 +148,13 @@ class Gatherer(OutputPool):
         return adopt(self._nest(iter(arrays)) if self._nest else dict(zip(self._names, arrays)))  # noqa: B905
 
     def _copy_in_threads(
-        self, ring: Any, entries: Windows, count: int, gamma: float, out: Any
+        self, ring: Any, entries: Windows, count: int, cost: int, gamma: float, out: Any
     ) -> None:
         def work(low: int, high: int) -> None:
             for kernel, outputs in self._passes:
                 kernel(ring, outputs, entries, low, high, gamma, out)
 
-        threads.share(work, count, count * self._entry_bytes)
+        threads.share(work, count, cost)
 
 
 def shape_of(request: Request) -> sequences.Shape:

@@ -67,7 +67,7 @@ class Pages:
             table=table,
             latest=memory.zeros(int(sizes.sum())),
             encode=address_of(coder.encode) if widths else 0,
-            overshoot=coder.OVERSHOOT,
+            has_room=address_of(coder.has_room) if widths else 0,
         )
 
     def emptied(self) -> "Pages":
