@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from .._util import checks
 from .._util.parts import Seeded, describe, show
 from .._util.trees import children, map_leaves
-from ..batch import Batch
+from ..batch import Batch, adopt
 from ..errors import SchemaError
 from ..traces.circular import CircularTraces, check_traces
 from ..traces.schema import Trace
@@ -106,12 +106,11 @@ class HindsightSampler(Seeded):
             keys = batch.key.take(rows)
             reached = traces.advance(keys, self._distances(traces, keys))
             goals = self._goals.gather(traces, reached).next_state[self._achieved]
-            steps = self._steps.gather(traces, keys)
         for state in (batch.state, batch.next_state):
             _put(state[self._desired], rows, goals, ("state", self._desired))
-        steps.state[self._desired] = steps.next_state[self._desired] = goals
+        steps = adopt(_take(vars(batch), rows))
         for name, judge in self._judges.items():
-            result = judge(steps.next_state[self._achieved], goals, steps)
+            result = judge(steps.next_state[self._achieved], steps.state[self._desired], steps)
             try:
                 _put(batch[name], rows, result, (name,))
             except SchemaError as error:
@@ -182,17 +181,24 @@ def _shapes(goal: Any) -> Any:
     return goal.shape[1:] if type(goal) is np.ndarray else map_leaves(_shapes, goal)
 
 
+def _take(node: Any, rows: NDArray[np.intp]) -> Any:
+    """Those rows of each array. For the usual dicts it is several times as quick as the walker."""
+    if type(node) is not dict:
+        return map_leaves(lambda array: array.take(rows, 0), node)
+    return {
+        k: x.take(rows, 0) if type(x) is np.ndarray else _take(x, rows) for k, x in node.items()
+    }
+
+
 def _put(target: Any, rows: NDArray[np.intp], values: Any, path: tuple[Any, ...]) -> None:
     """`target[rows] = values`, checked as in a push."""
     if type(target) is not np.ndarray:
         for key, part in children(target).items():
             _put(part, rows, values[key], (*path, key))
         return
-    shape = target.shape[1:]
-    values = convert(values, _trace(shape, target.dtype), path, rows.shape)
-    if shape:  # numpy moves a whole row at once if it is one element
-        record = f"V{target.strides[0]}"
-        target, values = (x.reshape(len(x), -1).view(record)[:, 0] for x in (target, values))
+    like = type(values) is np.ndarray and values.dtype == target.dtype
+    if not (like and values.shape == (len(rows), *target.shape[1:])):
+        values = convert(values, _trace(target.shape[1:], target.dtype), path, rows.shape)
     target[rows] = values
 
 

@@ -124,7 +124,7 @@ class SequenceSampler(WindowSampler):
         self.n = self._n
 
     def _history(self) -> int:
-        return (self.stack or 1) + (0 if self._ends == "cross" else self._burn_in)
+        return (self.stack or 1) + self._burn_in
 
     def _draw_fitting(self, store: Store, shape: sequences.Shape, keys: NDArray[np.int64]) -> bool:
         """Draw steps and keep those that fit, unless listing all that do would be quicker."""
