@@ -9,16 +9,29 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .jit import inline, kernel
-from .raw import at, copy, int64, itemsize, memcpy, prefetch, prefetch_line, read_number, store
+from .raw import (
+    at,
+    copy,
+    int64,
+    itemsize,
+    load,
+    memcpy,
+    prefetch,
+    prefetch_line,
+    read_number,
+    store,
+)
 from .ring import following, walk_back
 from .structs import Struct
-from .tables import FIRST, FLOAT64, Bytes, Ints, Ring, Windows, rows_of, table
+from .tables import FIRST, FLOAT32, FLOAT64, Bytes, Ints, Ring, Windows, rows_of, table
 
 #: A column to gather, into the output block at `target`. `row` is START, LAST or AFTER.
 OUTPUT = table("column", "target", "row")
 
 #: A trace of a sequence in the output block, and its bytes for one place.
 PLACED = table("target", "width")
+
+_AHEAD = 32  # windows whose rewards are being fetched
 
 
 class Outputs(Struct):
@@ -117,18 +130,19 @@ def sum_rewards(
     for index in range(len(outputs.leaves)):
         column, target = ring.columns[outputs.leaves[index].column], outputs.leaves[index].target
         dtype, stride, size = column.dtype, column.stride, itemsize(column.dtype)
-        elements = column.width // size
+        elements, usual = column.width // size, dtype == FLOAT32
         for element in range(elements):
             offset = column.offset + element * size
             for i in range(low, high):
-                if i + outputs.chunk < high:
-                    first = at(ring.memory, offset + windows.start[i + outputs.chunk] * stride, 1)
-                    for step in range(windows.length[i + outputs.chunk]):
+                if i + _AHEAD < high:
+                    first = at(ring.memory, offset + windows.start[i + _AHEAD] * stride, 1)
+                    for step in range(windows.length[i + _AHEAD]):
                         prefetch_line(first + step * stride)
                 stream, row = ring.streams[windows.owner[i]], windows.start[i]
                 total, factor = 0.0, 1.0
                 for _ in range(windows.length[i]):
-                    reward = read_number(at(ring.memory, offset + row * stride, size), dtype)
+                    address = at(ring.memory, offset + row * stride, size)
+                    reward = load(address, np.float32) if usual else read_number(address, dtype)
                     total += factor * reward
                     factor *= gamma
                     row = following(stream, row)

@@ -49,9 +49,10 @@ def uniformly(ring: Ring, draw: Draw, random: Random, count: int) -> bool:
             position = stream.end - 1 - draw.totals[owner] + index
             _place(ring, windows, i, owner, position, row_of(stream, position))
         for i in range(done, count):
-            row = windows.start[done] = windows.start[i]
-            windows.owner[done], windows.key[done] = windows.owner[i], windows.key[i]
-            done += ring.marks[row] & STEP
+            if ring.marks[windows.start[i]] & STEP:
+                windows.owner[done], windows.key[done] = windows.owner[i], windows.key[i]
+                windows.start[done] = windows.start[i]
+                done += 1
     return total > 0
 
 

@@ -12,7 +12,7 @@ from .raw import prefetch_line
 from .ring import first_eligible, oldest, row_of
 from .tables import ALPHA, EPS, LARGEST, LIMIT, STEP, Floats, Ints, Ring
 
-WIDTH = 8
+WIDTH, _BITS = 8, 3
 
 #: Priorities and masses stay below this, so that no sum of them overflows.
 MOST_MASS = 1e280
@@ -25,9 +25,15 @@ def mass_of(ring: Ring, priority: float) -> float:
 
 
 @inline
+def _at(sums: Floats, i: int) -> float:
+    """`sums[i]`, without the test for a negative index, which costs as much as the sum."""
+    return sums[np.uint64(i)]
+
+
+@inline
 def _sum_of(sums: Floats, i: int) -> float:
-    low = (sums[i] + sums[i + 1]) + (sums[i + 2] + sums[i + 3])
-    return low + ((sums[i + 4] + sums[i + 5]) + (sums[i + 6] + sums[i + 7]))
+    low = (_at(sums, i) + _at(sums, i + 1)) + (_at(sums, i + 2) + _at(sums, i + 3))
+    return low + ((_at(sums, i + 4) + _at(sums, i + 5)) + (_at(sums, i + 6) + _at(sums, i + 7)))
 
 
 @inline
@@ -98,11 +104,12 @@ def descend(ring: Ring, targets: Floats, rows: Ints) -> None:
         for i in range(len(rows)):
             first = child = begin + WIDTH * rows[i]
             target = targets[i]
-            left = (sums[child] + sums[child + 1]) + (sums[child + 2] + sums[child + 3])
+            left = _at(sums, child) + _at(sums, child + 1)
+            left += _at(sums, child + 2) + _at(sums, child + 3)
             child, target = _pass(child, target, left, 4)
-            child, target = _pass(child, target, sums[child] + sums[child + 1], 2)
-            child, target = _pass(child, target, sums[child], 1)
-            while sums[child] == 0 and child > first:  # rounding carried it past the end
+            child, target = _pass(child, target, _at(sums, child) + _at(sums, child + 1), 2)
+            child, target = _pass(child, target, _at(sums, child), 1)
+            while _at(sums, child) == 0 and child > first:  # rounding carried it past the end
                 child -= 1
             targets[i], rows[i] = target, child - begin
             if level:
@@ -133,10 +140,11 @@ def update_priorities(ring: Ring, keys: Ints, priorities: Floats, rows: Ints) ->
             ring.sums[rows[i]] = mass_of(ring, priorities[i])
             ring.settings[LARGEST] = max(ring.settings[LARGEST], abs(priorities[i]))
     for level in range(1, len(ring.levels)):
-        for i in range(len(keys)):
-            if rows[i] >= 0:
-                rows[i] //= WIDTH
-                _recompute(ring, level, rows[i])
+        sums, below, here = ring.sums, ring.levels[level - 1], ring.levels[level]
+        nodes = (here - below) // WIDTH
+        for i in range(min(nodes, len(keys))):  # near the top, all nodes are fewer than the keys
+            node = i if nodes <= len(keys) else max(rows[i], 0) >> _BITS * level
+            sums[np.uint64(here + node)] = _sum_of(sums, below + WIDTH * node)
     return -1
 
 

@@ -13,7 +13,7 @@ from ..errors import NotEnoughData
 from ..kernels.cut import cut_windows
 from ..kernels.jit import entry
 from ..kernels.tables import Windows
-from ..traces.circular import CircularTraces, check_traces
+from ..traces.circular import CircularTraces, check_traces, store_of
 from ..traces.gather import Request, gatherer, rounded
 from ..traces.selection import Selection, selection
 from ..traces.steps import convert_keys
@@ -83,12 +83,17 @@ class WindowSampler(Seeded):
 
     def sample(self, traces: CircularTraces) -> Batch:
         """Draw a batch, with replacement: uniformly, or by priority if the traces have them."""
-        store, count = check_traces(traces), self._size
-        with store.lock:
-            chosen = selection(store, count, self._history())
-            if not chosen.at_random(store.ring, self.random_stream, count):
+        store = store_of(traces) if type(traces) is CircularTraces else check_traces(traces)
+        count, request = self._size, self._request
+        with store.lock:  # as `_batch`, but a small batch is mostly calls, so this saves some
+            ring, cached, history = store.ring, store.cache.get, request.stack or 1
+            chosen = cached((count, history)) or selection(store, count, history)
+            if not chosen.at_random(ring, chosen.draw, self.random_stream, count):
                 raise NotEnoughData(self._why_none(store))
-            return self._batch(store, chosen.windows, count, count)
+            steps = chosen.cut(ring, chosen.windows, count, self._n)
+            key = request, count, rounded(steps) if request.ragged else count
+            reader = cached(key) or gatherer(store, *key)
+            return reader.gather(store, chosen.windows, count, steps, self._gamma)
 
     def eligible(self, traces: CircularTraces) -> NDArray[np.int64]:
         """The keys that can be drawn, in the order of `traces[name]`."""
@@ -120,10 +125,8 @@ class WindowSampler(Seeded):
     def _batch(self, store: Store, windows: Windows, count: int, size: int) -> Batch:
         """Cut and gather the first `count` of `size` windows."""
         steps, request = entry(cut_windows)(store.ring, windows, count, self._n), self._request
-        room = rounded(steps) if request.ragged else size
-        return gatherer(store, request, size, room).gather(
-            store, windows, count, steps, self._gamma
-        )
+        reader = gatherer(store, request, size, rounded(steps) if request.ragged else size)
+        return reader.gather(store, windows, count, steps, self._gamma)
 
     def part_state(self) -> dict[str, Any]:
         return {"random": str(self.random_stream[0])}

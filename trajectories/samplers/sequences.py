@@ -132,7 +132,7 @@ class SequenceSampler(WindowSampler):
         pool, keep = self._selection(store, max(draws, _CANDIDATES)), entry(sequences.keep_fitting)
         done = spent = 0
         most = _CANDIDATES
-        while spent < most and pool.at_random(store.ring, self.random_stream, draws):
+        while spent < most and pool.at_random(store.ring, pool.draw, self.random_stream, draws):
             done = keep(store.ring, shape, pool.windows.key, draws, keys, done)
             if done == len(keys):
                 return True

@@ -25,7 +25,6 @@ _MISS_BYTES = 400  # could be copied in the time that it takes to reach a window
 _INDEX, _FACTOR = Trace((), "int64"), Trace((), "float32")
 _FIELDS = {"key": _INDEX, "steps": _INDEX, "discount": _FACTOR, "weight": _FACTOR}
 _PLACE_FIELDS = {"valid": Trace((), "bool"), "first": Trace((), "bool"), "step_key": _INDEX}
-_view = np.ndarray.view
 
 
 class Sequence(NamedTuple):
@@ -64,7 +63,11 @@ class Gatherer(OutputPool):
         placed = _PLACE_FIELDS if sequence else {}
         traces = _select(store.schema, request, fields | placed)
         once = [path for path, _ in leaves(store.schema.pick(sequence.once))] if sequence else []
-        self._names = [*traces, *placed, *fields]
+        paths = [path for path, _ in leaves(traces | placed | fields)]
+        self._blank: dict[Any, Any] = dict.fromkeys(
+            x[0] if len(x) == 1 else i for i, x in enumerate(paths)
+        )
+        self._places = list(enumerate(self._blank))
         self._nest = None if _is_flat(traces) else nester(traces | placed | fields)
         slots: list[Slot] = []
         nbytes = 0
@@ -136,16 +139,20 @@ class Gatherer(OutputPool):
         if self._weigh:
             self._weigh(ring, self._fields, windows, count, store.priorities.beta, out)
 
-        arrays: Any = block.arrays
+        arrays, traces = block.arrays, self._blank.copy()
         if self._ragged:
-            offsets = arrays[-1][: count + 1]
-            traces = [trusted(array[:steps], offsets) for array in arrays[: self._traces]]
-            arrays = traces + [array[:count] for array in arrays[self._traces : -1]]
+            offsets, part = arrays[-1][: count + 1], slice(steps)
+            for place, name in self._places[: self._traces]:
+                traces[name] = trusted(arrays[place][part], offsets)
+            for place, name in self._places[self._traces :]:
+                traces[name] = arrays[place][:count]
         elif count == self._full:
-            arrays = map(_view, arrays)
+            for place, name in self._places:
+                traces[name] = arrays[place].view()
         else:
-            arrays = [array[:count] for array in arrays]
-        return adopt(self._nest(iter(arrays)) if self._nest else dict(zip(self._names, arrays)))  # noqa: B905
+            for place, name in self._places:
+                traces[name] = arrays[place][:count]
+        return adopt(self._nest(iter(traces.values())) if self._nest else traces)
 
     def _copy_in_threads(
         self, ring: Any, entries: Windows, count: int, cost: int, gamma: float, out: Any

@@ -1,14 +1,12 @@
 """Selecting the starts of a batch: at random, or by key."""
 
-import functools
-from typing import Any
-
 import numpy as np
 from numpy.typing import NDArray
 
 from ..kernels import select
+from ..kernels.cut import cut_windows
 from ..kernels.jit import entry
-from ..kernels.tables import WINDOW_BYTES, Draw, Ring, Windows, make_windows
+from ..kernels.tables import WINDOW_BYTES, Draw, Windows, make_windows
 from .outputs import Reusable, require
 from .store import Store
 
@@ -24,6 +22,9 @@ class Selection(Reusable):
         self.nbytes = (WINDOW_BYTES + 8 * prioritized) * size + 8 * (store.streams + parked)
         require(self.nbytes)
         self.windows = make_windows(size)
+        #: The kernels that draw starts, by priority if there are any, and that cut their windows.
+        self.at_random = entry(select.by_priority if prioritized else select.uniformly)
+        self.cut = entry(cut_windows)
         self.draw = Draw(
             windows=self.windows,
             history=history,
@@ -32,14 +33,6 @@ class Selection(Reusable):
             masses=np.zeros(size * prioritized),
             parked=np.zeros(parked),
         )
-
-    @functools.cached_property
-    def _kernel(self) -> Any:
-        return entry(select.by_priority if len(self.draw.masses) else select.uniformly)
-
-    def at_random(self, ring: Ring, random: NDArray[np.uint64], count: int) -> bool:
-        """Draw so many starts, by priority if there are any. False: none is eligible."""
-        return self._kernel(ring, self.draw, random, count)
 
     def by_key(self, store: Store, keys: NDArray[np.int64]) -> Windows:
         if (bad := entry(select.by_key)(store.ring, self.draw, keys)) >= 0:
