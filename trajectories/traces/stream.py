@@ -1,6 +1,7 @@
 """One stream of shared traces, to push into on its own."""
 
 from collections.abc import Callable
+from operator import methodcaller
 from typing import Any
 
 from .._util import checks
@@ -33,7 +34,7 @@ class Stream:
         self._end(where)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self.owner.stream, (self.index,)
+        return methodcaller("stream", self.index), (self.owner,)  # a deep copy copies arguments
 
     def __repr__(self) -> str:
         return f"{self.owner!r}.stream({self.index})"
