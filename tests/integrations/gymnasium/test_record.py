@@ -11,7 +11,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import FrameStackObservation
 
 import trajectories as tj
-from trajectories.integrations.gymnasium import Record
+from trajectories.integrations.gymnasium import Record, Transformed
 
 from .logs import Counter, Log, assert_stored, moves
 
@@ -218,9 +218,11 @@ def test_an_action_is_stored_as_it_was_before_the_environment_changed_it():
         return action
 
     box = spaces.Box(-9, 9, (2,))
-    env, traces = recorded(gym.wrappers.TransformAction(Sampled(box, box), halve, box))
-    env.step(np.array([4, 8], np.float32))
-    assert traces["action"].tolist() == [[4, 8]]
+    env, traces = recorded(gym.wrappers.TransformAction(Counter(9), halve, box))
+    for _ in range(3):
+        env.step(np.array([4, 8], np.float32))
+    assert traces["action"].tolist() == [[4, 8]] * 3
+    assert moves(traces) == [(0, 1), (1, 2), (2, 3)]
 
 
 def test_extra_traces_and_priorities_stay_with_their_steps():
@@ -247,6 +249,52 @@ def test_a_trajectory_counts_real_steps_and_interrupted_episodes():
         envs.reset()
         counts.append(controller.inserted)
     assert counts == [2 + 3, 2]
+
+
+@pytest.mark.parametrize("counted", [False, True])
+def test_plain_environments_fill_a_stream_each_at_their_own_pace(counted):
+    traces = tj.CircularTraces(40, num_envs=3)
+    trajectory = tj.Trajectory(traces, tj.BatchSampler(batch_size=1))
+    owner = trajectory if counted else traces
+    slow, fast = (recorded(Counter(9), owner.stream(i))[0] for i in (0, 2))
+    slow.step(0), fast.step(0), fast.step(0), fast.reset(), slow.step(0), fast.step(0)
+    assert moves(traces) == [(0, 1), (1, 2), (0, 1), (1, 2), (100, 101)]
+    assert tj.EpisodesSampler(partial=True).sample(traces).steps.tolist() == [2, 2, 1]
+    assert trajectory.controller.inserted == 5 * counted
+
+    copied, its_traces = copy.deepcopy((slow, traces))
+    copied.step(0)
+    assert (moves(its_traces)[:3], len(traces)) == ([(0, 1), (1, 2), (2, 3)], 5)
+
+
+def test_a_stream_of_a_trajectory_gets_the_checks_of_the_trajectory():
+    cast, traces = tj.Cast("float32", names="state"), tj.CircularTraces(9, num_envs=2)
+    stream = tj.Trajectory(traces, tj.BatchSampler(batch_size=1), transform=cast).stream(1)
+    with pytest.raises(ValueError, match="twice"):
+        Record(Transformed(Counter(), cast), stream)
+    with pytest.warns(tj.BoundaryWarning, match="Pass stack=2"):
+        recorded(FrameStackObservation(Counter(), 2), stream, stacked=True)
+
+
+@pytest.mark.parametrize(
+    ("space", "action", "message"),
+    [
+        (spaces.Discrete(3), 2**63, "holds int64"),
+        (spaces.Discrete(3), np.float64(0.5), "holds int64"),
+        (spaces.Box(-1, 1, (2,)), np.zeros(3, np.float32), "takes shape"),
+        (spaces.Box(-1, 1, (2,)), np.array([0, 1e39]), "holds float32"),
+        (spaces.Dict(a=spaces.Discrete(3)), {"a": 0, "b": 0}, "takes keys"),
+        (spaces.Tuple([spaces.Discrete(3)]), (0, 0), "takes a tuple of 1"),
+    ],
+)
+def test_a_bad_action_alone_is_refused_before_the_environment_takes_it(space, action, message):
+    inner = Log(gym.wrappers.TransformAction(Counter(9), lambda _: 0, space))
+    env, traces = recorded(inner)
+    env.step(space.sample()), env.step(space.sample())
+    with pytest.raises(tj.SchemaError, match=f"'action' {message}"):
+        env.step(action)
+    env.step(space.sample())
+    assert len(inner.steps) == len(traces) == 3
 
 
 @pytest.mark.parametrize(
@@ -302,7 +350,8 @@ def test_a_step_past_the_end_without_a_reset_is_refused(make, action):
 @pytest.mark.parametrize(
     ("env", "traces", "message"),
     [
-        (Counter(), tj.CircularTraces(9, num_envs=2), "num_envs=None"),
+        (Counter(), tj.CircularTraces(9, num_envs=2), r"num_envs=None.*stream\(index\)"),
+        (counters(), tj.CircularTraces(9, num_envs=2).stream(0), "a stream takes one environment"),
         (counters(), tj.CircularTraces(9), "num_envs=2"),
         (Counter(), tj.CircularTraces(9, shifted="action"), "shifted"),
         (Counter(), tj.CircularTraces(9, {"state": tj.Trace(2)}), "environment gives"),
@@ -328,7 +377,8 @@ def test_stacked_refuses_what_a_sampler_could_not_restore():
     with pytest.raises(ValueError, match="padded with itself or with zeros"):
         recorded(gym.make("CartPole-v1"), stacked=True)
     stacks = FrameStackObservation(gym.make("CartPole-v1"), 3)
-    env, traces = recorded(gym.wrappers.RepeatAction(stacks, 2), stacked=True)
+    backwards = gym.wrappers.TransformObservation(stacks, lambda stack: stack[::-1], None)
+    env, traces = recorded(backwards, stacked=True)
     with pytest.raises(ValueError, match="moved on by one frame"):
         env.step(0)
     assert len(traces) == 0

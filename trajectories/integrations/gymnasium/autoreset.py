@@ -1,14 +1,15 @@
 """How each kind of environment resets itself, and where it leaves an episode's last observation."""
 
-import contextlib
 import copy
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from operator import itemgetter
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from numpy.typing import NDArray
 
 from ..._util.trees import map_leaves
 
@@ -27,9 +28,16 @@ def resets_itself(env: gym.Env[Any, Any]) -> bool:
     return False
 
 
-def mode_of(env: VectorEnv[Any, Any, Any]) -> AutoresetMode:
+def is_batched(env: Any) -> bool:
+    """Whether a plain `Env` steps many environments, as Isaac Lab's does."""
+    return isinstance(env, gym.Env) and bool(getattr(env.unwrapped, "is_vector_env", False))
+
+
+def mode_of(env: Any) -> AutoresetMode:
     # The attribute comes first, because ale-py's environments share one `metadata`.
     mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+    if mode is None and not isinstance(env, VectorEnv):  # older versions of Isaac Lab name none
+        return AutoresetMode.SAME_STEP
     try:
         return AutoresetMode(mode)
     except ValueError:
@@ -43,32 +51,41 @@ def may_reset_twice(env: VectorEnv[Any, Any, Any]) -> bool:
     return isinstance(env.unwrapped, AsyncVectorEnv) and not env.unwrapped.shared_memory
 
 
-def final_observation(info: Any, stream: int) -> Any:
-    """The last observation of an episode that a same-step autoreset has ended."""
-    if isinstance(info, list):  # from DictInfoToList
-        final = info[stream].get("final_obs")
-    elif isinstance(finals := info.get("final_obs"), Mapping | tuple):
-        final = map_leaves(lambda batched: batched[stream], finals)
-    else:
-        final = None if finals is None else finals[stream]
-    if final is None:
+def check_whole_batches(env: Any) -> None:
+    """ale-py and EnvPool can step only the environments that are ready first."""
+    base = env.unwrapped
+    settings = config if isinstance(config := getattr(base, "config", None), Mapping) else {}
+    size = base.batch_size if _is_atari(base) else None
+    if "num_envs" in settings:
+        size = settings.get("batch_size")
+    if size not in (None, base.num_envs):
         raise ValueError(
-            f"environment {stream} ended under same-step autoreset, but info has no 'final_obs'."
+            f"Record cannot follow batch_size={size} with num_envs={base.num_envs}: "
+            "it needs every environment in every step. Leave batch_size out."
         )
-    return final
 
 
-@contextlib.contextmanager
-def keeping_final_observations(env: VectorEnv[Any, Any, Any]) -> Iterator[None]:
-    """Around a same-step `step`, whose reset would overwrite a reused observation array."""
+def final_observations(info: Any, ended: NDArray[np.bool_]) -> dict[int, Any]:
+    """By stream, the last observations that a same-step autoreset has handed over."""
+    streams = np.flatnonzero(ended).tolist()
+    if isinstance(info, list):  # from DictInfoToList
+        finals = {stream: info[stream].get("final_obs") for stream in streams}
+    elif (batched := info.get("final_obs")) is None:
+        finals = {}
+    else:
+        finals = {stream: map_leaves(itemgetter(stream), batched) for stream in streams}
+    return {stream: final for stream, final in finals.items() if final is not None}
+
+
+def step_keeping_finals(env: Any, action: Any) -> Any:
+    """A same-step `step`, whose reset would overwrite a reused observation array."""
     base = env.unwrapped
     if not isinstance(base, SyncVectorEnv):
-        yield
-        return
+        return env.step(action)
     originals = base.envs
     base.envs = [_CopyFinal(each) for each in originals]
     try:
-        yield
+        return env.step(action)
     finally:
         base.envs = originals
 
@@ -81,8 +98,12 @@ class _CopyFinal(gym.Wrapper[Any, Any, Any, Any]):
         return observation, reward, terminated, truncated, info
 
 
+def _is_atari(base: Any) -> bool:
+    return isinstance(base, getattr(sys.modules.get("ale_py"), "AtariVectorEnv", ()))
+
+
 class AtariWatch:
-    """Refuses the modes of ale-py's vector environment that cannot be recorded.
+    """Refuses the mode of ale-py's vector environment that cannot be recorded.
 
     The environment does not keep its `life_loss_info`, so unless a spec has it, it shows only when
     an episode ends and the game goes on.
@@ -90,13 +111,8 @@ class AtariWatch:
 
     def __init__(self, env: VectorEnv[Any, Any, Any]) -> None:
         base: Any = env.unwrapped
-        self._atari = isinstance(base, getattr(sys.modules.get("ale_py"), "AtariVectorEnv", ()))
+        self._atari = _is_atari(base)
         self._began: Any = None  # the emulator's frame at the start of each stream's episode
-        if self._atari and base.batch_size != base.num_envs:
-            raise ValueError(
-                f"Record cannot follow batch_size={base.batch_size} with num_envs={base.num_envs}: "
-                "it needs every environment in every step. Leave batch_size out."
-            )
         if self._atari and base.spec is not None and base.spec.kwargs.get("life_loss_info"):
             raise ValueError(_LIFE_LOSS)
 

@@ -11,14 +11,21 @@ from numpy.typing import NDArray
 from ..._util.arrays import as_numpy
 from ..._util.trees import leaves, map_leaves
 from ...errors import warn
+from ...traces.stream import Stream
 from ...trajectory import Trajectory
 from . import autoreset
 from .recorder import Into, Recorder
 from .spaces import differs
 from .transformed import check_not_twice
 
+if TYPE_CHECKING:
+    _VectorWrapper = VectorWrapper[Any, Any, Any, Any, Any]
+else:  # it is generic only from Gymnasium 1.4 on
+    _VectorWrapper = VectorWrapper
+
 Outcome = tuple[Any, Any, Any, Any, Any]
 
+_SAME_STEP, _BOOL = AutoresetMode.SAME_STEP, np.dtype(bool)
 _NO_STATE = "call reset() on the Record before step(): it has not seen the state to step from."
 
 
@@ -33,22 +40,31 @@ class Record:
     the trajectory's own transform goes outside it.
 
     Args:
-        env: its spaces are Box, Discrete, MultiDiscrete, MultiBinary, or Dicts and Tuples of them.
+        env: its spaces are Box, Discrete, MultiDiscrete, MultiBinary, Text, or Dicts and Tuples of
+            them. A plain one with `is_vector_env`, as in Isaac Lab, counts as a vector environment.
         into: traces, a trajectory or a Ray `Client`, with the `num_envs` of a vector environment.
+            A plain environment may also have one `stream(index)` of traces or of a trajectory.
         stacked: observations are stacks of frames along their first axis, oldest first. Only the
-            newest frame is stored, and a sampler's `stack=` restores the rest.
+            newest frame is stored, and a sampler's `stack=` restores the rest. Where a stack still
+            has frames of the episode before, as after a lost life in EnvPool, the agent is shown
+            padding in their place, as it will be in batches.
     """
 
     def __new__(cls, env: Any = None, *args: Any, **kwargs: Any) -> "Record":
-        if cls is Record:
-            return object.__new__(RecordVector if isinstance(env, VectorEnv) else RecordPlain)
-        return object.__new__(cls)
+        if cls is not Record:
+            return object.__new__(cls)
+        if isinstance(env, VectorEnv):
+            return object.__new__(RecordVector)
+        if autoreset.is_batched(env):
+            return object.__new__(RecordBatched)
+        return object.__new__(RecordPlain)
 
     def __init__(self, env: Any, into: Into, *, stacked: bool = False) -> None:
         if not isinstance(env, gym.Env | VectorEnv):
             raise TypeError(f"env must be a Gymnasium Env or VectorEnv, but got {env!r}.")
-        if isinstance(into, Trajectory) and into.transform is not None:
-            check_not_twice(env, into.transform)
+        owner = into.owner if isinstance(into, Stream) else into
+        if isinstance(owner, Trajectory) and owner.transform is not None:
+            check_not_twice(env, owner.transform)
         super().__init__(env)  # type: ignore[call-arg]
         # What the agent was last shown. It is None whenever that is unknown, as after an error.
         self._state: Any = None
@@ -89,15 +105,35 @@ class RecordPlain(Record, gym.Wrapper[Any, Any, Any, Any]):
         observation, info = self.env.reset(seed=seed, options=options)
         state = self._recorder.observe(observation)
         self._recorder.begin(state, None)
+        observation, state = self._recorder.show(observation, state)
         self._state, self._ended = state, False
         return observation, info
 
     def _step(self, action: Any, extras: dict[str, Any]) -> Outcome:
+        recorder = self._recorder
+        if extras or self._ended or not recorder.bare:
+            return self._general_step(action, extras)
+        taken = recorder.copy_action(action)
+        outcome = observation, reward, terminated, truncated, _ = self.env.step(action)
+        state, self._state = self._state, None
+        shown = recorder.observe(observation)
+        recorder.into.push(
+            state=state,
+            action=taken,
+            reward=reward,
+            next_state=shown,
+            terminated=terminated,
+            truncated=truncated,
+        )
+        self._state, self._ended = shown, bool(terminated or truncated)
+        return outcome
+
+    def _general_step(self, action: Any, extras: dict[str, Any]) -> Outcome:
         if self._ended and not self._resets_itself:
             raise ResetNeeded("the episode has ended. Call reset() before the next step().")
         recorder = self._recorder
         step = recorder.prepare(action, extras, None)
-        outcome = observation, reward, terminated, truncated, _ = self.env.step(action)
+        observation, reward, terminated, truncated, info = self.env.step(action)
         state, self._state = self._state, None
         shown = recorder.observe(observation)
         if self._ended:
@@ -105,14 +141,19 @@ class RecordPlain(Record, gym.Wrapper[Any, Any, Any, Any]):
         else:
             step.update(reward=reward, terminated=terminated, truncated=truncated)
             recorder.push(state, shown, None, step)
+        observation, shown = recorder.show(observation, shown)
         self._state, self._ended = shown, bool(terminated or truncated)
-        return outcome
+        return observation, reward, terminated, truncated, info
 
 
-class RecordVector(Record, VectorWrapper[Any, Any, Any, Any, Any]):  # type: ignore[misc]
-    """`Record` of a vector environment."""
+class RecordMany(Record):
+    """`Record` of many environments that step together, whatever their base class."""
+
+    _told_of_loss = False
+    _calm: Any = None  # all True while no stream has ended or is doubtful, and otherwise None
 
     def _set_up(self, into: Into, stacked: bool) -> None:
+        autoreset.check_whole_batches(self.env)
         self._mode = autoreset.mode_of(self.env)
         self._atari = autoreset.AtariWatch(self.env)
         spaces = self.single_observation_space, self.single_action_space
@@ -137,69 +178,130 @@ class RecordVector(Record, VectorWrapper[Any, Any, Any, Any, Any]):  # type: ign
         if mask is not None and before is not None:
             # Some environments, such as CartPole's own vector one, reset all despite the mask.
             asked = _flags(mask)
-            fresh = asked | differs(before, state, recorder.lead)
+            fresh = asked | differs(before, recorder.show(observation, state)[1], recorder.lead)
         if self._mode is AutoresetMode.NEXT_STEP:
             certain = asked & (not autoreset.may_reset_twice(self.env))
             self._doubtful = (self._doubtful | (self._ended & fresh)) & ~certain
         self._ended = self._ended & ~fresh
         recorder.into.end_episode(fresh)
         recorder.begin(state, fresh)
-        self._state = state
+        self._calm = None
+        observation, self._state = recorder.show(observation, state)
         return observation, info
 
     def _step(self, action: Any, extras: dict[str, Any]) -> Outcome:
-        recorder, same_step = self._recorder, self._mode is AutoresetMode.SAME_STEP
+        recorder, calm = self._recorder, self._calm
+        real = self._real() if calm is None else calm
+        step = recorder.prepare(action, extras, real)
+        if self._mode is _SAME_STEP:
+            outcome = autoreset.step_keeping_finals(self.env, action)
+        else:
+            outcome = self.env.step(action)
+        observation, reward, terminated, truncated, info = outcome
+        state, self._state = self._state, None
+        shown = recorder.observe(observation)
+        step["reward"], step["terminated"], step["truncated"] = reward, terminated, truncated
+        if calm is None or _any(terminated) or _any(truncated):
+            self._push_at_boundary(state, shown, real.copy(), step, info)
+        else:
+            self._atari.see(info)
+            recorder.push(state, shown, real, step)
+        observation, self._state = recorder.show(observation, shown)
+        return observation, reward, terminated, truncated, info
+
+    def _real(self) -> NDArray[np.bool_]:
+        """The streams whose next step is no reset step."""
         if self._mode is AutoresetMode.DISABLED and self._ended.any():
             raise ResetNeeded(
                 f"environments {np.flatnonzero(self._ended).tolist()} have ended, and autoreset is "
                 "disabled. Call reset(options={'reset_mask': ended}) before the next step()."
             )
-        real = ~self._ended
-        step = recorder.prepare(action, extras, real)
-        if same_step:
-            with autoreset.keeping_final_observations(self.env):
-                outcome = self.env.step(action)
-        else:
-            outcome = self.env.step(action)
-        observation, reward, terminated, truncated, info = outcome
-        state, self._state = self._state, None
-        next_state = shown = recorder.observe(observation)
-        ended = _flags(terminated) | _flags(truncated)
-        if self._doubtful.any():
-            real &= ~self._doubtful | ended | as_numpy(reward).reshape(self.num_envs, -1).any(1)
+        return ~self._ended
+
+    def _push_at_boundary(
+        self, state: Any, shown: Any, real: NDArray[np.bool_], step: dict[str, Any], info: Any
+    ) -> None:
+        """Push a step in which some episodes may end or begin."""
+        recorder, same_step = self._recorder, self._mode is _SAME_STEP
+        terminated = _flags(step["terminated"])
+        ended = terminated | _flags(step["truncated"])
+        if _any(self._doubtful):
+            rewarded = as_numpy(step["reward"]).reshape(self.num_envs, -1).any(1)
+            real &= ~self._doubtful | ended | rewarded
             self._doubtful[:] = False
         begun = ended if same_step else ~real
         self._ended = ended & ~begun
+        self._calm = None if _any(self._ended) else np.ones(self.num_envs, bool)
         self._atari.see(info, begun)
-        if same_step and ended.any():
-            next_state = self._with_finals(shown, ended, info)
-        step.update(reward=reward, terminated=terminated, truncated=truncated)
-        recorder.push(state, next_state, real, step)
-        if begun.any():
+        if same_step and _any(ended):
+            next_state, lost = self._with_finals(state, shown, ended, info)
+            # A terminal step needs no next state. Any other would bootstrap from a false one.
+            recorder.push(state, next_state, terminated | ~lost, step, ~lost)
+            if _any(lost):
+                recorder.into.end_episode(lost)
+        else:
+            recorder.push(state, shown, real, step)
+        if _any(begun):
             recorder.begin(shown, begun)
-        self._state = shown
-        return outcome
 
-    def _with_finals(self, shown: Any, ended: NDArray[np.bool_], info: Any) -> Any:
-        """`shown`, with each ended episode's last observation in place of the next one's first."""
+    def _with_finals(
+        self, state: Any, shown: Any, ended: NDArray[np.bool_], info: Any
+    ) -> tuple[Any, NDArray[np.bool_]]:
+        """`shown` with each ended episode's last observation, and the streams that lost theirs.
+
+        Those get their `state` instead.
+        """
+        finals, lost = autoreset.final_observations(info, ended), ended.copy()
         result = map_leaves(np.copy, shown)
-        for stream in np.flatnonzero(ended).tolist():
-            final = self._recorder.observe(autoreset.final_observation(info, stream), ())
-            for (_, rows), (_, row) in zip(leaves(result), leaves(final), strict=True):
+        arrays = [array for _, array in leaves(result)]
+        for stream, final in finals.items():
+            lost[stream] = False
+            for rows, (_, row) in zip(
+                arrays, leaves(self._recorder.observe_one(final)), strict=True
+            ):
                 rows[stream] = row
+        for rows, (_, before) in zip(arrays, leaves(state), strict=True):
+            rows[lost] = before[lost]
+        if _any(lost) and not self._told_of_loss:
+            self._told_of_loss = True
+            warn(
+                f"environment {lost.argmax()} reset within the step that ended its episode, and "
+                "info has no 'final_obs'. So a truncated step is left out, and the one before it "
+                "bootstraps. A terminated step is stored, with its state as next_state. To keep "
+                "every step, have the environment give info['final_obs']."
+            )
         if self._check_reuse:  # once is enough: a reused array shows at the end of every episode
             self._check_reuse = False
-            arrays = tuple(
-                tuple(x for _, x in leaves(tree) if x.ndim > 1) for tree in (result, shown)
-            )
-            if arrays[0] and not differs(arrays[0], arrays[1], self._recorder.lead).any():
+            pair = [tuple(x for _, x in leaves(tree) if x.ndim > 1) for tree in (result, shown)]
+            if pair[0] and not differs(pair[0], pair[1], self._recorder.lead).any():
                 warn(
                     "info['final_obs'] equals the next episode's first observation. If the "
                     "environment reuses one array, AsyncVectorEnv's same-step autoreset overwrites "
                     "it before Record can see it. Return copies, or use next-step autoreset."
                 )
-        return result
+        return result, lost
+
+
+class RecordVector(RecordMany, _VectorWrapper):  # type: ignore[misc]
+    """`Record` of a vector environment."""
+
+
+class RecordBatched(RecordMany, gym.Wrapper[Any, Any, Any, Any]):
+    """`Record` of a plain `Env` that steps many environments."""
+
+    is_vector_env = True
+
+    def _set_up(self, into: Into, stacked: bool) -> None:
+        for name in ("num_envs", "single_observation_space", "single_action_space"):
+            setattr(self, name, self.env.get_wrapper_attr(name))
+        super()._set_up(into, stacked)
 
 
 def _flags(value: Any) -> NDArray[np.bool_]:
-    return as_numpy(value).astype(bool)
+    return as_numpy(value).astype(bool).reshape(-1)
+
+
+def _any(flags: Any) -> bool:
+    """`flags.any()`, in a tenth of the time for an array of bools."""
+    plain = type(flags) is np.ndarray and flags.dtype is _BOOL
+    return b"\1" in (flags if plain else _flags(flags)).tobytes()

@@ -6,17 +6,20 @@ import gymnasium as gym
 import numpy as np
 
 from ..._util import checks
+from ..._util.arrays import like
+from ..._util.trees import leaves, walk
 from ...errors import SchemaError
 from ...traces.circular import CircularTraces, store_of
 from ...traces.priorities import parse_priority
 from ...traces.schema import FLAGS, Schema, Trace
 from ...traces.steps import Lead, Mask, infer
-from .spaces import check_declared, snapshot, trace_of
+from ...traces.stream import Stream
+from .spaces import check_declared, copier, snapshot, trace_of
 from .stacks import Stacks
 
 
 class Into(Protocol):
-    """Traces, or what has them as `traces` and pushes into them."""
+    """Traces, what has them as `traces` and pushes into them, or a stream of either."""
 
     def push(self, /, *, where: Any = None, priority: Any = None, **step: Any) -> None: ...
 
@@ -24,10 +27,17 @@ class Into(Protocol):
 
 
 _OWN = frozenset(("state", "action", "reward", "next_state", *FLAGS, "where"))
+_DERIVED = ("observe", "copy_action", "_copy_extras", "bare")
 
 
 class Recorder:
-    """Copies what the environment and the agent hand over, checks it, and pushes it."""
+    """Copies what the environment and the agent hand over, checks it, and pushes it.
+
+    Attributes:
+        observe: copies an observation, which the environment may then overwrite.
+        copy_action: copies an action.
+        bare: whether a step is known to need no more than those two copies and a push.
+    """
 
     def __init__(
         self,
@@ -37,13 +47,23 @@ class Recorder:
         num_envs: int | None,
         stacked: bool,
     ) -> None:
-        traces = into if isinstance(into, CircularTraces) else getattr(into, "traces", None)
+        owner = into.owner if isinstance(into, Stream) else into
+        traces = owner if isinstance(owner, CircularTraces) else getattr(owner, "traces", None)
         if not isinstance(traces, CircularTraces) or not hasattr(into, "push"):
-            raise TypeError(f"into must be traces, a Trajectory or a Ray client, but got {into!r}.")
-        if traces.num_envs != num_envs:
+            raise TypeError(
+                "into must be traces, a Trajectory, a stream of either or a Ray client, but got "
+                f"{into!r}."
+            )
+        if owner is not into and num_envs is not None:
+            raise SchemaError(
+                f"a stream takes one environment, but this is a vector of {num_envs}. Pass traces "
+                f"with num_envs={num_envs}."
+            )
+        if owner is into and traces.num_envs != num_envs:
             raise SchemaError(
                 f"this environment needs traces with num_envs={num_envs}, but they have "
                 f"num_envs={traces.num_envs}."
+                + ("" if num_envs else " To fill one of their streams, pass .stream(index).")
             )
         if len(traces.shifted) > 1:
             raise SchemaError(
@@ -64,18 +84,27 @@ class Recorder:
         self._adopt(self._implied)
         self._settle()
 
-    def observe(self, observation: Any, lead: Lead | None = None) -> Any:
-        """A copy of an observation, which the environment may then overwrite."""
-        lead = self.lead if lead is None else lead
-        return snapshot(observation, self._observation, ("state",), lead)
+    def observe_one(self, observation: Any) -> Any:
+        """`observe`, for one member of a vector environment."""
+        return snapshot(observation, self._observation, ("state",), ())
 
     def begin(self, observation: Any, where: Mask) -> None:
         """Note that episodes begin with `observation`."""
         if self._stacks:
-            self._stacks.check_start(observation, where, getattr(self.into, "sampler", None))
+            owner = self.into.owner if isinstance(self.into, Stream) else self.into
+            self._stacks.start(observation, where, getattr(owner, "sampler", None))
+
+    def show(self, observation: Any, copy: Any) -> tuple[Any, Any]:
+        """What the agent gets for `observation`, and our copy of that."""
+        if not self._stacks or (cleaned := self._stacks.cleaned(copy)) is copy:
+            return observation, copy
+        arrays = dict(leaves(cleaned))
+        return walk(lambda path, x: like(arrays[path].copy(), x), observation), cleaned
 
     def prepare(self, action: Any, extras: dict[str, Any], where: Mask) -> dict[str, Any]:
         """The agent's part of a step. It is checked first, so that a mistake loses no step."""
+        if self.bare and not extras:
+            return {"action": self.copy_action(action, where)}
         if not _OWN.isdisjoint(extras):
             raise SchemaError(f"Record sets {sorted(_OWN & extras.keys())} itself.")
         step = {}
@@ -89,26 +118,43 @@ class Recorder:
             raise SchemaError(
                 f"every step takes the extra traces {list(self._extras)}, but got {list(extras)}."
             )
-        step["action"] = snapshot(action, self._action, ("action",), self.lead, where)
-        for name, node in self._extras.items():
-            step[name] = snapshot(extras[name], node, (name,), self.lead, where)
+        step["action"] = self.copy_action(action, where)
+        for name, copy in self._copy_extras.items():
+            step[name] = copy(extras[name], where)
         return step
 
-    def push(self, state: Any, next_state: Any, where: Mask, step: dict[str, Any]) -> None:
+    def push(
+        self, state: Any, next_state: Any, where: Mask, step: dict[str, Any], seen: Mask = None
+    ) -> None:
+        """Push the streams in `where`. With `seen`, only those have their true `next_state`."""
         if stacks := self._stacks:
-            stacks.check_step(state, next_state, where)
+            stacks.step(state, next_state, where if seen is None else seen)
             state, next_state = stacks.newest(state), stacks.newest(next_state)
         self.into.push(state=state, next_state=next_state, where=where, **step)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in _DERIVED}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._derive()
 
     def _settle(self) -> bool:
         """Take on the traces' schema, if it was declared or a push has fixed it."""
         if (schema := self._traces.schema) is not None:
             check_declared(schema, self._implied)
-            self._adopt(schema)
             self._settled = True
+            self._adopt(schema)
         return self._settled
 
     def _adopt(self, schema: dict[str, Any]) -> None:
         state, self._action = schema["state"], schema["action"]
         self._observation = self._stacks.stack_of(state) if self._stacks else state
         self._extras = {name: node for name, node in schema.items() if name not in _OWN}
+        self._derive()
+
+    def _derive(self) -> None:
+        self.observe = copier(self._observation, ("state",), self.lead)
+        self.copy_action = copier(self._action, ("action",), self.lead)
+        self._copy_extras = {x: copier(node, (x,), self.lead) for x, node in self._extras.items()}
+        self.bare = self._settled and not self._extras and not self._stacks

@@ -1,16 +1,20 @@
 """From Gymnasium's spaces to traces, and from their values to arrays of our own."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from ..._util.trees import Path, label, leaves
+from ..._util.trees import Path, children, label, leaves
 from ...errors import SchemaError
 from ...traces.schema import Trace
 from ...traces.steps import Lead, Mask, conform, convert, numbers
+
+#: Takes a value, and optionally the streams where it counts. Gives a checked copy.
+Copier = Callable[..., Any]
+_FLOAT64 = np.dtype(np.float64)
 
 
 def trace_of(space: spaces.Space[Any], path: Path) -> Any:
@@ -54,6 +58,46 @@ def snapshot(value: Any, node: Any, path: Path, lead: Lead, where: Mask = None) 
         return array.copy()[()]
 
     return conform(copy, value, node, path, lenient=True)
+
+
+def copier(node: Any, path: Path, lead: Lead) -> Copier:
+    """`snapshot` for one `node`, with short cuts for the usual values."""
+    if isinstance(node, Trace):
+        return _leaf_copier(node, path, lead)
+    parts = {key: copier(child, (*path, key), lead) for key, child in children(node).items()}
+
+    def copy_branch(value: Any, where: Mask = None) -> Any:
+        if type(value) is type(node) is dict and value.keys() == parts.keys():
+            return {key: copy(value[key], where) for key, copy in parts.items()}
+        if type(value) is type(node) is tuple and len(value) == len(parts):
+            return tuple([copy(value[place], where) for place, copy in parts.items()])
+        return snapshot(value, node, path, lead, where)
+
+    return copy_branch
+
+
+def _leaf_copier(trace: Trace, path: Path, lead: Lead) -> Copier:
+    shape, dtype, array = lead + trace.shape, trace.dtype, np.ndarray
+    scalars: tuple[type, ...] = ()  # the kinds of number that fit, from `low` to `high`
+    low = high = safe = -1.0  # if an array's squares sum to less than `safe`, no float overflows
+    if dtype.kind == "f":
+        high = min(float(np.finfo(dtype).max), 1e38)
+        scalars, low, safe = (dtype.type, float, np.float64), -high, high**2
+    elif dtype.kind in "iu":
+        scalars, low, high = (dtype.type, int), np.iinfo(dtype).min, np.iinfo(dtype).max
+    scalars = () if shape else scalars
+
+    def copy_leaf(value: Any, where: Mask = None) -> Any:
+        if type(value) is array and value.shape == shape:
+            if value.dtype == dtype:
+                return value.copy()
+            if value.dtype == _FLOAT64 and np.vdot(value, value) < safe:
+                return value.astype(dtype, order="C")
+        elif type(value) in scalars and low <= value <= high:
+            return dtype.type(value)
+        return snapshot(value, trace, path, lead, where)
+
+    return copy_leaf
 
 
 def differs(one: Any, other: Any, lead: Lead) -> Any:
