@@ -1,4 +1,5 @@
 import copy
+import pickle
 import pickletools
 
 import gymnasium as gym
@@ -6,20 +7,22 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from stable_baselines3 import DQN, SAC, TD3
+from stable_baselines3 import DQN, PPO, SAC, TD3, HerReplayBuffer
 from stable_baselines3.common import buffers
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.envs import BitFlippingEnv
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, VecTransposeImage
 
 import trajectories as tj
 from trajectories._util.trees import leaves
-from trajectories.integrations.sb3 import ReplayBuffer
+from trajectories.integrations.sb3 import ReplayBuffer, adopt
 
 from ..helpers import assert_same
 
 BOX = spaces.Box(-1, 1, (2,))
 IMAGE = spaces.Box(0, 255, (3, 4, 5), np.uint8)
 DICT = spaces.Dict(box=BOX, image=IMAGE, cell=spaces.Discrete(3))
+PARTS = spaces.Dict(box=BOX, cell=spaces.Discrete(3))
 
 
 def small():
@@ -217,7 +220,7 @@ def test_a_second_learn_begins_a_new_episode_that_the_first_does_not_run_into(op
 
 
 def test_a_saved_buffer_loads_into_a_saved_model_and_names_no_internals(tmp_path):
-    options = {"replay_buffer_kwargs": {"n_steps": 2, "gamma": 0.5}, **small()}
+    options = {"replay_buffer_kwargs": {"n_steps": 2}, "gamma": 0.5, **small()}
     model = DQN("MlpPolicy", "CartPole-v1", replay_buffer_class=ReplayBuffer, **options).learn(40)
     model.save(tmp_path / "model.zip")
     model.save_replay_buffer(tmp_path / "buffer.pkl")
@@ -229,3 +232,227 @@ def test_a_saved_buffer_loads_into_a_saved_model_and_names_no_internals(tmp_path
     words = [word for _, word, _ in pickletools.genops((tmp_path / "buffer.pkl").read_bytes())]
     ours = {word for word in words if isinstance(word, str) and word.startswith("trajectories")}
     assert ours == {"trajectories.integrations.sb3"}
+
+
+def unrelated(buffer, count):
+    for t in range(count):
+        state = np.full((1, 2), 10 * t, np.float32)
+        buffer.add(state, state + 1, np.zeros((1, 2)), np.array([t]), np.array([False]), [{}])
+
+
+@pytest.mark.parametrize("count", [4, 7])
+def test_unrelated_transitions_are_all_kept_and_reported_once(count):
+    with pytest.warns(tj.BoundaryWarning, match="not the `next_obs` of the step before") as caught:
+        unrelated(buffer := build(ReplayBuffer, noise(), 4), count)
+    assert len(caught) == 1
+    assert buffer.traces["reward"].tolist() == list(range(count))[-4:]
+
+
+def test_a_cut_in_the_middle_of_a_learn_is_reported():
+    def jump(variables, _):
+        variables["self"]._last_obs += variables["self"].num_timesteps == 3
+        return True
+
+    model = DQN("MlpPolicy", "CartPole-v1", replay_buffer_class=ReplayBuffer, **small())
+    with pytest.warns(tj.BoundaryWarning, match="was cut there"):
+        model.learn(4, jump)
+
+
+ARRAYS = ("observations", "next_observations", "actions", "rewards", "dones", "timeouts")
+
+
+def arrays(buffer):
+    return {name: getattr(buffer, name) for name in ARRAYS}
+
+
+@pytest.mark.parametrize("observations", [BOX, DICT, spaces.Discrete(5)])
+def test_the_arrays_and_rows_are_those_of_sb3(observations):
+    env = noise(observations, n_envs=2)
+    kind = buffers.DictReplayBuffer if observations is DICT else buffers.ReplayBuffer
+    ours, theirs = (build(k, env, 200) for k in (ReplayBuffer, kind))
+    assert_same(arrays(ours), arrays(theirs))
+    feed(env, ours, theirs)
+    assert_same(arrays(ours), arrays(theirs))
+    samples = []
+    for buffer in (ours, theirs):
+        np.random.seed(0)  # noqa: NPY002
+        samples.append(buffer._get_samples(np.arange(30))[:5])
+    assert_same(*samples)
+    with pytest.raises(IndexError, match="row 30 is empty"):
+        ours._get_samples(np.array([30]))
+    for _, array in leaves(arrays(ours)):
+        with pytest.raises(ValueError, match="read-only"):
+            array[0] = 1
+
+
+def test_in_a_full_buffer_a_row_whose_step_has_gone_repeats_a_newer_one():
+    env = noise()
+    ours, theirs = (build(kind, env, 12) for kind in (ReplayBuffer, buffers.ReplayBuffer))
+    feed(env, ours, theirs)
+    mine, right = (np.roll(each.rewards[:, 0], -each.pos) for each in (ours, theirs))
+    assert ours.size() < 12
+    assert_same(mine[-ours.size() :], right[-ours.size() :])
+    assert set(mine) == set(ours.traces["reward"])
+    assert_same(ours._get_samples(np.arange(12)).rewards, ours.rewards)
+
+
+def stacked(observations, n_envs=2):
+    env = VecFrameStack(noise(observations, n_envs=n_envs), 3)
+    return VecTransposeImage(env) if observations is PIXELS else env
+
+
+PIXELS, PLANES = spaces.Box(0, 255, (7, 8, 2), np.uint8), spaces.Box(0, 1, (2, 5))
+
+
+@pytest.mark.parametrize("compressed", [False, True])
+@pytest.mark.parametrize(
+    ("observations", "frame"),
+    [
+        (PIXELS, tj.Trace((2, 7, 8), "uint8")),
+        (BOX, tj.Trace(2)),
+        (spaces.Dict(box=BOX, planes=PLANES), {"box": tj.Trace(2), "planes": tj.Trace((2, 5))}),
+    ],
+)
+def test_stacked_frames_are_stored_once_and_give_the_same_transitions(
+    observations, frame, compressed
+):
+    env = stacked(observations)
+    kind = buffers.DictReplayBuffer if isinstance(frame, dict) else buffers.ReplayBuffer
+    ours, theirs = build(ReplayBuffer, env, stack=3, compressed=compressed), build(kind, env)
+    feed(env, ours, theirs)
+    ours = pickle.loads(pickle.dumps(ours))
+    assert ours.traces.schema["state"] == frame
+    assert_same(arrays(ours), arrays(theirs))
+    assert_same_transitions(transitions(ours), transitions(theirs))
+
+
+def test_compressed_observations_take_less_memory():
+    env = noise(spaces.Box(0, 0, (64, 64), np.uint8))
+    raw, packed = (build(ReplayBuffer, env, 100, compressed=x) for x in (False, True))
+    feed(env, raw, packed, steps=100)
+    assert packed.traces.nbytes < raw.traces.nbytes / 2
+
+
+def test_a_second_learn_begins_a_new_stack_even_on_the_same_frame():
+    def still():
+        return gym.wrappers.TransformObservation(gym.make("CartPole-v1"), np.ones_like, None)
+
+    model = DQN("MlpPolicy", VecFrameStack(make_vec_env(still), 2), **small())
+    adopt(model, stack=2)
+    older = model.learn(4).learn(4).replay_buffer.observations[:8, 0, 0]
+    assert older.tolist() == [0, 1, 1, 1] * 2
+
+
+@pytest.mark.filterwarnings("ignore:the first stack")
+def test_stack_refuses_what_could_not_be_restored():
+    with pytest.raises(tj.SchemaError, match=r"stack=3 .* shape is \(2,\)"):
+        build(ReplayBuffer, noise(), stack=3)
+    buffer = build(ReplayBuffer, noise(), stack=2)
+    with pytest.raises(tj.SchemaError, match="moved on by one frame"):
+        buffer.add([0, 1], [2, 3], [0, 0], 0, False, [{}])
+    with pytest.warns(tj.BoundaryWarning, match="the first stack has frames from before"):
+        buffer.add([1, 1], [1, 2], [0, 0], 0, True, [{}])
+    with pytest.raises(tj.SchemaError, match="padded with zeros"):
+        buffer.add([5, 5], [5, 6], [0, 0], 0, False, [{}])
+    assert buffer.size() == 1
+
+
+def sac(env, **options):
+    policy = "MultiInputPolicy" if isinstance(env.observation_space, spaces.Dict) else "MlpPolicy"
+    return SAC(policy, env, **{"buffer_size": 40, **small(), "learning_starts": 999} | options)
+
+
+@pytest.mark.filterwarnings("ignore:`n_steps=3` is ignored")
+def test_a_models_own_n_steps_and_gamma_reach_the_buffer():
+    buffer = sac(noise(), n_steps=3, gamma=0.5, replay_buffer_class=ReplayBuffer).replay_buffer
+    assert (buffer.n_steps, buffer.gamma) == (3, 0.5)
+
+
+def test_returns_that_are_not_the_models_are_reported():
+    ours = {"replay_buffer_class": ReplayBuffer}
+    with pytest.warns(UserWarning, match=r"gamma=0.99, but .* gamma=0.5.*adopt"):
+        sac(noise(), replay_buffer_kwargs={"n_steps": 3, "gamma": 0.5}, **ours)
+    model = sac(noise(), replay_buffer_kwargs={"n_steps": 3}, **ours)
+    model.replay_buffer = pickle.loads(pickle.dumps(sac(noise(), **ours).replay_buffer))
+    with pytest.warns(UserWarning, match=r"n_steps=3 .*, but .* n_steps=1.*adopt"):
+        model.learn(1)
+
+
+@pytest.mark.parametrize("steps", [24, 70])
+@pytest.mark.parametrize(
+    ("env", "options", "keywords"),
+    [
+        (lambda: noise(n_envs=2), {"n_steps": 3, "gamma": 0.5}, {}),
+        (lambda: noise(PARTS), {}, {"compressed": True}),
+    ],
+)
+def test_adopt_keeps_every_transition_and_the_models_returns(env, options, keywords, steps):
+    model = sac(env(), **options).learn(steps)
+    old = model.replay_buffer
+    new = adopt(model, **keywords)
+    assert type(new) is ReplayBuffer
+    assert (new, new.pos, new.full) == (model.replay_buffer, old.pos, old.full)
+    assert_same(arrays(new), arrays(old))
+    assert_same_transitions(transitions(new), transitions(old))
+    assert model.learn(4, reset_num_timesteps=False).replay_buffer.traces.cuts == 0
+
+
+@pytest.mark.parametrize("piece", [1 << 24, 100])
+def test_adopt_takes_stacks_apart_and_joins_them_again(piece, monkeypatch):
+    monkeypatch.setattr("trajectories.integrations.sb3.adoption._PIECE_BYTES", piece)
+    model = sac(stacked(BOX), buffer_size=200).learn(20).learn(20)
+    expected = arrays(model.replay_buffer)
+    for stack, width in [(3, 2), (None, 6)]:
+        buffer = adopt(model, stack=stack)
+        assert buffer.traces["state"].shape == (40, width)
+        assert_same(arrays(buffer), expected)
+
+
+def test_adopt_reads_a_buffer_that_shares_its_observations():
+    options = {"replay_buffer_kwargs": {"handle_timeout_termination": False}}
+    model = sac(noise(), optimize_memory_usage=True, **options).learn(50)
+    expected = transitions(model.replay_buffer)
+    assert_same_transitions(transitions(adopt(model)), expected)
+
+
+def test_after_a_stock_buffer_is_loaded_adopt_brings_back_the_models_returns(tmp_path):
+    sac(noise()).learn(30).save_replay_buffer(tmp_path / "stock.pkl")
+    adopt(model := sac(noise(), gamma=0.5), n_steps=3)
+    model.save(tmp_path / "model.zip")
+    model = SAC.load(tmp_path / "model.zip", noise())
+    assert (type(model.replay_buffer), model.replay_buffer.n_steps) == (ReplayBuffer, 3)
+    model.load_replay_buffer(tmp_path / "stock.pkl")
+    assert set(transitions(adopt(model))["discounts",].ravel()) == {0.5, 0.25, 0.125}
+    assert model.replay_buffer.size() == 30
+
+
+@pytest.mark.parametrize(("before", "after"), [(2, 1), (1, 3), (2, 16)])
+def test_a_buffer_of_other_n_envs_is_named_and_adopt_deals_it_out(before, after):
+    adopt(old := sac(noise(n_envs=before), n_steps=2, buffer_size=99))
+    expected = transitions(old.learn(30).replay_buffer)
+    model = sac(noise(n_envs=after), n_steps=2)
+    model.replay_buffer = old.replay_buffer
+    with pytest.raises(tj.SchemaError, match=f"n_envs={before}.*adopt"):
+        model.learn(1)
+    buffer = adopt(model)
+    assert_same_transitions(transitions(buffer), expected)
+    assert set(buffer.rewards[: buffer.pos].ravel()) <= set(buffer.traces["reward"])
+    assert model.learn(1).replay_buffer.n_envs == after
+
+
+def test_a_refused_adoption_leaves_the_model_as_it_was():
+    model = sac(noise()).learn(9)
+    before = model.replay_buffer, model.replay_buffer_class, dict(model.replay_buffer_kwargs)
+    with pytest.raises(ValueError, match=r"gamma must be the model's 0\.99"):
+        adopt(model, gamma=0.5)
+    with pytest.raises(tj.SchemaError, match="moved on by one frame"):
+        adopt(model, stack=2)
+    assert (model.replay_buffer, model.replay_buffer_class, model.replay_buffer_kwargs) == before
+    model.replay_buffer = sac(noise(PARTS)).learn(2).replay_buffer
+    with pytest.raises(tj.SchemaError, match="but its replay buffer has"):
+        adopt(model)
+    with pytest.raises(TypeError, match="off-policy"):
+        adopt(PPO("MlpPolicy", noise()))
+    goals = make_vec_env(lambda: BitFlippingEnv(2, continuous=True))
+    with pytest.raises(TypeError, match="HerReplayBuffer"):
+        adopt(sac(goals, replay_buffer_class=HerReplayBuffer))

@@ -1,46 +1,60 @@
-"""A replay buffer for Stable-Baselines3's off-policy algorithms. It needs the `sb3` extra."""
+"""The buffer that a model adds to and samples from."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from stable_baselines3.common import buffers
+from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 
-from .._util import checks
-from .._util.extras import needs
-from .._util.trees import map_leaves
-from ..samplers.windows import MultiStepSampler, NStepBatchSampler
-from ..traces import saving
-from ..traces.circular import CircularTraces, store_of
-from ..traces.prioritized import traces_over
-from ..traces.schema import Trace
-
-with needs("sb3"):
-    from stable_baselines3.common import buffers
-    from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
-
-__all__ = ["ReplayBuffer"]
+from ..._util import checks
+from ..._util.trees import map_leaves
+from ...errors import NotEnoughData, SchemaError, warn
+from ...kernels.write import EPISODES
+from ...samplers.windows import MultiStepSampler, NStepBatchSampler
+from ...traces import saving
+from ...traces.circular import CircularTraces, store_of
+from ...traces.prioritized import traces_over
+from ...traces.schema import Trace
+from ...traces.writer import Writer
+from . import models
+from .frames import Frames, differs, frames_of, observation_of
+from .slots import Slots, as_dones, frozen, steps_at
 
 _TIMEOUT = "TimeLimit.truncated"
-_REBUILT = ("dones", "_no_timeouts", "_shape", "_settings", "_sampler", "_rewards", "_powers")
+_REBUILT = {
+    *("_traces", "_writer", "_episodes", "_cuts", "_slots", "_frames", "_no_timeouts", "_shape"),
+    *("_settings", "_sampler", "_rewards", "_powers", "_met_model"),
+}
 
 
 class ReplayBuffer(buffers.ReplayBuffer):
-    """Pass this class as `replay_buffer_class` to DQN, SAC, TD3 or DDPG.
+    """Give it to DQN, SAC, TD3 or DDPG with `adopt`, or as their `replay_buffer_class`.
 
     It stands in for SB3's plain, dict and n-step buffers, and like them draws from numpy's global
-    random state, which the model's `seed` sets. The arguments below go in `replay_buffer_kwargs`;
-    the model passes the others. Observations are stored once, whatever `optimize_memory_usage` is.
+    random state, which the model's `seed` sets. The arguments below go to `adopt` or in
+    `replay_buffer_kwargs`; the model passes the others. Observations are stored once, whatever
+    `optimize_memory_usage` is.
+
+    SB3's arrays `observations`, `next_observations`, `actions`, `rewards`, `dones` and `timeouts`
+    are read-only copies, made anew at each access.
 
     Args:
         handle_timeout_termination: whether a step that hit a time limit bootstraps.
-        n_steps: the most rewards that a return sums.
-        gamma: the model's discount factor, which `n_steps` above 1 needs.
-
-    Attributes:
-        traces: the steps. There are no arrays `observations`, `actions` and so on.
+        n_steps: the most rewards that a return sums. A model's own `n_steps` serves too.
+        gamma: the discount factor, which `n_steps` above 1 needs. By default the model's.
+        stack: the `n_stack` of a `VecFrameStack`, to store each frame once.
+        compressed: True compresses the observations. It also takes what `CircularTraces` does.
     """
 
+    stack: int | None = None
+    compressed: Any = ()
     _settings: tuple[Any, ...] = ()  # those that the samplers were built for
+    _met_model = False
+    _told_of_cuts = False
+    _last: Any = None  # with `stack`, the newest `next_obs` and `done`
 
     def __init__(
         self,
@@ -54,60 +68,167 @@ class ReplayBuffer(buffers.ReplayBuffer):
         *,
         n_steps: int = 1,
         gamma: float | None = None,
+        stack: int | None = None,
+        compressed: bool | str | Iterable[Any] = False,
     ) -> None:
         rows = max(checks.integer("buffer_size", buffer_size) // n_envs, 1)
         buffers.BaseBuffer.__init__(self, rows, observation_space, action_space, device, n_envs)
         self.optimize_memory_usage = optimize_memory_usage
         self.handle_timeout_termination = handle_timeout_termination
         self.n_steps, self.gamma = checks.integer("n_steps", n_steps), gamma
+        self.stack = None if stack is None else checks.integer("stack", stack)
+        self.compressed = ("state",) * compressed if isinstance(compressed, bool) else compressed
+        if (model := models.calling_model("_setup_model")) is not None:
+            self.n_steps = self.n_steps if self.n_steps > 1 else model.n_steps
+            self.gamma = model.gamma if gamma is None else gamma
+            self._meet(model)
         self._build_samplers(1)  # which checks the settings now
 
-        shape: Any = self.obs_shape
+        frames = frames_of(self)
         schema = {
-            "state": {key: Trace(shape[key], observation_space[key].dtype) for key in shape}
-            if isinstance(shape, dict)
-            else Trace(shape, observation_space.dtype),
+            "state": frames.frame if frames else observation_of(self),
             "action": Trace(self.action_dim, self._maybe_cast_dtype(action_space.dtype)),
             "reward": Trace(),
         }
-        self._adopt(CircularTraces(rows * n_envs, schema, num_envs=n_envs))
+        capacity = (rows + (self.stack or 1) - 1) * n_envs
+        self.traces = CircularTraces(capacity, schema, num_envs=n_envs, compressed=self.compressed)
+
+    @property
+    def traces(self) -> CircularTraces:
+        """The steps. With `stack`, a state is one frame."""
+        return self._traces
+
+    @traces.setter
+    def traces(self, traces: CircularTraces) -> None:
+        # SB3's environments have no reset steps, and `_note_cut` knows which cuts to report.
+        store_of(traces).warned.update(("cut", "reset"))
+        self._traces, self._writer = traces, Writer(store_of(traces), self.n_envs)
+        self._episodes, self._cuts = 0, traces.cuts
+        self._slots: Slots | None = None  # until somebody asks for a row
+        self._frames = frames_of(self)
+        self._no_timeouts = np.zeros(self.n_envs, bool)
+        self._shape = map_leaves(lambda x: (self.n_envs, *x.shape), observation_of(self))
 
     def add(
         self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: list[Any]
     ) -> None:
         """Store one step of each environment."""
         shape, each, truncated = self._shape, self._no_timeouts.shape, self._no_timeouts
-        terminated = _fit(done, each)
+        terminated = done = _fit(done, each)
+        if done.size != self.n_envs:
+            raise SchemaError(
+                f"this replay buffer has n_envs={self.n_envs}, but got a step of {done.size} "
+                "environments. After load_replay_buffer, call "
+                "trajectories.integrations.sb3.adopt(model) to deal its episodes to the model's."
+            )
+        if not self._met_model:
+            self._meet(models.calling_model("collect_rollouts"))
         if self.handle_timeout_termination:
             for info in infos:
                 if info.get(_TIMEOUT):
                     truncated = np.array([info.get(_TIMEOUT, False) for info in infos], bool)
                     terminated = terminated > truncated
                     break
-        self.traces.push(
-            state=_fit(obs, shape),
-            next_state=_fit(next_obs, shape),
-            action=np.asarray(action).reshape(self.n_envs, self.action_dim),
-            reward=_fit(reward, each),
-            terminated=terminated,
-            truncated=truncated,
-        )
+        step = {
+            "state": _fit(obs, shape),
+            "next_state": _fit(next_obs, shape),
+            "action": np.asarray(action).reshape(self.n_envs, self.action_dim),
+            "reward": _fit(reward, each),
+            "terminated": terminated,
+            "truncated": truncated,
+        }
+        cut = False
+        if self._frames is None:
+            self._writer.add(step, None, None, False)
+        else:
+            cut = self._add_frames(self._frames, step, done.astype(bool) | truncated)
+        if self._slots is not None:
+            self._slots.note(self.pos)
         self.pos = (self.pos + 1) % self.buffer_size
         self.full = self.full or self.pos == 0
+        if (episodes := self._writer.tally.item(EPISODES)) != self._episodes or cut:
+            self._episodes, before, self._cuts = episodes, self._cuts, self._traces.cuts
+            if cut or self._cuts != before:
+                self._note_cut()
+
+    def _add_frames(self, frames: Frames, step: dict[str, Any], done: NDArray[np.bool_]) -> bool:
+        """Store the newest frames. Returns whether a stack did not follow the one before."""
+        obs, next_obs = step["state"], step["next_state"]
+        for name in ("state", "next_state"):
+            if (shape := map_leaves(np.shape, step[name])) != self._shape:
+                raise SchemaError(f"trace {name!r} takes shape {self._shape}, but got {shape}.")
+        frames.check_steps(obs, next_obs, done)
+        step["state"], step["next_state"] = frames.newest(obs), frames.newest(next_obs)
+        cut = self._no_timeouts
+        if self._last is not None:
+            last, was_done = self._last
+            cut = differs(last, obs) > was_done
+            if was_done.any():
+                frames.unpadded(obs, was_done)
+        elif not len(self._traces) and frames.unpadded(obs, cut).any():
+            warn(
+                "the first stack has frames from before the buffer began, which are not stored. "
+                "Batches have zeros in their place. Begin with a reset of a VecFrameStack."
+            )
+        if broken := bool(cut.any()):
+            self._writer.parse(step, None, None, False)  # a bad step must end no episode
+            self._writer.end_episode(cut)
+        self._writer.add(step, None, None, False)
+        self._last = map_leaves(np.copy, next_obs), done
+        return broken
+
+    def _meet(self, model: Any) -> None:
+        self._met_model = True
+        if model is not None:
+            models.compare(model, self.n_steps, self.gamma)
+
+    def _note_cut(self) -> None:
+        if models.begins_to_learn():
+            return
+        traces, rows = self._traces, self.buffer_size
+        nearly_full = 2 * (self.size() + 1) > rows
+        capacity = (2 * rows + (self.stack or 1) - 1) * self.n_envs
+        if nearly_full and (traces.capacity or 0) < capacity and 2 * traces.cuts >= len(traces):
+            # Unrelated transitions take two rows each, as in SB3's own buffer.
+            self.traces = resized(self, traces, capacity)
+        if not self._told_of_cuts:
+            self._told_of_cuts = True
+            warn(
+                "`obs` is not the `next_obs` of the step before, which was not done, so that "
+                "episode was cut there. An n-step return stops at a cut, a stack is padded after "
+                "it, and it takes a row of the buffer. Add each environment's steps in order, with "
+                "`done` at every episode's end."
+            )
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
         """A batch in SB3's form, normalized by `env` if that is a `VecNormalize`."""
         if self._settings != (batch_size, self.n_steps, self.gamma):
             self._build_samplers(batch_size)
         self._sampler.random_stream[0] = int(np.random.random() * 2**53)  # noqa: NPY002
-        batch = self._sampler.sample(self.traces)
+        return self._as_samples(self._sampler.sample(self._traces), env)
+
+    def _get_samples(self, batch_inds: Any, env: Any = None) -> Any:
+        """The steps in these rows of SB3's ring, each from a random environment."""
+        rows = np.asarray(batch_inds)
+        if not len(self._traces):
+            raise NotEnoughData("no step is stored yet.")
+        if not self.full and (empty := rows % self.buffer_size >= self.pos).any():
+            raise IndexError(f"row {rows[empty][0]} is empty: the buffer has {self.pos} so far.")
+        if self._settings != (len(rows), self.n_steps, self.gamma):
+            self._build_samplers(len(rows))
+        envs = np.random.randint(0, self.n_envs, size=len(rows))  # noqa: NPY002
+        return self._as_samples(self._sampler.gather(self._traces, self._keys(rows, envs)), env)
+
+    def _as_samples(self, batch: Any, env: Any) -> Any:
         state, next_state, reward = batch.state, batch.next_state, batch.reward
+        if self._frames is not None:
+            state, next_state = self._frames.join(state), self._frames.join(next_state)
         if env is not None:
             state, next_state = env.normalize_obs(state), env.normalize_obs(next_state)
             if self.n_steps == 1:
                 reward = env.normalize_reward(reward)
             elif env.norm_reward:  # each reward is clipped before the sum
-                windows = self._rewards.gather(self.traces, batch.key).reward
+                windows = self._rewards.gather(self._traces, batch.key).reward
                 padded, _ = windows.with_values(env.normalize_reward(windows.values)).padded()
                 reward = padded @ self._powers[: padded.shape[1]]
 
@@ -125,53 +246,75 @@ class ReplayBuffer(buffers.ReplayBuffer):
             state, tensor(batch.action), next_state, dones, tensor(reward[:, None]), discounts
         )
 
-    def size(self) -> int:
-        """The stored steps for each environment, on average."""
-        return len(self.traces) // self.n_envs
-
-    def reset(self) -> None:
-        """Forget every step."""
-        super().reset()
-        self.traces.clear()
-
-    def __getstate__(self) -> dict[str, Any]:
-        """SB3's attributes and a checkpoint: a pickle names nothing of ours but this class."""
-        kept = {name: value for name, value in vars(self).items() if name not in _REBUILT}
-        return kept | {"traces": saving.dumps(store_of(self.traces))}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._adopt(traces_over(saving.loads(state["traces"], "replay buffer")))
-
-    def _adopt(self, traces: CircularTraces) -> None:
-        # Each `learn()` resets without a flag, and SB3's environments have no reset steps.
-        store_of(traces).warned.update(("cut", "reset"))
-        self.traces, self._no_timeouts = traces, np.zeros(self.n_envs, bool)
-        self._shape = map_leaves(lambda x: (self.n_envs, *x.shape), (traces.schema or {})["state"])
-        if self.optimize_memory_usage:
-            self.dones = _Ending(traces)  # type: ignore[assignment]
-
     def _build_samplers(self, size: int) -> None:
         n, gamma = self.n_steps, self.gamma
         if n > 1 and gamma is None:
-            raise ValueError(
-                f"n_steps={n} needs the model's gamma too, such as "
-                f'replay_buffer_kwargs={{"n_steps": {n}, "gamma": 0.99}}.'
-            )
-        self._sampler = NStepBatchSampler(n=n, gamma=1 if gamma is None else gamma, batch_size=size)
+            raise ValueError(f"n_steps={n} needs the model's gamma too, such as gamma=0.99.")
+        self._sampler = NStepBatchSampler(
+            n=n,
+            gamma=1 if gamma is None else gamma,
+            batch_size=size,
+            stack=self.stack,
+            padding="zero",
+        )
         self._rewards = MultiStepSampler(n=n, batch_size=size, names="reward")
         self._powers = (self._sampler.gamma ** np.arange(n + 1)).astype(np.float32)
         self._settings = size, n, gamma
 
+    def size(self) -> int:
+        """The stored steps for each environment, on average."""
+        return min(len(self._traces) // self.n_envs, self.buffer_size)
 
-class _Ending:
-    """With `optimize_memory_usage`, SB3 sets `dones[newest] = True` before it resets."""
+    def reset(self) -> None:
+        """Forget every step."""
+        super().reset()
+        self._traces.clear()
+        self._slots = self._last = None
 
-    def __init__(self, traces: CircularTraces) -> None:
-        self._traces = traces
+    observations: Any = property(lambda self: self._array("state"))
+    next_observations: Any = property(lambda self: self._array("next_state"))
+    actions: Any = property(lambda self: self._array("action"))
+    rewards: Any = property(lambda self: self._array("reward"))
+    timeouts: Any = property(lambda self: frozen(self._array("truncated").astype(np.float32)))
 
-    def __setitem__(self, row: int, value: bool) -> None:
-        self._traces.end_episode()
+    @property
+    def dones(self) -> Any:  # type: ignore[override]
+        dones = (self._array("terminated") | self._array("truncated")).astype(np.float32)
+        return frozen(as_dones(dones, self._traces) if self.optimize_memory_usage else dones)
+
+    def _keys(self, rows: Any, envs: Any) -> NDArray[np.int64]:
+        if self._slots is None:
+            self._slots = Slots(self._traces, self.buffer_size, self.pos, self.stack or 1)
+        return self._slots.keys(rows, envs, self.pos)
+
+    def _array(self, name: str) -> Any:
+        """One trace as `[buffer_size, n_envs, …]`, with zeros in the rows that are not used yet."""
+        used = (self.buffer_size if self.full else self.pos) if len(self._traces) else 0
+        keys = self._keys(*np.divmod(np.arange(used * self.n_envs), self.n_envs))
+
+        def spread(values: Any) -> Any:
+            array = np.zeros((self.buffer_size * self.n_envs, *values.shape[1:]), values.dtype)
+            array[: len(values)] = values
+            return frozen(array.reshape(self.buffer_size, self.n_envs, *values.shape[1:]))
+
+        return map_leaves(spread, steps_at(self, keys, [name])[name])
+
+    def __getstate__(self) -> dict[str, Any]:
+        """SB3's attributes and a checkpoint: a pickle names nothing of ours but this class."""
+        kept = {name: value for name, value in vars(self).items() if name not in _REBUILT}
+        return kept | {"traces": saving.dumps(store_of(self._traces))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.traces = traces_over(saving.loads(vars(self).pop("traces"), "replay buffer"))
+
+
+def resized(buffer: ReplayBuffer, source: CircularTraces, capacity: int) -> CircularTraces:
+    """Traces for `buffer`, with the steps of `source`."""
+    options = {"num_envs": buffer.n_envs, "compressed": buffer.compressed}
+    traces = CircularTraces(capacity, buffer.traces.schema, **options)
+    traces.extend_from(source)
+    return traces
 
 
 def _fit(value: Any, shape: Any) -> Any:

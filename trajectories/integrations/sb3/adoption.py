@@ -1,0 +1,179 @@
+"""Moving a model's steps into our buffer."""
+
+import itertools
+from collections.abc import Iterator
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+
+from ..._util.trees import leaves, map_leaves
+from ...errors import SchemaError
+from ...samplers.episodes import EpisodesSampler
+from ...traces.circular import CircularTraces, store_of
+from . import models
+from .buffer import ReplayBuffer, resized
+from .frames import Frames, differs, frames_of, observation_of
+from .slots import steps_at
+
+_PIECE_BYTES = 1 << 24
+_CARRIED = ("handle_timeout_termination", "stack", "compressed")
+
+Piece = dict[str, Any]  # steps of one environment, in order
+
+
+def adopt(model: OffPolicyAlgorithm, **keywords: Any) -> ReplayBuffer:
+    """Replace whatever replay buffer `model` has by a `ReplayBuffer` with the same steps.
+
+    The new one has the model's `gamma`, `n_steps` and `n_envs`. Call this on a new model, and
+    again after `load_replay_buffer`. With another `n_envs`, whole episodes are dealt out. The
+    buffer is made larger if it could not hold every step. After an error the model is as it was.
+
+    Args:
+        model: a DQN, SAC, TD3 or DDPG. Once saved, it loads with this kind of buffer.
+        **keywords: for `ReplayBuffer`, such as `n_steps`, `stack` and `compressed`. By default,
+            those that the model or its buffer had.
+
+    Returns:
+        The new `model.replay_buffer`.
+    """
+    if not isinstance(model, OffPolicyAlgorithm):
+        raise TypeError(f"model must be off-policy, such as DQN or SAC, but got {model!r}.")
+    old: Any = model.replay_buffer
+    if isinstance(old, HerReplayBuffer):
+        raise TypeError("adopt cannot replace a HerReplayBuffer: goals would not be relabelled.")
+    if (gamma := keywords.pop("gamma", model.gamma)) != model.gamma:
+        raise ValueError(f"gamma must be the model's {model.gamma}, but got {gamma}. Leave it out.")
+    size = keywords.pop("buffer_size", None)
+    if size is None:
+        size = max(model.buffer_size, 0 if old is None else old.buffer_size * old.n_envs)
+    given = model.replay_buffer_kwargs
+    keywords = (
+        {name: getattr(old, name) for name in _CARRIED if hasattr(old, name)}
+        | {name: given[name] for name in _CARRIED if name in given}
+        | {"n_steps": models.steps_wanted(model)}
+        | keywords
+    )
+    spaces = model.observation_space, model.action_space
+    new = ReplayBuffer(
+        size,
+        *spaces,
+        model.device,
+        model.n_envs,
+        model.optimize_memory_usage,
+        gamma=gamma,
+        **keywords,
+    )
+    if old is not None and old.size() + old.pos > 0:
+        _fill(new, old)
+
+    model.replay_buffer, model.replay_buffer_class = new, ReplayBuffer
+    model.replay_buffer_kwargs = keywords
+    model.n_steps = new.n_steps if model.n_steps > 1 else 1
+    return new
+
+
+def _fill(new: ReplayBuffer, old: Any) -> None:
+    forms = [(observation_of(each), each.action_dim) for each in (new, old)]
+    if forms[0] != forms[1]:
+        raise SchemaError(
+            f"the model's observations and action size are {forms[0]}, but its replay buffer has "
+            f"{forms[1]}."
+        )
+    ours = isinstance(old, ReplayBuffer) and old.stack == new.stack
+    source = old.traces if ours else _as_traces(old, new)
+    settings = "n_envs", "buffer_size", "compressed"
+    if ours and all(getattr(old, name) == getattr(new, name) for name in settings):
+        new.traces, new.pos, new.full = source, old.pos, old.full
+        return
+
+    episodes = EpisodesSampler(partial=True, names="reward").sample(source)
+    rows = episodes.steps + 1
+    if old.n_envs == new.n_envs:
+        needed = np.bincount(episodes.key % new.n_envs, rows).max()
+    else:  # each goes to the emptiest stream
+        needed = ((np.sum(rows) - rows) // new.n_envs + rows).max()
+    capacity: Any = new.traces.capacity
+    if new.buffer_size * new.n_envs >= old.size() * old.n_envs:
+        capacity = max(capacity, (int(needed) - 1) * new.n_envs)
+    new.traces = resized(new, source, capacity)
+
+    steps = int(np.bincount(new.traces["key"] % new.n_envs).max())
+    new.pos, new.full = steps % new.buffer_size, steps >= new.buffer_size
+    if (old.n_envs, old.buffer_size) == (new.n_envs, new.buffer_size):
+        new.pos, new.full = old.pos, old.full
+
+
+def _as_traces(old: Any, new: ReplayBuffer) -> CircularTraces:
+    """The steps of `old`, with its environments, in the form that `new` stores."""
+    ours = isinstance(old, ReplayBuffer)
+    rows = old.traces.capacity if ours else old.buffer_size * old.n_envs
+    options: Any = {"num_envs": old.n_envs, "compressed": new.compressed}
+    traces = CircularTraces(2 * rows, new.traces.schema, **options)
+    store_of(traces).warned.update(("cut", "reset"))  # each learn() began with a reset
+    length = max(_PIECE_BYTES // sum(x.nbytes for _, x in leaves(observation_of(old))), 1)
+    frames = frames_of(new)
+    for env in range(old.n_envs):
+        stream, last = traces.stream(env), None
+        for piece in (_our_pieces if ours else _pieces)(old, env, length):
+            if frames is None:
+                stream.extend(**piece)
+            else:
+                _extend_with_frames(stream, frames, piece, last)
+                last = _rows(piece, slice(-1, None))
+    return traces
+
+
+def _extend_with_frames(stream: Any, frames: Frames, piece: Piece, last: Piece | None) -> None:
+    """Store the newest frames of `piece`, which comes after the step `last`."""
+    frames.check_steps(piece["state"], piece["next_state"], _done(piece))
+    cuts = np.zeros(len(piece["reward"]), bool)
+    pairs = [(_rows(piece, slice(-1)), slice(1, None))]
+    if last is not None:
+        pairs.append((last, slice(1)))
+    for before, rows in pairs:
+        states = _rows(piece["state"], rows)
+        frames.unpadded(states, _done(before))
+        cuts[rows] = differs(before["next_state"], states)
+    piece = piece | {name: frames.newest(piece[name]) for name in ("state", "next_state")}
+    for low, high in itertools.pairwise(sorted({0, *np.flatnonzero(cuts), len(cuts)})):
+        if cuts[low]:
+            stream.end_episode()
+        stream.extend(**_rows(piece, slice(low, high)))
+
+
+def _done(piece: Any) -> Any:
+    return piece["terminated"] | piece["truncated"]
+
+
+def _rows(tree: Any, index: Any) -> Any:
+    return map_leaves(itemgetter(index), tree)
+
+
+def _our_pieces(old: ReplayBuffer, env: int, length: int) -> Iterator[Piece]:
+    keys = store_of(old.traces).keys(old.stack or 1)
+    keys = keys[keys % old.n_envs == env]
+    for low in range(0, len(keys), length):
+        yield steps_at(old, keys[low : low + length])
+
+
+def _pieces(old: Any, env: int, length: int) -> Iterator[Piece]:
+    """The steps in one of SB3's own buffers, oldest first."""
+    shared = old.optimize_memory_usage  # the next row has the next observation
+    oldest = old.pos + shared if old.full else 0
+    order = np.arange(oldest, old.pos + old.full * old.buffer_size) % old.buffer_size
+    for low in range(0, len(order), length):
+        rows = order[low : low + length]
+        truncated = old.timeouts[rows, env] != 0
+        yield {
+            "state": _rows(old.observations, (rows, env)),
+            "next_state": _rows(old.observations, ((rows + 1) % old.buffer_size, env))
+            if shared
+            else _rows(old.next_observations, (rows, env)),
+            "action": old.actions[rows, env],
+            "reward": old.rewards[rows, env],
+            "terminated": (old.dones[rows, env] != 0) > truncated,
+            "truncated": truncated,
+        }

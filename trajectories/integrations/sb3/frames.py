@@ -1,0 +1,113 @@
+"""The stacks of `VecFrameStack`, which joins frames along their channels and pads with zeros."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..._util.trees import label, map_leaves, walk
+from ...errors import SchemaError
+from ...traces.schema import Trace
+
+Flags = NDArray[np.bool_]
+
+
+class Frames:
+    """Takes observations apart, and joins them again. Every array has many of them on axis 0.
+
+    Args:
+        observation: the trace of one, or a dict of such.
+        depth: the frames that each has.
+
+    Attributes:
+        frame: the trace of one frame.
+    """
+
+    def __init__(self, observation: Any, depth: int) -> None:
+        self.depth = depth
+        self._axes: dict[Any, int] = {}
+        self.frame = walk(self._frame_of, observation, ("state",))
+
+    def _frame_of(self, path: Any, trace: Trace) -> Trace:
+        shape = list(trace.shape or (1,))
+        channels_first = len(shape) == 3 and shape[0] == min(shape)
+        axis = 0 if channels_first or shape[-1] % self.depth else len(shape) - 1
+        if shape[axis] % self.depth:
+            raise SchemaError(
+                f"stack={self.depth} needs so many frames along the first or the last axis of "
+                f"trace {label(path)}, but its shape is {trace.shape}. Pass the n_stack in use."
+            )
+        self._axes[path[1:]] = axis + 1
+        shape[axis] //= self.depth
+        return Trace(tuple(shape), trace.dtype)
+
+    def _each(self, function: Callable[[Any, int], Any], tree: Any) -> Any:
+        if type(tree) is dict:
+            return {key: function(x, self._axes[key,]) for key, x in tree.items()}
+        return function(tree, self._axes[()])
+
+    def _part(self, stacks: Any, low: int, high: int) -> Any:
+        def cut(array: Any, axis: int) -> Any:
+            channels = array.shape[axis] // self.depth
+            return array[(slice(None),) * axis + (slice(low * channels, high * channels),)]
+
+        return self._each(cut, stacks)
+
+    def newest(self, stacks: Any) -> Any:
+        return self._part(stacks, self.depth - 1, self.depth)
+
+    def join(self, frames: Any) -> Any:
+        """Observations, from a sampler's stacks."""
+
+        def merge(array: Any, axis: int) -> Any:
+            shape = [len(array), *array.shape[2:]]
+            shape[axis] *= self.depth
+            return np.moveaxis(array, 1, axis).reshape(shape)
+
+        return self._each(merge, frames)
+
+    def check_steps(self, before: Any, after: Any, done: Flags) -> None:
+        """Each step must add one frame. `VecNormalize` rounds and clips an episode's last stack."""
+        kept, moved = self._part(before, 1, self.depth), self._part(after, 0, self.depth - 1)
+        if (differs(kept, moved) > done).any():
+            raise SchemaError(
+                f"stack={self.depth} needs each observation of trace 'state' to be the one before, "
+                f"moved on by one frame of {self.frame}, but this one is not. Use "
+                f"VecFrameStack(env, {self.depth}) with its default channels_order, or leave stack "
+                "out."
+            )
+
+    def unpadded(self, stacks: Any, after_done: Flags) -> Flags:
+        """Which stacks have older frames. An episode's first may have none."""
+        older = self._part(stacks, 0, self.depth - 1)
+        found = differs(older, map_leaves(np.zeros_like, older))
+        if (found & after_done).any():
+            raise SchemaError(
+                f"stack={self.depth} needs an episode's first stack of trace 'state' to be padded "
+                "with zeros, but this one has other frames, which could not be restored. Stack "
+                "frames with VecFrameStack, or leave stack out."
+            )
+        return found
+
+
+def observation_of(buffer: Any) -> Any:
+    """The trace, or the dict of them, of a whole observation in any of SB3's buffers."""
+    shape, space = buffer.obs_shape, buffer.observation_space
+    if isinstance(shape, dict):
+        return {key: Trace(shape[key], space[key].dtype) for key in shape}
+    return Trace(shape, space.dtype)
+
+
+def frames_of(buffer: Any) -> Frames | None:
+    return Frames(observation_of(buffer), buffer.stack) if buffer.stack else None
+
+
+def differs(one: Any, other: Any) -> Flags:
+    """For each entry on axis 0, whether two observations differ. A NaN equals a NaN."""
+    if type(one) is dict:
+        return np.logical_or.reduce([differs(x, other[key]) for key, x in one.items()])
+    unequal = one != other
+    if one.dtype.kind == "f":
+        unequal &= ~(np.isnan(one) & np.isnan(other))
+    return unequal.any(axis=tuple(range(1, unequal.ndim)))
