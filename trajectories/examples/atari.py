@@ -127,7 +127,8 @@ def main() -> None:
     parser.add_argument("--game", default="pong", help="a ROM of ale-py, such as ms_pacman")
     parser.add_argument("--steps", type=int, default=2_000_000, help="of all environments together")
     parser.add_argument("--envs", type=int, default=8, help="environments side by side")
-    parser.add_argument("--capacity", type=int, default=1_000_000, help="frames, 7 kB each")
+    parser.add_argument("--capacity", type=int, default=1_000_000, help="frames")
+    parser.add_argument("--raw", action="store_true", help="store them uncompressed, 7 kB each")
     parser.add_argument("--warm-up", type=int, default=20_000, help="steps before the first update")
     parser.add_argument("--seed", type=int, default=0, help="of every random stream")
     parser.add_argument("--device", default="auto", help="a torch device")
@@ -142,7 +143,12 @@ def main() -> None:
         to_device = tj.ToDevice(args.device)
         transform = tj.Compose(to_device, tj.ScaleImage())  # frames reach the device as bytes
         trajectory = tj.Trajectory(
-            tj.CircularPrioritizedTraces(args.capacity, alpha=ALPHA, num_envs=args.envs),
+            tj.CircularPrioritizedTraces(
+                args.capacity,
+                alpha=ALPHA,
+                num_envs=args.envs,
+                compressed=() if args.raw else "state",
+            ),
             tj.NStepBatchSampler(
                 n=N, gamma=GAMMA, batch_size=BATCH_SIZE, stack=STACK, padding="zero", seed=args.seed
             ),
