@@ -10,6 +10,7 @@ import itertools
 from typing import Any
 
 import numpy as np
+from ale_py import AtariVectorEnv
 from gymnasium import spaces
 from stable_baselines3 import DQN
 from stable_baselines3.common import buffers
@@ -24,18 +25,30 @@ from .timing import environment, interleaved
 EPISODE = 200  # steps
 VECTORS = spaces.Box(-1, 1, (17,)), spaces.Box(-1, 1, (6,))
 FRAMES = spaces.Box(0, 255, (4, 84, 84), np.uint8), spaces.Discrete(6)
-#: The spaces, the buffer's size, the environments, n_steps and the batch size.
+#: The spaces, the buffer's size, the environments, n_steps, the batch size and our own keywords.
 CASES = {
-    "vectors": (VECTORS, 200_000, 1, 1, 256),
-    "vectors, 3-step": (VECTORS, 200_000, 1, 3, 256),
-    "vectors, 16 envs": (VECTORS, 1_000_000, 16, 1, 256),
-    "frame stacks": (FRAMES, 20_000, 1, 1, 32),
+    "vectors": (VECTORS, 200_000, 1, 1, 256, {}),
+    "vectors, 3-step": (VECTORS, 200_000, 1, 3, 256, {}),
+    "vectors, 16 envs": (VECTORS, 1_000_000, 16, 1, 256, {}),
+    "Pong": (FRAMES, 20_000, 1, 1, 32, {}),
+    "Pong, stack": (FRAMES, 20_000, 1, 1, 32, {"stack": 4}),
+    "Pong, compressed": (FRAMES, 20_000, 1, 1, 32, {"stack": 4, "compressed": True}),
 }
+
+
+def pong() -> list[Any]:
+    """Stacks under random play. They are padded with zeros, as those of `VecFrameStack`."""
+    env, actions = (
+        AtariVectorEnv("pong", 1),
+        np.random.default_rng(0).integers(6, size=(EPISODE, 1)),
+    )
+    return [env.reset(seed=0)[0], *(env.step(action)[0] for action in actions)]
 
 
 def episode(observations: Any, actions: Any, envs: int) -> list[tuple[Any, ...]]:
     """The arguments of `add` for each step."""
-    states = [np.stack([observations.sample() for _ in range(envs)]) for _ in range(EPISODE + 1)]
+    noise = (np.stack([observations.sample() for _ in range(envs)]) for _ in range(EPISODE + 1))
+    states = pong() if observations is FRAMES[0] else list(noise)
     action, reward = np.stack([actions.sample() for _ in range(envs)]), np.ones(envs, np.float32)
     ends = [t == EPISODE - 1 for t in range(EPISODE)]
     return [
@@ -44,11 +57,11 @@ def episode(observations: Any, actions: Any, envs: int) -> list[tuple[Any, ...]]
     ]
 
 
-def compare(both: Any, size: int, envs: int, n: int, batch_size: int) -> dict[str, Any]:
+def compare(both: Any, size: int, envs: int, n: int, batch_size: int, own: Any) -> dict[str, Any]:
     steps, options = episode(*both, envs), {"n_steps": n, "gamma": 0.99} if n > 1 else {}
     kinds = {
         "SB3": buffers.NStepReplayBuffer if n > 1 else buffers.ReplayBuffer,
-        "ours": ReplayBuffer,
+        "ours": functools.partial(ReplayBuffer, **own),
     }
     adds, samples, megabytes = {}, {}, {}
     for name, kind in kinds.items():

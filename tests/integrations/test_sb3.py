@@ -440,6 +440,14 @@ def test_a_buffer_of_other_n_envs_is_named_and_adopt_deals_it_out(before, after)
     assert model.learn(1).replay_buffer.n_envs == after
 
 
+def test_adopt_with_a_smaller_size_keeps_the_newest_steps():
+    model = sac(noise()).learn(30)
+    rewards = model.replay_buffer.rewards[:30, 0]
+    buffer = adopt(model, buffer_size=8)
+    assert 4 <= buffer.size() <= model.buffer_size == 8
+    assert_same(buffer.traces["reward"], rewards[-buffer.size() :])
+
+
 def test_a_refused_adoption_leaves_the_model_as_it_was():
     model = sac(noise()).learn(9)
     before = model.replay_buffer, model.replay_buffer_class, dict(model.replay_buffer_kwargs)

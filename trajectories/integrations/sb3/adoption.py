@@ -28,8 +28,9 @@ def adopt(model: OffPolicyAlgorithm, **keywords: Any) -> ReplayBuffer:
     """Replace whatever replay buffer `model` has by a `ReplayBuffer` with the same steps.
 
     The new one has the model's `gamma`, `n_steps` and `n_envs`. Call this on a new model, and
-    again after `load_replay_buffer`. With another `n_envs`, whole episodes are dealt out. The
-    buffer is made larger if it could not hold every step. After an error the model is as it was.
+    again after `load_replay_buffer`. With another `n_envs`, whole episodes are dealt out. Unless
+    you give a `buffer_size`, the buffer is made large enough for every step. After an error the
+    model is as it was.
 
     Args:
         model: a DQN, SAC, TD3 or DDPG. Once saved, it loads with this kind of buffer.
@@ -46,8 +47,8 @@ def adopt(model: OffPolicyAlgorithm, **keywords: Any) -> ReplayBuffer:
         raise TypeError("adopt cannot replace a HerReplayBuffer: goals would not be relabelled.")
     if (gamma := keywords.pop("gamma", model.gamma)) != model.gamma:
         raise ValueError(f"gamma must be the model's {model.gamma}, but got {gamma}. Leave it out.")
-    size = keywords.pop("buffer_size", None)
-    if size is None:
+    size = asked = keywords.pop("buffer_size", None)
+    if asked is None:
         size = max(model.buffer_size, 0 if old is None else old.buffer_size * old.n_envs)
     given = model.replay_buffer_kwargs
     keywords = (
@@ -66,16 +67,16 @@ def adopt(model: OffPolicyAlgorithm, **keywords: Any) -> ReplayBuffer:
         gamma=gamma,
         **keywords,
     )
-    if old is not None and old.size() + old.pos > 0:
-        _fill(new, old)
+    if old is not None:
+        _fill(new, old, keep_all=asked is None)
 
     model.replay_buffer, model.replay_buffer_class = new, ReplayBuffer
-    model.replay_buffer_kwargs = keywords
+    model.replay_buffer_kwargs, model.buffer_size = keywords, size
     model.n_steps = new.n_steps if model.n_steps > 1 else 1
     return new
 
 
-def _fill(new: ReplayBuffer, old: Any) -> None:
+def _fill(new: ReplayBuffer, old: Any, keep_all: bool) -> None:
     forms = [(observation_of(each), each.action_dim) for each in (new, old)]
     if forms[0] != forms[1]:
         raise SchemaError(
@@ -84,6 +85,8 @@ def _fill(new: ReplayBuffer, old: Any) -> None:
         )
     ours = isinstance(old, ReplayBuffer) and old.stack == new.stack
     source = old.traces if ours else _as_traces(old, new)
+    if len(source) == 0:
+        return
     settings = "n_envs", "buffer_size", "compressed"
     if ours and all(getattr(old, name) == getattr(new, name) for name in settings):
         new.traces, new.pos, new.full = source, old.pos, old.full
@@ -96,7 +99,7 @@ def _fill(new: ReplayBuffer, old: Any) -> None:
     else:  # each goes to the emptiest stream
         needed = ((np.sum(rows) - rows) // new.n_envs + rows).max()
     capacity: Any = new.traces.capacity
-    if new.buffer_size * new.n_envs >= old.size() * old.n_envs:
+    if keep_all:
         capacity = max(capacity, (int(needed) - 1) * new.n_envs)
     new.traces = resized(new, source, capacity)
 

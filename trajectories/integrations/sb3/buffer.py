@@ -155,7 +155,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         """Store the newest frames. Returns whether a stack did not follow the one before."""
         obs, next_obs = step["state"], step["next_state"]
         for name in ("state", "next_state"):
-            if (shape := map_leaves(np.shape, step[name])) != self._shape:
+            if (shape := _each(np.shape, step[name])) != self._shape:
                 raise SchemaError(f"trace {name!r} takes shape {self._shape}, but got {shape}.")
         frames.check_steps(obs, next_obs, done)
         step["state"], step["next_state"] = frames.newest(obs), frames.newest(next_obs)
@@ -163,18 +163,18 @@ class ReplayBuffer(buffers.ReplayBuffer):
         if self._last is not None:
             last, was_done = self._last
             cut = differs(last, obs) > was_done
-            if was_done.any():
+            if np.count_nonzero(was_done):
                 frames.unpadded(obs, was_done)
         elif not len(self._traces) and frames.unpadded(obs, cut).any():
             warn(
                 "the first stack has frames from before the buffer began, which are not stored. "
                 "Batches have zeros in their place. Begin with a reset of a VecFrameStack."
             )
-        if broken := bool(cut.any()):
+        if broken := bool(np.count_nonzero(cut)):
             self._writer.parse(step, None, None, False)  # a bad step must end no episode
             self._writer.end_episode(cut)
         self._writer.add(step, None, None, False)
-        self._last = map_leaves(np.copy, next_obs), done
+        self._last = _each(np.copy, next_obs), done
         return broken
 
     def _meet(self, model: Any) -> None:
@@ -315,6 +315,10 @@ def resized(buffer: ReplayBuffer, source: CircularTraces, capacity: int) -> Circ
     traces = CircularTraces(capacity, buffer.traces.schema, **options)
     traces.extend_from(source)
     return traces
+
+
+def _each(function: Any, value: Any) -> Any:
+    return map_leaves(function, value) if type(value) is dict else function(value)
 
 
 def _fit(value: Any, shape: Any) -> Any:

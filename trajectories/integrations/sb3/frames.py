@@ -1,6 +1,7 @@
 """The stacks of `VecFrameStack`, which joins frames along their channels and pads with zeros."""
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -22,55 +23,56 @@ class Frames:
 
     Attributes:
         frame: the trace of one frame.
+        newest: gives the newest frame of each observation.
     """
 
     def __init__(self, observation: Any, depth: int) -> None:
         self.depth = depth
-        self._axes: dict[Any, int] = {}
         self.frame = walk(self._frame_of, observation, ("state",))
+        self._axes = map_leaves(self._axis_of, observation)
+        self.newest = self._cutter(observation, depth - 1, depth)
+        self._older = self._cutter(observation, 0, depth - 1)
+        self._newer = self._cutter(observation, 1, depth)
+
+    def _axis_of(self, trace: Trace) -> int:
+        shape = trace.shape
+        channels_first = len(shape) == 3 and shape[0] == min(shape)
+        return 0 if channels_first or not shape or shape[-1] % self.depth else len(shape) - 1
 
     def _frame_of(self, path: Any, trace: Trace) -> Trace:
-        shape = list(trace.shape or (1,))
-        channels_first = len(shape) == 3 and shape[0] == min(shape)
-        axis = 0 if channels_first or shape[-1] % self.depth else len(shape) - 1
+        shape, axis = list(trace.shape or (1,)), self._axis_of(trace)
         if shape[axis] % self.depth:
             raise SchemaError(
                 f"stack={self.depth} needs so many frames along the first or the last axis of "
                 f"trace {label(path)}, but its shape is {trace.shape}. Pass the n_stack in use."
             )
-        self._axes[path[1:]] = axis + 1
         shape[axis] //= self.depth
         return Trace(tuple(shape), trace.dtype)
 
-    def _each(self, function: Callable[[Any, int], Any], tree: Any) -> Any:
-        if type(tree) is dict:
-            return {key: function(x, self._axes[key,]) for key, x in tree.items()}
-        return function(tree, self._axes[()])
-
-    def _part(self, stacks: Any, low: int, high: int) -> Any:
-        def cut(array: Any, axis: int) -> Any:
-            channels = array.shape[axis] // self.depth
-            return array[(slice(None),) * axis + (slice(low * channels, high * channels),)]
-
-        return self._each(cut, stacks)
-
-    def newest(self, stacks: Any) -> Any:
-        return self._part(stacks, self.depth - 1, self.depth)
+    def _cutter(self, node: Any, low: int, high: int) -> Callable[[Any], Any]:
+        """A function from observations to their frames `low` to `high`."""
+        if isinstance(node, dict):
+            parts = {key: self._cutter(child, low, high) for key, child in node.items()}
+            return lambda stacks: {key: cut(stacks[key]) for key, cut in parts.items()}
+        axis = self._axis_of(node)
+        channels = node.shape[axis] // self.depth
+        return itemgetter((*[slice(None)] * (axis + 1), slice(low * channels, high * channels)))
 
     def join(self, frames: Any) -> Any:
         """Observations, from a sampler's stacks."""
 
         def merge(array: Any, axis: int) -> Any:
-            shape = [len(array), *array.shape[2:]]
+            shape = list(array.shape[2:])
             shape[axis] *= self.depth
-            return np.moveaxis(array, 1, axis).reshape(shape)
+            return (np.moveaxis(array, 1, axis + 1) if axis else array).reshape(len(array), *shape)
 
-        return self._each(merge, frames)
+        if type(frames) is dict:
+            return {key: merge(array, self._axes[key]) for key, array in frames.items()}
+        return merge(frames, self._axes)
 
     def check_steps(self, before: Any, after: Any, done: Flags) -> None:
         """Each step must add one frame. `VecNormalize` rounds and clips an episode's last stack."""
-        kept, moved = self._part(before, 1, self.depth), self._part(after, 0, self.depth - 1)
-        if (differs(kept, moved) > done).any():
+        if np.count_nonzero(differs(self._newer(before), self._older(after)) > done):
             raise SchemaError(
                 f"stack={self.depth} needs each observation of trace 'state' to be the one before, "
                 f"moved on by one frame of {self.frame}, but this one is not. Use "
@@ -80,7 +82,7 @@ class Frames:
 
     def unpadded(self, stacks: Any, after_done: Flags) -> Flags:
         """Which stacks have older frames. An episode's first may have none."""
-        older = self._part(stacks, 0, self.depth - 1)
+        older = self._older(stacks)
         found = differs(older, map_leaves(np.zeros_like, older))
         if (found & after_done).any():
             raise SchemaError(
@@ -107,6 +109,8 @@ def differs(one: Any, other: Any) -> Flags:
     """For each entry on axis 0, whether two observations differ. A NaN equals a NaN."""
     if type(one) is dict:
         return np.logical_or.reduce([differs(x, other[key]) for key, x in one.items()])
+    if one.dtype == other.dtype and one.tobytes() == other.tobytes():  # the usual case, quickly
+        return np.zeros(len(one), bool)
     unequal = one != other
     if one.dtype.kind == "f":
         unequal &= ~(np.isnan(one) & np.isnan(other))
