@@ -78,6 +78,24 @@ def test_a_collected_dataset_round_trips_exactly(make, jpeg):
     assert_same(contents(copy), contents(original))
 
 
+@pytest.mark.parametrize("given", [False, True])
+def test_text_round_trips_and_has_the_width_of_its_space(given):
+    both = {
+        "observation_space": spaces.Dict(task=spaces.Text(9), x=SPACES["observation_space"]),
+        "action_space": spaces.Text(2),
+    }
+    observations = {"task": ["", "öffne", "go"], "x": np.float32([1, 2, 3])}
+    episodes = [episode([1, 2, 3], observations=observations, actions=["a", "longer"])]
+    original = minari.create_dataset_from_buffers("text-v0", episodes, **both)
+    traces = load_dataset(original, tj.CircularTraces(9) if given else None)
+    assert traces["next_state"]["task"].tolist() == ["öffne", "go"]
+    assert (traces.schema["state"]["task"].dtype, traces.schema["action"].dtype) == ("U9", "U6")
+    [copy] = save_dataset(traces, "copy-v0", **both)
+    assert (copy.observations["task"], copy.actions) == (["", "öffne", "go"], ["a", "longer"])
+    with pytest.raises(tj.SchemaError, match=r"'action' is .*U6.* its space is Discrete"):
+        save_dataset(traces, "wrong-v0", **both | {"action_space": spaces.Discrete(2)})
+
+
 def test_episodes_without_a_flag_stay_apart_even_if_one_begins_where_the_other_ends():
     original = create(episode([1, 2, 3]), episode([3, 4]))
     traces = load_dataset(original)

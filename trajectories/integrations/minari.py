@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import functools
+import operator
 import shutil
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .._util.extras import needs
-from .._util.trees import Path, label, leaves, map_leaves
+from .._util.trees import Path, label, leaves, map_leaves, walk
 from ..errors import NotEnoughData, SchemaError
 from ..samplers.episodes import EpisodesSampler
 from ..samplers.windows import MultiStepSampler
@@ -58,13 +60,15 @@ def load_dataset(
     if isinstance(dataset, str):
         dataset = minari.load_dataset(_checked_id(dataset))
 
-    trial = None if traces is None else CircularTraces(1, traces.schema, shifted=traces.shifted)
     schema, rows = None, 0
     for episode in filter(len, dataset):
         with _blaming(f"episode {episode.id} of {dataset.id!r}"):
-            fields = _fields(episode)
+            fields = _fields(episode, dataset)
             schema = _widened(schema, fields)
-            if trial is not None:
+            if traces is not None:
+                trial = CircularTraces(
+                    1, traces.schema or _inferred(schema), shifted=traces.shifted
+                )
                 _store(trial, fields)
         rows += len(episode) + 1
     if schema is None:
@@ -72,10 +76,12 @@ def load_dataset(
 
     if traces is None:
         traces = CircularTraces(rows, {k: schema[k] for k in ("state", "action", "reward")})
-    with store_of(traces).lock:
+    with (store := store_of(traces)).lock:
+        if store.schema is None:
+            store.allocate(store.schema_of(_inferred(schema)))
         traces.end_episode()
         for episode in filter(len, dataset):
-            _store(traces, _fields(episode))
+            _store(traces, _fields(episode, dataset))
     return traces
 
 
@@ -128,19 +134,31 @@ def _blaming(source: str) -> Iterator[None]:
         raise SchemaError(f"{source}: {error}") from None
 
 
-def _fields(episode: minari.EpisodeData) -> dict[str, Any]:
+def _fields(episode: minari.EpisodeData, dataset: minari.MinariDataset) -> dict[str, Any]:
     """An episode's arrays by trace name, with their lengths checked."""
-    fields = {name: getattr(episode, field) for name, field in _FIELDS.items()}
-    for path, leaf in leaves(fields):
-        shape, expected = numbers(leaf, path).shape, len(episode) + (path[0] == "state")
-        if shape[:1] != (expected,):
+    spaces: Any = {"state": dataset.observation_space, "action": dataset.action_space}
+
+    def checked(path: Path, leaf: Any) -> Any:
+        if isinstance(leaf, list) and leaf and isinstance(leaf[0], str):
+            space = functools.reduce(operator.getitem, path, spaces)
+            width = max(getattr(space, "max_length", 0), *map(len, leaf), 1)
+            array = convert(leaf, Trace((), f"U{width}"), path, (len(leaf),))
+        else:
+            array = numbers(leaf, path)
+        expected = len(episode) + (path[0] == "state")
+        if array.shape[:1] != (expected,):
             raise SchemaError(
                 f"{len(episode)} rewards need {expected} {_FIELDS[str(path[0])]}, but trace "
-                f"{label(path)} has shape {shape}."
+                f"{label(path)} has shape {array.shape}."
             )
-        if path[0] in FLAGS:
-            fields[str(path[0])] = convert(leaf, Trace((), "bool"), path, (expected,))
-    return map_leaves(np.asarray, fields)
+        return convert(array, Trace((), "bool"), path, (expected,)) if path[0] in FLAGS else array
+
+    return walk(checked, {name: getattr(episode, field) for name, field in _FIELDS.items()})
+
+
+def _inferred(schema: Any) -> dict[str, Any]:
+    """For traces that have no schema yet: what a first push would fix, with text as well."""
+    return {"state": schema["state"], "action": schema["action"], "reward": Trace()}
 
 
 def _widened(schema: Any, fields: dict[str, Any]) -> Any:
@@ -155,8 +173,10 @@ def _widened(schema: Any, fields: dict[str, Any]) -> Any:
     return map_leaves(lambda trace: Trace(trace.shape, next(dtypes)), found)
 
 
-def _shapes(tree: Any) -> dict[Path, tuple[int, ...]]:
-    return {path: getattr(leaf, "shape", ()) for path, leaf in leaves(tree)}
+def _shapes(tree: Any) -> dict[Path, Any]:
+    """The shape of each trace or value, and whether it is text."""
+    arrays = [(path, x if isinstance(x, Trace) else np.asarray(x)) for path, x in leaves(tree)]
+    return {path: (array.shape, array.dtype.kind == "U") for path, array in arrays}
 
 
 def _store(traces: CircularTraces, fields: dict[str, Any]) -> None:
@@ -183,7 +203,8 @@ def _episodes(traces: CircularTraces) -> Iterator[EpisodeBuffer]:
             for name, field in _FIELDS.items()
         }
         fields["observations"] = _observations(batch.state, batch.next_state)
-        yield EpisodeBuffer(id=index, **fields)
+        as_lists = map_leaves(lambda x: x.tolist() if x.dtype.kind == "U" else x, fields)
+        yield EpisodeBuffer(id=index, **as_lists)
 
 
 def _observations(state: Any, next_state: Any) -> Any:

@@ -194,6 +194,26 @@ def test_every_kind_of_space_is_stored_and_stacked_as_the_agent_saw_it(mode, sta
     assert dtypes == ["int64", "int64", "int8", "float64"]
 
 
+@pytest.mark.parametrize("mode", [None, *AutoresetMode])
+def test_text_is_stored_in_the_width_of_its_space(mode):
+    def make():
+        return Log(Sampled(spaces.Dict(task=spaces.Text(7), at=MIXED["pixels"]), spaces.Text(3)))
+
+    env, traces = recorded(
+        make() if mode is None else SyncVectorEnv([make] * 2, autoreset_mode=mode)
+    )
+    if mode is None:
+        for t in range(20):
+            if any(env.step(f"a{t}", value=t)[2:4]):
+                env.reset()
+    else:
+        play(env, mode, 20)
+    assert_stored(traces, [env.env.steps] if mode is None else env.unwrapped.get_attr("steps"))
+    assert (traces.schema["state"]["task"].dtype, traces.schema["action"].dtype) == ("U7", "U3")
+    with pytest.raises(tj.SchemaError, match="'action' holds text of up to 3 characters"):
+        env.step(("four", "") if mode else "four", **{} if mode else {"value": 0})
+
+
 @pytest.mark.parametrize("shape", [(), (1,)])
 def test_the_spaces_fix_the_dtypes_whatever_the_first_step_has(shape):
     env, traces = recorded(Sampled(spaces.Discrete(3), spaces.Box(-1, 1, shape)))
@@ -356,7 +376,12 @@ def test_a_step_past_the_end_without_a_reset_is_refused(make, action):
         (Counter(), tj.CircularTraces(9, shifted="action"), "shifted"),
         (Counter(), tj.CircularTraces(9, {"state": tj.Trace(2)}), "environment gives"),
         (Counter(), tj.CircularTraces(9, {"state": tj.Trace(1)}), "pushes 'action'"),
-        (Sampled(spaces.Dict(a=spaces.Text(3))), tj.CircularTraces(9), r"\['a'\].*Text"),
+        (
+            Sampled(spaces.Dict(a=spaces.Sequence(MIXED))),
+            tj.CircularTraces(9),
+            r"\['a'\].*Sequence",
+        ),
+        (Sampled(spaces.Text(3)), tj.CircularTraces(9, {"state": tj.Trace()}), "gives .*U3"),
     ],
 )
 def test_traces_that_do_not_fit_the_environment_are_refused_at_once(env, traces, message):

@@ -37,7 +37,7 @@ def replayed(game, seed, actions, options):
     ],
 )
 def test_ale_is_stored_and_stacked_as_separate_emulators_play_it(game, options, flag, mode):
-    traces = tj.CircularTraces(1000, num_envs=2)
+    traces = tj.CircularTraces(1000, num_envs=2, compressed="state")
     atari = AtariVectorEnv(game, 2, autoreset_mode=mode, **options)
     atari.metadata["autoreset_mode"] = None  # as a later environment would change it for all
     envs = Record(atari, traces, stacked=True)
@@ -64,6 +64,7 @@ def test_ale_is_stored_and_stacked_as_separate_emulators_play_it(game, options, 
     )
     assert traces.schema["state"] == tj.Trace((84, 84), "uint8")
     assert traces[flag].sum() >= 4
+    assert traces.nbytes < len(traces) * 84 * 84 / 2
 
 
 @pytest.mark.parametrize("mode", AutoresetMode)

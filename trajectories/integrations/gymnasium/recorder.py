@@ -130,7 +130,16 @@ class Recorder:
         if stacks := self._stacks:
             stacks.step(state, next_state, where if seen is None else seen)
             state, next_state = stacks.newest(state), stacks.newest(next_state)
+        if not self._settled:
+            self._declare_text()
         self.into.push(state=state, next_state=next_state, where=where, **step)
+
+    def _declare_text(self) -> None:
+        """A first push cannot infer the width of text, but the spaces have it."""
+        if any(trace.dtype.kind == "U" for _, trace in leaves(self._implied)):
+            with (store := store_of(self._traces)).lock:
+                if store.schema is None:
+                    store.allocate(store.schema_of(self._implied | self._extras))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in _DERIVED}

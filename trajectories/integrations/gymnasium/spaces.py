@@ -25,9 +25,11 @@ def trace_of(space: spaces.Space[Any], path: Path) -> Any:
         return tuple(trace_of(child, (*path, i)) for i, child in enumerate(space.spaces))
     if isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
         return Trace(space.shape or (), space.dtype)
+    if isinstance(space, spaces.Text):
+        return Trace((), f"U{max(space.max_length, 1)}")
     raise SchemaError(
         f"trace {label(path)} cannot hold a {type(space).__name__} space. Record takes Box, "
-        "Discrete, MultiDiscrete, MultiBinary, Dict and Tuple."
+        "Discrete, MultiDiscrete, MultiBinary, Text, Dict and Tuple."
     )
 
 
@@ -36,20 +38,22 @@ def check_declared(declared: Mapping[str, Any], implied: Mapping[str, Any]) -> N
     for name, node in implied.items():
         if name not in declared:
             raise SchemaError(f"Record pushes {name!r}, but the traces have only {list(declared)}.")
-        if name != "reward" and _shapes(declared[name]) != _shapes(node):
+        if name != "reward" and _forms(declared[name]) != _forms(node):
             raise SchemaError(
                 f"trace {name!r} is {declared[name]}, but the environment gives {node}."
             )
 
 
-def _shapes(node: Any) -> dict[Path, tuple[int, ...]]:
-    return {path: trace.shape for path, trace in leaves(node)}
+def _forms(node: Any) -> dict[Path, tuple[tuple[int, ...], bool]]:
+    return {path: (trace.shape, trace.dtype.kind == "U") for path, trace in leaves(node)}
 
 
 def snapshot(value: Any, node: Any, path: Path, lead: Lead, where: Mask = None) -> Any:
     """A checked copy of `value` with the structure, shapes and dtypes of `node`."""
 
     def copy(value: Any, trace: Trace, path: Path) -> Any:
+        if trace.dtype.kind == "U":
+            return convert(value, trace, path, lead, where).copy()
         array = value if type(value) is np.ndarray else numbers(value, path)
         if array.shape == lead and math.prod(trace.shape) == 1:  # a bare number for a Box of one
             array = array.reshape(lead + trace.shape)
