@@ -23,6 +23,14 @@ def test_a_short_run_updates_at_the_ratio_and_sets_priorities(monkeypatch, capsy
     assert batches[0].weight.min() == 1 > batches[-1].weight.min()
 
 
+@pytest.mark.parametrize(("flag", "compressed"), [("", ("state",)), ("--raw", ())])
+def test_frames_are_compressed_by_default(monkeypatch, flag, compressed):
+    given = []
+    monkeypatch.setattr(atari, "train", lambda *arguments: given.extend(arguments) or [])
+    run(monkeypatch, f"--envs 1 --capacity 80 {flag}")
+    assert given[2].traces.compressed == compressed
+
+
 @pytest.mark.parametrize("flags", ["--game Pong-v5", "--envs 0", "--capacity 8"])
 def test_a_bad_flag_is_a_usage_error(monkeypatch, capsys, flags):
     with pytest.raises(SystemExit):
