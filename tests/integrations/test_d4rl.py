@@ -144,9 +144,9 @@ def test_a_file_that_is_no_dataset_is_refused(tmp_path):
 
 @pytest.mark.parametrize("write", [as_hdf5, as_npz])
 def test_a_file_is_never_in_memory_whole(write, tmp_path, monkeypatch):
-    monkeypatch.setattr(d4rl, "_PIECE_BYTES", 1 << 17)
-    arrays = dict.fromkeys(dataset(), np.zeros(2000)) | {
-        "observations": np.ones((2000, 1000), "f4")
+    monkeypatch.setattr(d4rl, "_PIECE_BYTES", 1 << 18)
+    arrays = dict.fromkeys(dataset(), np.zeros(8000)) | {
+        "observations": np.ones((8000, 1000), "f4")
     }
     path = write(arrays, tmp_path / "data")
     traces = load_dataset(path, tj.CircularTraces(9))

@@ -92,15 +92,13 @@ def _fill(new: ReplayBuffer, old: Any, keep_all: bool) -> None:
         new.traces, new.pos, new.full = source, old.pos, old.full
         return
 
-    episodes = EpisodesSampler(partial=True, names="reward").sample(source)
-    rows = episodes.steps + 1
-    if old.n_envs == new.n_envs:
-        needed = np.bincount(episodes.key % new.n_envs, rows).max()
-    else:  # each goes to the emptiest stream
-        needed = ((np.sum(rows) - rows) // new.n_envs + rows).max()
+    if old.n_envs != new.n_envs:  # deal the episodes first, to see how many rows they take
+        source = resized(new, source, None)
     capacity: Any = new.traces.capacity
     if keep_all:
-        capacity = max(capacity, (int(needed) - 1) * new.n_envs)
+        episodes = EpisodesSampler(partial=True, names="reward").sample(source)
+        rows = np.bincount(episodes.key % new.n_envs, episodes.steps + 1).max()
+        capacity = max(capacity, (int(rows) - 1) * new.n_envs)
     new.traces = resized(new, source, capacity)
 
     steps = int(np.bincount(new.traces["key"] % new.n_envs).max())

@@ -77,7 +77,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self.handle_timeout_termination = handle_timeout_termination
         self.n_steps, self.gamma = checks.integer("n_steps", n_steps), gamma
         self.stack = None if stack is None else checks.integer("stack", stack)
-        self.compressed = ("state",) * compressed if isinstance(compressed, bool) else compressed
+        named = ("state",) * compressed if isinstance(compressed, bool) else compressed
+        self.compressed = checks.paths("compressed", named)
         if (model := models.calling_model("_setup_model")) is not None:
             self.n_steps = self.n_steps if self.n_steps > 1 else model.n_steps
             self.gamma = model.gamma if gamma is None else gamma
@@ -309,7 +310,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self.traces = traces_over(saving.loads(vars(self).pop("traces"), "replay buffer"))
 
 
-def resized(buffer: ReplayBuffer, source: CircularTraces, capacity: int) -> CircularTraces:
+def resized(buffer: ReplayBuffer, source: CircularTraces, capacity: int | None) -> CircularTraces:
     """Traces for `buffer`, with the steps of `source`."""
     options = {"num_envs": buffer.n_envs, "compressed": buffer.compressed}
     traces = CircularTraces(capacity, buffer.traces.schema, **options)
