@@ -29,7 +29,7 @@ run_in_mode run_unrandom lessons taught owed eligible_mass
 PUBLIC = """
 trajectories trajectories.returns trajectories.testing trajectories.integrations.gymnasium
 trajectories.integrations.sb3 trajectories.integrations.minari trajectories.integrations.torch
-trajectories.integrations.ray
+trajectories.integrations.ray trajectories.integrations.d4rl
 """.split()  # noqa: SIM905
 
 
@@ -88,7 +88,7 @@ def test_imports_point_one_way():
     [
         ("kernels/ring.py", "from .tree import refresh"),
         ("kernels/ring.py", "from ..errors import warn"),
-        ("integrations/sb3.py", "from .ray import Client"),
+        ("integrations/minari.py", "from .ray import Client"),
         ("returns.py", "def late():\n    import numba"),
     ],
 )

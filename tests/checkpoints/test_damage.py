@@ -98,10 +98,10 @@ def is_possible(name, values, index, traces):
         marks = np.frombuffer(traces["marks"], np.int8)
         return 0 <= values[index] <= 2e280 * (marks[index] & 1)
     if name == "streams":  # any status and any count of cuts
-        return (index % 5 == 3 and 0 <= values[index] <= 2) or (
+        return (index % 5 == 3 and 0 <= values[index] <= 3) or (
             index % 5 == 4 and 0 <= values[index] < 2**59
         )
-    return False
+    return name == "marks" and values[index] == 7  # any episode may have kept its stack
 
 
 @pytest.mark.parametrize("name", ["streams", "marks", "episodes", "masses"])

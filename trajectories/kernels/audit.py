@@ -2,7 +2,7 @@
 
 from .jit import inline, kernel
 from .ring import Stream, oldest, row_of
-from .tables import CLOSED, FIRST, FLAGGED, STEP, Ring
+from .tables import CLOSED, FIRST, JOINED, JOINING, STEP, Ring
 from .tree import MOST_MASS
 
 
@@ -15,9 +15,11 @@ def _is_sound(ring: Ring, stream: Stream) -> bool:
     for position in range(first, stream.end):
         row = row_of(stream, position)
         mark, episode = ring.marks[row], ring.episodes[row]
-        begins, goes_on = mark == FIRST | STEP, mark <= STEP
+        begins, goes_on = mark | JOINED == FIRST | STEP | JOINED, mark <= STEP
         if position == first:
-            fits = episode > 0 and (begins or (goes_on and first > stream.start))
+            fits = episode > 0 and (
+                mark == FIRST | STEP or ((begins or goes_on) and first > stream.start)
+            )
         elif after_step:
             fits = goes_on and episode == before
         else:
@@ -27,7 +29,7 @@ def _is_sound(ring: Ring, stream: Stream) -> bool:
         if len(ring.levels) and not 0 <= ring.sums[row] <= 2 * MOST_MASS * (mark & STEP):
             return False
         after_step, before = mark & STEP != 0, episode
-    return not after_step and before == stream.episodes and stream.status <= FLAGGED
+    return not after_step and before == stream.episodes and stream.status <= JOINING
 
 
 @kernel

@@ -8,14 +8,16 @@ takes T + 1 of them, because its last next_state needs a row too:
     STEP       1  1  1  .  1  1  .      "." holds only the next_x of the row before
     FIRST      1  .  .  .  1  .  .
 
-An open episode looks like a finished one, so the write head needs no rule of its own.
+An open episode looks like a finished one, so the write head needs no rule of its own. Only where an
+environment kept its stack from one episode to the next, as after a lost life, does a stack go on
+back past a FIRST row: that row is JOINED too.
 """
 
 from typing import Any
 
 from .jit import inline
 from .raw import at
-from .tables import FIRST, STEP, Ints, Ring
+from .tables import FIRST, JOINED, STEP, Ints, Ring
 
 Stream = Any  # one record of `Ring.streams`
 
@@ -126,7 +128,7 @@ def walk_back(ring: Ring, stream: Stream, row: int, stack: int) -> tuple[int, in
     stack = 3   1 2 3 3 3 1 2 3
     """
     frames = 1
-    while frames < stack and not ring.marks[row] & FIRST:
+    while frames < stack and ring.marks[row] & (FIRST | JOINED) != FIRST:
         row = preceding(stream, row)
         frames += 1
     return frames, row
@@ -138,7 +140,7 @@ def first_eligible(ring: Ring, stream: Stream, history: int) -> int:
     first = position = oldest(stream)
     while position < stream.end:
         mark = ring.marks[row_of(stream, position)]
-        if mark & STEP and (mark & FIRST or position - first >= history - 1):
+        if mark & STEP and (mark & (FIRST | JOINED) == FIRST or position - first >= history - 1):
             break
         position += 1
     return position

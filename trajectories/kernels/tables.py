@@ -37,9 +37,11 @@ STREAM = table(
     "status",  # of the newest episode
     "cuts",  # how many episodes were cut because a step did not follow the one before
 )
-CLOSED, OPEN, FLAGGED = range(3)  # FLAGGED: closed by `terminated` or `truncated`
+#: FLAGGED is closed by `terminated` or `truncated`. JOINING is closed, and the next will be JOINED.
+CLOSED, OPEN, FLAGGED, JOINING = range(4)
 
-STEP, FIRST = 1, 2  # the bits of a row's mark
+#: The bits of a row's mark. An episode is JOINED if its first stacks hold the frames before it.
+STEP, FIRST, JOINED = 1, 2, 4
 
 #: Row r of a column is the `width` bytes at memory[offset + r * stride]. If the column is
 #: compressed, a reference to them is there, and `log` is the index of its first log; else it is -1.

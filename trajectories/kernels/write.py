@@ -12,9 +12,10 @@ from .raw import at, copy, int64, load, magnitude, prefetch, same, store
 from .ring import first_slot, following, latest_frame, preceding, row_of
 from .structs import Object, Struct
 from .tables import (
-    CLOSED,
     FIRST,
     FLAGGED,
+    JOINED,
+    JOINING,
     LARGEST,
     LIMIT,
     OPEN,
@@ -67,7 +68,7 @@ def _first_mismatch(ring: Ring, owner: int, intake: Intake, item: int, row: int)
 def _append(ring: Ring, owner: int, intake: Intake, item: int, row: int, begins: bool) -> int:
     """Write one step into `row`, and its next_x into the row after, which is returned."""
     stream, values = ring.streams[owner], intake.values
-    after = following(stream, row)
+    after, first_mark = following(stream, row), STEP | FIRST | JOINED * (stream.status == JOINING)
     for index in range(len(ring.columns)):
         column, shifted = ring.columns[index], index < intake.shifted
         now = given(values[intake.inputs[index].now], item)
@@ -92,7 +93,7 @@ def _append(ring: Ring, owner: int, intake: Intake, item: int, row: int, begins:
     stream.end += 1 + begins
     if stream.end > stream.lap + stream.size:
         stream.lap += stream.size
-    ring.marks[row], ring.marks[after] = (STEP | FIRST if begins else STEP), 0
+    ring.marks[row], ring.marks[after] = (first_mark if begins else STEP), 0
     ring.episodes[row] = ring.episodes[after] = stream.episodes
     return after
 
@@ -151,7 +152,7 @@ def write(
             stream = ring.streams[owner]
             row = row_of(stream, stream.end - 1)
             begins = True
-            if stream.status != CLOSED:
+            if stream.status == OPEN or stream.status == FLAGGED:
                 mismatch = _first_mismatch(ring, owner, intake, item, row)
                 if stream.status == OPEN:
                     begins = mismatch < intake.shifted

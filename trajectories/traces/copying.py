@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from .._util.trees import leaves, map_leaves
 from ..errors import SchemaError
-from ..kernels.tables import OPEN
-from . import address
+from ..kernels.tables import JOINED, OPEN
+from . import address, columns
 from .gather import read
 from .schema import twin
 from .store import Store
@@ -41,18 +41,9 @@ def copy_steps(source: Store, writer: Writer) -> None:
         order = np.argsort(owners, kind="stable")
         for mine in np.split(order, np.flatnonzero(np.diff(owners[order])) + 1):
             owner = int(owners[mine[0]])
-            stream, ends = writer.of_stream(owner), True
-            for steps, priorities, is_last in _chunks(source, firsts[mine], lengths[mine]):
-                cuts = np.flatnonzero(is_last & ~(steps["terminated"] | steps["truncated"])) + 1
-                for piece in map(slice, [0, *cuts], [*cuts, len(is_last)]):
-                    if piece.start < piece.stop:
-                        if ends:
-                            stream.end_episode(None)
-                        given = (
-                            priorities[piece] if source.priorities and target.priorities else None
-                        )
-                        stream.add(map_leaves(lambda x: x[piece], steps), None, given, True)  # noqa: B023
-                        ends = is_last[piece.stop - 1]
+            stream = writer.of_stream(owner)
+            for keys in _chunks(source, firsts[mine], lengths[mine]):
+                _copy(source, keys, stream, int(firsts[mine[0]]) if same else None)
             if not (same and source.ring.streams["status"][owner] == OPEN):
                 stream.end_episode(None)
 
@@ -81,22 +72,42 @@ def _check(source: Store, writer: Writer, firsts: Any, lengths: Any) -> None:
     alike = dict(leaves(source.schema.step)) == dict(leaves(target.schema.step))
     both = source.priorities and target.priorities
     if not alike or (both and source.priorities.limit > target.priorities.limit):
-        for steps, priorities, _ in _chunks(source, firsts, lengths):
-            writer.parse(steps, None, priorities if both else None, True)
+        for keys in _chunks(source, firsts, lengths):
+            steps, priorities = _read(source, keys, target)
+            writer.parse(steps, None, priorities, True)
 
 
-def _chunks(source: Store, firsts: Any, lengths: Any) -> Iterator[tuple[Any, Any, Any]]:
-    """The steps of these episodes, their priorities, and which are an episode's last."""
+def _chunks(source: Store, firsts: Any, lengths: Any) -> Iterator[NDArray[np.int64]]:
+    """The keys of these episodes."""
     ends = np.cumsum(lengths)
     size = max(_CHUNK_BYTES // (64 + sum(x.nbytes for _, x in leaves(source.schema.step))), 1)
     for begin in range(0, ends[-1], size):
         counted = np.arange(begin, min(begin + size, ends[-1]))
         episodes = np.searchsorted(ends, counted, side="right")
-        left = ends[episodes] - counted
-        keys = firsts[episodes] + (lengths[episodes] - left) * source.streams
-        steps = {name: x for name, x in read(source, keys).items() if name != "key"}
-        yield (
-            steps,
-            source.priorities and source.priorities.of_masses(source.masses(keys)),
-            left == 1,
-        )
+        yield firsts[episodes] + (counted - ends[episodes] + lengths[episodes]) * source.streams
+
+
+def _read(source: Store, keys: NDArray[np.int64], target: Store) -> tuple[dict[str, Any], Any]:
+    steps = {name: x for name, x in read(source, keys).items() if name != "key"}
+    both = source.priorities and target.priorities
+    return steps, source.priorities.of_masses(source.masses(keys)) if both else None
+
+
+def _copy(source: Store, keys: NDArray[np.int64], stream: Writer, oldest: int | None) -> None:
+    """Write in pieces, parted where no flag ends an episode, and where stacks go on over an end.
+
+    They do so only if a whole stream is copied, from its `oldest` key on.
+    """
+    steps, priorities = _read(source, keys, stream.store)
+    begins = address.locate(source, keys).before == 0
+    joined = source.ring.marks[columns.rows_at(source.ring, keys)] & JOINED > 0
+    joined &= oldest is not None and keys != oldest
+    flagged = np.append(False, (steps["terminated"] | steps["truncated"])[:-1])
+    parts = sorted({0, *np.flatnonzero(begins & (joined | ~flagged)).tolist(), len(keys)})
+    for piece in map(slice, parts, parts[1:]):
+        if begins[piece.start]:
+            stream.end_episode(None)
+        if joined[piece.start]:
+            stream.join_stacks(None)
+        given = None if priorities is None else priorities[piece]
+        stream.add(map_leaves(lambda x: x[piece], steps), None, given, True)  # noqa: B023

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from .._util.trees import label
 from ..errors import warn
 from ..kernels.jit import entry
-from ..kernels.tables import CLOSED, OPEN
+from ..kernels.tables import CLOSED, JOINING, OPEN
 from ..kernels.write import CUT, DECLINED, EPISODES, SAW_RESET, UNREADY, Destination, write
 from .advice import check_flag_names
 from .intake import converting, describe
@@ -105,7 +105,7 @@ class Writer:
 
     def open_episodes(self, where: Any = None) -> NDArray[np.bool_]:
         """For each stream, whether `where` selects it and its episode is open."""
-        chosen = True if where is None else parse_where(where, self.lead, self.lead)
+        chosen = self._chosen(where)
         if self.store.ring is None:
             return np.zeros(self.lead or 1, bool)
         return (self.store.ring.streams["status"][self._streams] == OPEN) & chosen
@@ -113,10 +113,24 @@ class Writer:
     def end_episode(self, where: Any) -> None:
         with self.store.lock:
             ending = self.open_episodes(where)
+            if self.store.ring is not None:
+                status = self.store.ring.streams["status"][self._streams]
+                status[(status == JOINING) & self._chosen(where)] = CLOSED
             if count := np.count_nonzero(ending):
                 # Python looks for a Ctrl-C at calls, and there is none between these two.
                 self.store.ring.streams["status"][self._streams][ending] = CLOSED
                 self.tally[EPISODES] += count
+
+    def join_stacks(self, where: Any) -> None:
+        """Let the stacks of the next episodes reach back into those that have just ended."""
+        with self.store.lock:
+            if self.store.ring is not None:
+                streams = self.store.ring.streams[self._streams]
+                ended = (streams["status"] != OPEN) & (streams["end"] > streams["start"])
+                streams["status"][ended & self._chosen(where)] = JOINING
+
+    def _chosen(self, where: Any) -> Any:
+        return True if where is None else parse_where(where, self.lead, self.lead)
 
     def _warn(self, outcome: int, where: Any) -> None:
         messages, warned = {}, self.store.warned

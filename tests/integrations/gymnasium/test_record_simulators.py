@@ -1,5 +1,7 @@
 """Environments in the forms of Isaac Lab and EnvPool."""
 
+import pickle
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -100,16 +102,30 @@ def stacks(traces, padding):
     return batch.state.tolist(), batch.next_state.tolist()
 
 
+class Wide(gym.ObservationWrapper):
+    observation_space = spaces.Box(0, 999, (4, 16))
+
+    def observation(self, observation):
+        return observation.repeat(16, axis=1)
+
+
 @pytest.mark.parametrize("padding", ["repeat", "zero"])
-def test_after_a_lost_life_batches_have_the_stacks_that_the_agent_saw(padding):
-    env = Record(Lives(padding), traces := tj.CircularTraces(199), stacked=True)
+@pytest.mark.parametrize("options", [{"capacity": None}, {"capacity": 9, "compressed": "state"}])
+def test_after_a_lost_life_batches_have_the_stacks_that_the_environment_gave(padding, options):
+    inner, traces = Wide(Lives(padding)), tj.CircularTraces(**options)
+    env = Record(inner, traces, stacked=True)
     state, seen = env.reset(seed=0)[0], []
     for _ in range(60):
+        assert (state[:, :1] == inner.unwrapped.stack).all()
         after, _, terminated, _, _ = env.step(0)
         seen.append((state.tolist(), after.tolist()))
         state = env.reset()[0] if terminated else after
-    assert list(zip(*stacks(traces, padding), strict=True)) == seen
+        batch = list(zip(*stacks(pickle.loads(pickle.dumps(traces)), padding), strict=True))
+        assert batch == seen[-len(batch) :]
+        assert len(batch) >= len(traces) - 3
     assert env.unwrapped.resets > 9
+    (copy := tj.CircularTraces(None)).extend_from(traces)
+    assert stacks(copy, padding)[0][3 - len(traces) :] == [x for x, _ in seen[3 - len(traces) :]]
 
 
 @pytest.mark.parametrize("mode", AutoresetMode)

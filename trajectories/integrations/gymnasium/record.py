@@ -45,9 +45,7 @@ class Record:
         into: traces, a trajectory or a Ray `Client`, with the `num_envs` of a vector environment.
             A plain environment may also have one `stream(index)` of traces or of a trajectory.
         stacked: observations are stacks of frames along their first axis, oldest first. Only the
-            newest frame is stored, and a sampler's `stack=` restores the rest. Where a stack still
-            has frames of the episode before, as after a lost life in EnvPool, the agent is shown
-            padding in their place, as it will be in batches.
+            newest frame is stored, and a sampler's `stack=` restores the rest.
     """
 
     def __new__(cls, env: Any = None, *args: Any, **kwargs: Any) -> "Record":
@@ -100,12 +98,11 @@ class RecordPlain(Record, gym.Wrapper[Any, Any, Any, Any]):
         self._ended = False
 
     def _reset(self, seed: Any, options: dict[str, Any] | None) -> tuple[Any, Any]:
-        self._state = None
+        before, self._state = self._state, None
         self._recorder.into.end_episode()
         observation, info = self.env.reset(seed=seed, options=options)
         state = self._recorder.observe(observation)
-        self._recorder.begin(state, None)
-        observation, state = self._recorder.show(observation, state)
+        self._recorder.begin(before, state, None)
         self._state, self._ended = state, False
         return observation, info
 
@@ -137,11 +134,10 @@ class RecordPlain(Record, gym.Wrapper[Any, Any, Any, Any]):
         state, self._state = self._state, None
         shown = recorder.observe(observation)
         if self._ended:
-            recorder.begin(shown, None)
+            recorder.begin(state, shown, None)
         else:
             step.update(reward=reward, terminated=terminated, truncated=truncated)
             recorder.push(state, shown, None, step)
-        observation, shown = recorder.show(observation, shown)
         self._state, self._ended = shown, bool(terminated or truncated)
         return observation, reward, terminated, truncated, info
 
@@ -178,15 +174,15 @@ class RecordMany(Record):
         if mask is not None and before is not None:
             # Some environments, such as CartPole's own vector one, reset all despite the mask.
             asked = _flags(mask)
-            fresh = asked | differs(before, recorder.show(observation, state)[1], recorder.lead)
+            fresh = asked | differs(before, state, recorder.lead)
         if self._mode is AutoresetMode.NEXT_STEP:
             certain = asked & (not autoreset.may_reset_twice(self.env))
             self._doubtful = (self._doubtful | (self._ended & fresh)) & ~certain
         self._ended = self._ended & ~fresh
         recorder.into.end_episode(fresh)
-        recorder.begin(state, fresh)
+        recorder.begin(before, state, fresh)
         self._calm = None
-        observation, self._state = recorder.show(observation, state)
+        self._state = state
         return observation, info
 
     def _step(self, action: Any, extras: dict[str, Any]) -> Outcome:
@@ -206,7 +202,7 @@ class RecordMany(Record):
         else:
             self._atari.see(info)
             recorder.push(state, shown, real, step)
-        observation, self._state = recorder.show(observation, shown)
+        self._state = shown
         return observation, reward, terminated, truncated, info
 
     def _real(self) -> NDArray[np.bool_]:
@@ -239,10 +235,11 @@ class RecordMany(Record):
             recorder.push(state, next_state, terminated | ~lost, step, ~lost)
             if _any(lost):
                 recorder.into.end_episode(lost)
+            state = next_state
         else:
             recorder.push(state, shown, real, step)
         if _any(begun):
-            recorder.begin(shown, begun)
+            recorder.begin(state, shown, begun)
 
     def _with_finals(
         self, state: Any, shown: Any, ended: NDArray[np.bool_], info: Any

@@ -6,14 +6,15 @@ import gymnasium as gym
 import numpy as np
 
 from ..._util import checks
-from ..._util.arrays import like
-from ..._util.trees import leaves, walk
+from ..._util.trees import leaves
 from ...errors import SchemaError
 from ...traces.circular import CircularTraces, store_of
 from ...traces.priorities import parse_priority
 from ...traces.schema import FLAGS, Schema, Trace
 from ...traces.steps import Lead, Mask, infer
 from ...traces.stream import Stream
+from ...traces.writer import Writer
+from ...trajectory import Trajectory
 from .spaces import check_declared, copier, snapshot, trace_of
 from .stacks import Stacks
 
@@ -88,18 +89,21 @@ class Recorder:
         """`observe`, for one member of a vector environment."""
         return snapshot(observation, self._observation, ("state",), ())
 
-    def begin(self, observation: Any, where: Mask) -> None:
-        """Note that episodes begin with `observation`."""
+    def begin(self, before: Any, observation: Any, where: Mask) -> None:
+        """Note that episodes begin with `observation`, after `before` if that is known."""
         if self._stacks:
-            owner = self.into.owner if isinstance(self.into, Stream) else self.into
-            self._stacks.start(observation, where, getattr(owner, "sampler", None))
-
-    def show(self, observation: Any, copy: Any) -> tuple[Any, Any]:
-        """What the agent gets for `observation`, and our copy of that."""
-        if not self._stacks or (cleaned := self._stacks.cleaned(copy)) is copy:
-            return observation, copy
-        arrays = dict(leaves(cleaned))
-        return walk(lambda path, x: like(arrays[path].copy(), x), observation), cleaned
+            into = self.into
+            owner = into.owner if isinstance(into, Stream) else into
+            joined = self._stacks.start(before, observation, where, getattr(owner, "sampler", None))
+            if not joined.any():
+                return
+            if not isinstance(owner, CircularTraces | Trajectory):
+                raise ValueError(
+                    "this environment keeps its stack from one episode to the next, which a Ray "
+                    "client cannot record one frame at a time. Leave stacked out."
+                )
+            first, store = into.index if isinstance(into, Stream) else 0, store_of(self._traces)
+            Writer(store, (*self.lead, None)[0], first).join_stacks(joined if self.lead else None)
 
     def prepare(self, action: Any, extras: dict[str, Any], where: Mask) -> dict[str, Any]:
         """The agent's part of a step. It is checked first, so that a mistake loses no step."""

@@ -16,23 +16,13 @@ from .spaces import differs
 class Stacks:
     """Observations whose every leaf has frames on its first axis, oldest first.
 
-    An environment that ends an episode at a lost life may not reset its stack. The frames from
-    before are then stale. They become padding, as a sampler will give them:
-
-        environment   abcd | bcde  cdef  defg  efgh
-        `cleaned`     abcd | eeee  eeef  eefg  efgh
+    An environment that ends an episode at a lost life may keep its stack: abcd | bcde cdef. Such an
+    episode is joined to the one before, and a sampler's stacks reach back into that.
 
     Attributes:
         depth: the frames in a stack.
         frame: the trace of one frame.
     """
-
-    _paddings: tuple[str, ...] = (
-        "repeat",
-        "zero",
-    )  # those that every padded first stack has fitted
-    _padded_once = False
-    _stale: Any = None  # for each stream, how many of its oldest frames are; None if none has any
 
     def __init__(self, observation: Any, lead: Lead) -> None:
         shapes = {label(path): trace.shape for path, trace in leaves(observation, ("state",))}
@@ -54,52 +44,36 @@ class Stacks:
     def newest(self, stack: Any) -> Any:
         return self._frames(stack, -1)
 
-    def cleaned(self, stack: Any) -> Any:
-        """`stack` with padding for its stale frames: a copy, or itself if it has none."""
-        if self._stale is None:
-            return stack
-
-        def clean(array: Any) -> Any:
-            array = array.copy()
-            rows = array if self._lead else array[None]
-            for stream in np.flatnonzero(self._stale):
-                frames, count = rows[stream], self._stale.flat[stream]
-                frames[:count] = frames[count] if self._paddings[0] == "repeat" else 0
-            return array
-
-        return map_leaves(clean, stack)
-
     def step(self, before: Any, after: Any, where: Mask) -> None:
         """A step must drop the oldest frame and add one."""
-        if self._stale is not None:
-            self._set_stale(np.maximum(self._stale - 1, 0), where)
-        kept = self._frames(before, slice(1, None))
-        moved = self._frames(self.cleaned(after), slice(-1))
-        if _any(differs(kept, moved, self._lead), where):
+        if _any(self._jumps(before, after), where):
             raise ValueError(
                 "stacked=True needs each observation to be the one before, moved on by one frame "
                 "along its first axis, but this one is not. Stack frames last of all wrappers, or "
                 "leave stacked out to store whole observations."
             )
 
-    def start(self, stack: Any, where: Mask, sampler: Any) -> None:
-        """The very first stacks must be padded in a way that a sampler can, and does."""
+    def start(self, before: Any, stack: Any, where: Mask, sampler: Any) -> Any:
+        """A first stack must go on from the one `before`, or be padded as a sampler can, and does.
+
+        Returns the streams where it goes on.
+        """
         older = self._frames(stack, slice(-1))
         fills = {
             "repeat": self._frames(stack, slice(-1, None)),
             "zero": map_leaves(np.zeros_like, older),
         }
-        unlike = {name: differs(older, fills[name], self._lead) for name in self._paddings}
-        stale = np.logical_and.reduce(list(unlike.values())) & self._padded_once
-        fits = tuple(name for name, x in unlike.items() if not _any(x & ~stale, where))
+        unlike = {name: differs(older, fill, self._lead) for name, fill in fills.items()}
+        joined = unlike["repeat"] & unlike["zero"] & (True if where is None else where)
+        joined = joined & (before is not None and ~self._jumps(before, stack))
+        fits = [name for name, x in unlike.items() if not _any(x & ~joined, where)]
         if not fits:
             raise ValueError(
                 "stacked=True needs an episode's first frame to be padded with itself or with "
-                "zeros, but this stack has other frames, which no sampler could restore. Stack "
-                "frames last of all wrappers, or leave stacked out to store whole observations."
+                "zeros, or to follow the last stack, but this stack has other frames, which no "
+                "sampler could restore. Stack frames last of all wrappers, or leave stacked out to "
+                "store whole observations."
             )
-        self._paddings, self._padded_once = fits, True
-        self._set_stale(stale * (self.depth - 1), where)
         for each in [] if self._warned else filter(_gives_states, members_of(sampler)):
             if each.stack != self.depth or each.padding not in fits:
                 self._warned = True
@@ -109,11 +83,11 @@ class Stacks:
                     f"stack={self.depth}, padding={fits[0]!r}."
                 )
                 break
+        return joined
 
-    def _set_stale(self, counts: Any, where: Mask) -> None:
-        before = 0 if self._stale is None else self._stale
-        counts = np.where(True if where is None else where, counts, before)
-        self._stale = counts if counts.any() else None
+    def _jumps(self, before: Any, after: Any) -> Any:
+        kept, moved = self._frames(before, slice(1, None)), self._frames(after, slice(-1))
+        return differs(kept, moved, self._lead)
 
     def _frames(self, stack: Any, which: int | slice) -> Any:
         index = (slice(None),) * len(self._lead) + (which,)
