@@ -46,9 +46,31 @@ def _holds_tensors(items: list[Any] | tuple[Any, ...]) -> bool:
 
 def like(array: Array, other: Array) -> Array:
     """`array` in the library, and on the device, of `other`."""
-    if is_tensor(other):
-        return library(other).as_tensor(array, device=other.device)
-    return as_numpy(array)
+    return on_device(array, other.device) if is_tensor(other) else as_numpy(array)
+
+
+def on_device(array: Array, device: Any) -> Any:
+    """`array` as a tensor there. To CUDA it goes through pinned memory, and so does not wait."""
+    torch = sys.modules["torch"]
+    if device.type != "cuda" or not getattr(array, "is_cpu", True):
+        return torch.as_tensor(array, device=device)
+    host = torch.as_tensor(array, device="cpu")
+    if host.layout == torch.strided and not (host is array and host.is_pinned()):
+        host = torch.empty_like(host, pin_memory=True).copy_(host)
+    return host.to(device, non_blocking=True)
+
+
+def indexable(tensor: Any) -> Any:
+    """A view that torch's indexing takes, which lacks the unsigned dtypes of over a byte."""
+    torch = sys.modules["torch"]
+    if tensor.dtype in (torch.uint16, torch.uint32, torch.uint64):
+        return tensor.view({2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize])
+    return tensor
+
+
+def is_text(value: Any) -> bool:
+    """Whether `value` is numpy's strings, which no tensor can hold."""
+    return isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "UST"
 
 
 def is_plain(value: Any) -> bool:
