@@ -3,8 +3,11 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ._util.arrays import Array
-from ._util.trees import Kept, leaves, map_leaves
+import numpy as np
+
+from ._util.arrays import Array, is_tensor
+from ._util.padding import padder
+from ._util.trees import Kept, map_leaves
 from .ragged import Ragged, holds
 
 
@@ -64,18 +67,32 @@ class Batch(Kept, Mapping[str, Any]):
 
         A trace that cannot hold `fill`, such as a flag for -1, is padded with 0.
         """
-        if not any(isinstance(leaf, Ragged) for _, leaf in leaves(self)):
-            raise TypeError("this batch has no ragged traces to pad. MultiStepSampler gives those.")
-        mask = None
+        windows: Any = None
+        offsets = steps = mask = None
 
         def pad(leaf: Any) -> Any:
-            nonlocal mask
-            if isinstance(leaf, Ragged):
-                leaf, mask = leaf.padded(length, fill if holds(leaf.values, fill) else 0)
-            return leaf
+            nonlocal windows, offsets, steps, mask
+            if not isinstance(leaf, Ragged):
+                return leaf
+            values = leaf.values
+            if leaf.offsets is not offsets or values.shape[0] != steps:
+                offsets, steps = leaf.offsets, values.shape[0]
+                windows = padder(offsets, steps, length)
+                if mask is None or is_tensor(offsets) or not is_tensor(mask):  # text stays numpy
+                    mask = windows.mask
+            return windows.pad(values, fill if holds(values, fill) else 0)
 
-        batch = map_leaves(pad, self)
-        return batch, mask
+        traces = {
+            name: x
+            if type(x) is np.ndarray
+            else pad(x)
+            if type(x) is Ragged
+            else map_leaves(pad, x)
+            for name, x in self.__dict__.items()
+        }
+        if mask is None:
+            raise TypeError("this batch has no ragged traces to pad. MultiStepSampler gives those.")
+        return type(self)(traces), mask
 
 
 _set_traces = vars(Batch)["__dict__"].__set__

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ._util import checks
-from ._util.arrays import Array, as_numpy, is_tensor, library, like
+from ._util.arrays import Array, as_numpy, is_tensor, is_text, library, like
+from ._util.padding import keep_longest, padder
 
 
 class Ragged(Sequence[Array]):
@@ -46,7 +46,8 @@ class Ragged(Sequence[Array]):
                 f"{bounds} for values of shape {tuple(values.shape)}."
             )
         self.values = values
-        self.offsets = like(offsets if is_tensor(offsets) else bounds.astype(np.int64), values)
+        offsets = offsets if is_tensor(offsets) else bounds.astype(np.int64)
+        self.offsets = keep_longest(offsets, like(offsets, values))
 
     @staticmethod
     def _trusted(values: Array, offsets: Array) -> "Ragged":
@@ -92,32 +93,21 @@ class Ragged(Sequence[Array]):
                 f"expected an array with {self.values.shape[0]} steps on axis 0, but got "
                 f"{type(values).__name__} of shape {shape}."
             )
-        return trusted(values, like(self.offsets, values))
+        offsets = self.offsets
+        if is_tensor(values) or is_tensor(offsets):
+            offsets = keep_longest(offsets, like(offsets, values))
+        return trusted(values, offsets)
 
     def padded(self, length: int | None = None, fill: float = 0) -> tuple[Array, Array]:
         """A `(windows, length, ...)` array, filled at the end, and a mask of its real steps.
 
-        `length` defaults to that of the longest window. A shorter one is an error.
+        `length` defaults to that of the longest window. A shorter one is an error. Text is
+        filled with empty strings.
         """
-        lengths = self.lengths
-        longest = int(lengths.max()) if len(self) else 0
-        length = longest if length is None else checks.integer("length", length)
-        tensors, lib = is_tensor(lengths), library(lengths)
-        if tensors and lib.compiler.is_compiling():  # a graph can assert, but cannot branch
-            lib._check(longest <= length)  # noqa: SLF001 (its documented name)
-        elif length < longest:
-            raise ValueError(f"length is {length}, but the longest window has {longest} steps.")
-        if not holds(self.values, fill):
+        windows = padder(self.offsets, self.values.shape[0], length)
+        if not (holds(self.values, fill) or is_text(self.values)):
             raise ValueError(f"fill is {fill}, which values of {self.values.dtype} cannot hold.")
-        shape = (len(self), length, *self.values.shape[1:])
-        if tensors:
-            array = self.values.new_full(shape, fill)
-            mask = lib.arange(length, device=lengths.device) < lengths[:, None]
-        else:
-            array = np.full(shape, fill, self.values.dtype)
-            mask = np.arange(length) < lengths[:, None]
-        array[mask] = self.values
-        return array, mask
+        return windows.pad(self.values, 0 if is_text(self.values) else fill), windows.mask
 
     def nested(self) -> Any:
         """A torch jagged tensor. Those of one batch share their offsets, so they combine."""
@@ -137,9 +127,10 @@ def trusted(values: Array, offsets: Array) -> Ragged:
 
 
 def holds(values: Array, fill: float) -> bool:
-    name = str(values.dtype).removeprefix("torch.")
-    if fill == 0 or "float" in name:
+    if fill == 0 or "float" in (name := str(values.dtype).removeprefix("torch.")):
         return True
+    if is_text(values):
+        return False
     low, high = (0, 1) if name == "bool" else (np.iinfo(name).min, np.iinfo(name).max)
     return low <= fill <= high and fill == int(fill)
 

@@ -14,8 +14,11 @@ from typing import Any
 import numpy as np
 
 from ._util import checks
-from ._util.arrays import Array, is_tensor, library, like
-from .ragged import Ragged
+from ._util.arrays import Array, as_numpy, is_tensor, library, like
+from ._util.padding import checked_offsets, keep_longest, longest_window
+from .kernels import targets as kernels
+from .kernels.jit import entry
+from .ragged import Ragged, trusted
 
 __all__ = ["lambda_returns", "retrace"]
 
@@ -60,13 +63,16 @@ def retrace(
         q: Q of each step's own `state` and `action`.
         next_values: the mean of Q at each step's `next_state`, under the target policy π.
         ratios: π(action | state) / μ(action | state) of each step. μ is the policy that acted.
+            A negative one is an error, or on an accelerator makes the targets before it NaN.
         gamma: the discount factor.
         lam: λ. 0 gives one-step targets.
     """
     gamma, lam = checks.number("gamma", gamma, high=1), checks.number("lam", lam, high=1)
     windows = _Windows(batch, q=q, next_values=next_values, ratios=ratios)
     q, next_values, ratios = windows.inputs
-    if not (ratios >= 0).all():
+    if not getattr(ratios, "is_cpu", True):  # to look would be to wait for the device
+        ratios = ratios.where(ratios >= 0, np.nan)
+    elif not (ratios >= 0).all():
         raise ValueError(
             f"ratios must be at least 0, but got {ratios.min().item()}. "
             "Pass the ratios of probabilities, not their logarithms."
@@ -85,12 +91,15 @@ class _Windows:
                     f"trace {name!r} must be a Ragged, as MultiStepSampler gives, but got "
                     f"{type(batch[name]).__name__}."
                 )
-        self._ragged: Ragged = batch["reward"]
-        count = len(self._ragged.values)
-        given = {"terminated": batch["terminated"], "reward": self._ragged, **inputs}
+        self._offsets, count = batch["reward"].offsets, len(batch["reward"].values)
+        given = {"terminated": batch["terminated"], "reward": batch["reward"], **inputs}
         flat = [x.values if isinstance(x, Ragged) else x for x in given.values()]
-        model = next((x for x in reversed(flat) if is_tensor(x)), None)
-        flat = [like(x, model) for x in flat]
+        tensors = [x for x in flat if type(x) is not np.ndarray and is_tensor(x)]
+        if tensors:
+            flat = [like(x, tensors[-1]) for x in flat]
+            self._offsets = keep_longest(self._offsets, like(self._offsets, tensors[-1]))
+        else:
+            flat = [x if type(x) is np.ndarray else as_numpy(x) for x in flat]
         for name, array in zip(given, flat, strict=True):
             if array.shape != (count,):
                 raise ValueError(
@@ -99,15 +108,10 @@ class _Windows:
                 )
 
         terminated, *numbers = flat
-        self._xp = xp = library(terminated)
-        dtype = xp.float64 if any(x.dtype == xp.float64 for x in numbers) else xp.float32
-        self._reward, *self.inputs = (
-            x.to(dtype) if is_tensor(x) else x.astype(dtype) for x in numbers
-        )
-        self._bootstraps = terminated == 0
-        inside = like(np.ones(count + 1, bool), model)
-        inside[like(self._ragged.offsets, model)] = False
-        self._goes_on = inside[1:] & self._bootstraps
+        self._xp = xp = library(tensors[-1]) if tensors else np
+        dtype = xp.float64 if xp.float64 in [x.dtype for x in numbers] else xp.float32
+        self._reward, *self.inputs = [x.to(dtype) if tensors else x.astype(dtype) for x in numbers]
+        self._bootstraps = xp.logical_not(terminated)
 
     def targets(self, gamma: float, next_values: Array, baseline: Array, weights: Array) -> Ragged:
         """Solves G[t] = r[t] + γ[t] · (next_values[t] + weights[t] · (G[t+1] - baseline[t])).
@@ -116,19 +120,31 @@ class _Windows:
         the span, so all windows are solved together in log2(longest) rounds. Unused values are
         masked, not multiplied by 0, so that a NaN never leaves its window.
         """
-        where = self._xp.where
-        weights = where(self._goes_on, weights + self._xp.zeros_like(self._reward), 0)
-        future = where(self._bootstraps, next_values, 0) - weights * where(
-            self._goes_on, baseline, 0
-        )
-        total, factor, reaches = self._reward + gamma * future, gamma * weights, self._goes_on
-        span, longest = 1, int(self._ragged.lengths.max()) if len(self._ragged) else 0
+        solve = self._solve_arrays if self._xp is np else self._solve_tensors
+        return trusted(solve(gamma, next_values, baseline, weights), self._offsets)
+
+    def _solve_arrays(self, gamma: float, next_values: Any, baseline: Any, weights: Any) -> Any:
+        offsets, _ = checked_offsets(self._offsets, len(self._reward))
+        rows = np.empty((4, len(self._reward)), self._reward.dtype)
+        rows[0], rows[1], rows[2], rows[3] = self._reward, next_values, baseline, weights
+        solve = kernels.in_float64 if rows.itemsize == 8 else kernels.in_float32
+        entry(solve)(rows, offsets, self._bootstraps.astype(bool, copy=False), gamma)
+        return rows[0].copy()
+
+    def _solve_tensors(self, gamma: float, next_values: Any, baseline: Any, weights: Any) -> Any:
+        where, bootstraps = self._xp.where, self._bootstraps
+        inside = bootstraps.new_ones(len(bootstraps) + 1).index_fill_(0, self._offsets.long(), 0)
+        reaches = inside[1:] & bootstraps
+        weights = where(reaches, weights + self._xp.zeros_like(self._reward), 0)
+        future = where(bootstraps, next_values, 0) - weights * where(reaches, baseline, 0)
+        total, factor = self._reward + gamma * future, gamma * weights
+        span, longest = 1, longest_window(self._offsets)
         while span < longest:
             total = total + factor * where(reaches, _ahead(total, span), 0)
             factor = factor * where(reaches, _ahead(factor, span), 0)
             reaches = reaches & _ahead(reaches, span)
             span *= 2
-        return self._ragged.with_values(total)
+        return total
 
 
 def _ahead(array: Array, steps: int) -> Array:

@@ -6,8 +6,10 @@ and every tensor to a view.
 """
 
 import itertools
+import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from sys import getrefcount
 from typing import Any, NamedTuple
 
@@ -20,6 +22,12 @@ from . import memory
 BUDGET = 1 << 28
 _MOST_BLOCKS = 32  # of one layout
 _MOST_LAYOUTS = 32  # of one store
+_SMALL = 1 << 17  # bytes, below which the system's allocator reuses memory by itself
+
+#: Where it is set, batches are gathered into the bytes that it gives, and it sees to their reuse.
+allocator: ContextVar[Callable[[int], NDArray[np.uint8]] | None] = ContextVar(
+    "allocator", default=None
+)
 
 _caches: weakref.WeakValueDictionary[int, "Cache"] = weakref.WeakValueDictionary()
 _clock = itertools.count()
@@ -76,8 +84,8 @@ class Slot(NamedTuple):
 class Block:
     __slots__ = ("arrays", "bytes", "idle", "owner")
 
-    def __init__(self, nbytes: int, slots: Sequence[Slot]) -> None:
-        self.bytes = memory.zeros(nbytes)
+    def __init__(self, room: NDArray[np.uint8], slots: Sequence[Slot]) -> None:
+        self.bytes = room
         self.owner = self.bytes.base
         #: Templates. Users get views of them, so that reshaping one in place harms no later batch.
         self.arrays: list[NDArray[Any]] = [
@@ -96,16 +104,34 @@ class OutputPool(Reusable):
         self._blocks: list[Block] = []
 
     def take(self) -> Block:
+        if (allocate := allocator.get()) is not None:
+            return Block(allocate(self._size), self._slots)
         for block in self._blocks:
             if getrefcount(block.owner) == block.idle:
                 return block
-        self._blocks.append(block := Block(self._size, self._slots))
+        self._blocks.append(block := Block(memory.zeros(self._size), self._slots))
         if len(self._blocks) > self._most:  # the user keeps batches: forget the oldest
             del self._blocks[0]
         else:
             self.nbytes += self._size
             self.claim(self._size)
         return block
+
+
+_results = Cache()  # of transforms, which belong to no store
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """`np.empty` of numbers for a transform's result, in reused memory. It takes no lock."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes < _SMALL:
+        return np.empty(shape, dtype)
+    size = memory.round_up(nbytes, 1 << (nbytes.bit_length() - 4))  # ragged batches vary
+    pool = _results.get(size) or _results.keep(size, OutputPool(size, (), 0))
+    block = pool.take()
+    array = np.ndarray(shape, dtype, block.bytes)
+    # Of two threads that took the same block, at least the later sees the other's array.
+    return array if getrefcount(block.owner) == block.idle + 1 else np.empty(shape, dtype)
 
 
 def require(nbytes: int) -> None:

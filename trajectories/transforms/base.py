@@ -8,18 +8,19 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from .._util.arrays import Array, is_tensor
+from .._util.arrays import Array, is_tensor, is_text
 from .._util.parts import BUILT_IN, Part, describe, is_built_in, show
 from .._util.trees import Path, children, label, map_leaves, walk
-from ..batch import Batch, MissingAttribute, MissingKey
+from ..batch import Batch, MissingAttribute, MissingKey, adopt
 from ..errors import SchemaError
 from ..ragged import Ragged
 from ..traces.schema import BATCH_FIELDS
 from . import naming
-from .naming import MISSING, Names
+from .naming import MISSING, Names, Plan
 from .values import plain_array
 
 Stage = Callable[[Any], Any]
+_OURS = f"{__package__}."
 
 #: It grows whenever a pipeline is changed, for those who have worked something out about one.
 revision = [0]
@@ -199,14 +200,17 @@ class Transform(Part):
 
     def _map(self, change: Change, batch: Any, mode: Mode) -> Any:
         """`batch`, with `change` applied to each array that is named."""
+        plan = naming.plan(self._names, self._out_names)
+        if type(batch) is Batch and plan.traces and batch.__dict__.keys() >= plan.traces:
+            return self._map_traces(change, batch.__dict__, plan, mode)
         if naming.is_group(batch):
             return walk(lambda _, x: self._map(change, x, mode), batch, (), naming.opens_group)
-        paths, outs = self._paths, self._out_names or self._paths
         if not self._is_bare(batch):
-            return self._map_named(change, batch, paths, outs, mode)
-        named = naming.replace({}, paths[0], batch)
-        result = self._map_named(change, named, paths[:1], outs[:1], mode)
-        return naming.find(result, paths[0]) if outs[0] == paths[0] else result
+            return self._map_named(change, batch, plan, mode)
+        path, out, _ = plan.moves[0]
+        named = naming.replace({}, path, batch)
+        result = self._map_named(change, named, naming.plan((path,), (out,)), mode)
+        return naming.find(result, path) if out == path else result
 
     def _is_bare(self, batch: Any) -> bool:
         """Whether `batch` has no names to pick from, and so is itself the thing named."""
@@ -214,28 +218,29 @@ class Transform(Part):
             return self._names is None and "state" not in children(batch)
         return not isinstance(batch, Mapping)
 
-    def _map_named(
-        self,
-        change: Change,
-        batch: Any,
-        paths: tuple[Path, ...],
-        outs: tuple[Path, ...],
-        mode: Mode,
-    ) -> Any:
-        # Each source with its target, and the name that it goes by.
-        plan = {path: (out, path) for path, out in zip(paths, outs, strict=True)}
-        for path, out in zip(paths, outs, strict=True):
-            following = naming.twin_path(path)
-            plan[following] = plan.get(following, (naming.twin_path(out),))[0], path
-        found = {path: naming.find(batch, path) for path in plan}
-        for path in paths:
+    def _map_traces(self, change: Change, traces: dict[Any, Any], plan: Plan, mode: Mode) -> Batch:
+        """`_map_named` in less time, for whole traces that a `Batch` has."""
+        result, batched = traces.copy(), not mode.live
+        shared: dict[Any, Any] = {}
+        for path, out, named in plan.moves:
+            if (trace := traces.get(path[0], MISSING)) is not MISSING:
+                origin = tuple.__new__(Origin, (path, named, batched, None, mode, shared))
+                if type(trace) is np.ndarray and trace.dtype.kind in "fiu":
+                    result[out[0]] = change(trace, origin)
+                else:
+                    result[out[0]] = walk(functools.partial(self._leaf, change, origin), trace)
+        return adopt(result)
+
+    def _map_named(self, change: Change, batch: Any, plan: Plan, mode: Mode) -> Any:
+        found = {path: naming.find(batch, path) for path, _, _ in plan.moves}
+        for path in plan.named:
             absent = found[path] is MISSING and found[naming.twin_path(path)] is MISSING
             if absent and not (mode.partial and naming.may_lack(batch, path, mode.live)):
                 raise naming.unknown(batch, path)
 
         result, batched = batch, isinstance(batch, Batch) and not mode.live
         shared: dict[Any, Any] = {}
-        for path, (out, named) in plan.items():
+        for path, out, named in plan.moves:
             if found[path] is not MISSING:
                 origin = Origin(path, named, batched, None, mode, shared)
                 changed = walk(functools.partial(self._leaf, change, origin), found[path])
@@ -245,9 +250,11 @@ class Transform(Part):
     def _leaf(self, change: Change, origin: Origin, below: Path, leaf: Any) -> Any:
         if below:
             origin = origin._replace(path=origin.path + below, named=origin.named + below)
-        if isinstance(leaf, Ragged):
+        if isinstance(leaf, Ragged) and not is_text(leaf.values):
             origin = origin._replace(batched=True, offsets=leaf.offsets)
             return leaf.with_values(change(leaf.values, origin))
+        if isinstance(leaf, Ragged) or is_text(leaf) or (origin.mode.live and type(leaf) is str):
+            return leaf
         array = leaf if isinstance(leaf, np.ndarray) or is_tensor(leaf) else plain_array(leaf)
         if array is None:
             raise TypeError(
@@ -282,7 +289,7 @@ def run(stage: Stage, batch: Any, mode: Mode) -> Any:
     if mode is TRAINING:
         return stage(batch)
     if isinstance(stage, Transform):
-        if type(stage).__call__.__module__.startswith(f"{__package__}."):
+        if type(stage).__call__.__module__.startswith(_OURS):
             return stage.run_in_mode(batch, mode)
         if stage.random and not mode.random:  # otherwise its own `__call__` is a plain function
             return batch
@@ -308,15 +315,19 @@ def as_step(observation: Any) -> Batch:
 
     def typed(leaf: Any) -> Any:
         array = plain_array(leaf) if type(leaf) in (bool, int, float, list) else None
+        if array is None and type(leaf) is list and leaf and all(type(x) is str for x in leaf):
+            return np.array(leaf)
         return leaf if array is None else array[()]
 
-    return Batch(state=map_leaves(typed, observation))
+    plain = type(observation) is np.ndarray
+    return adopt({"state": observation if plain else map_leaves(typed, observation)})
 
 
 def as_observation(step: Any) -> Any:
     if not isinstance(step, Batch):
         return step
-    return step.state if list(step) == ["state"] else dict(step)
+    traces = step.__dict__
+    return traces["state"] if len(traces) == 1 and "state" in traces else dict(step)
 
 
 def check_fields(what: str, data: Any, *fields: str) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._util.arrays import as_numpy, is_tensor
+from .._util.arrays import as_numpy, is_tensor, is_text
 from ..ragged import Ragged
 from .naming import is_group
 from .values import dtype_name, find_device, map_values, plain_array, shareable
@@ -14,7 +14,8 @@ from .values import dtype_name, find_device, map_values, plain_array, shareable
 def to_torch(x: Any, dtype: Any = None, device: Any = None) -> Any:
     """`x` as a tensor, sharing its memory where it can, and keeping any gradient.
 
-    A batch, dict, tuple or `Ragged` keeps its form. Python's floats become float32.
+    A batch, dict, tuple or `Ragged` keeps its form. Python's floats become float32, and numpy's
+    text stays as it is.
 
     Args:
         x: an array, a tensor, a number, a list of those, or a structure.
@@ -79,6 +80,6 @@ def check_same_shape(a: Any, b: Any) -> None:
 
 def _other(function: str, value: Any, whole: Any) -> Any:
     """Values that are no numbers pass through as parts of a structure, but not on their own."""
-    if value is whole:
+    if value is whole and not is_text(value):
         raise TypeError(f"{function} takes numbers in a regular shape, not {reprlib.repr(value)}.")
     return value

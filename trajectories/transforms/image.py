@@ -3,28 +3,37 @@
 The helpers at the end see every array as `(samples, frames, height, width, channels)`.
 """
 
+import functools
 import math
 import reprlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 
 from .._util import checks
-from .._util.arrays import Array, is_tensor, library, like
+from .._util.arrays import Array, as_numpy, indexable, is_tensor, library, like
 from .._util.parts import Seeded, built_in
 from .._util.trees import label
+from ..kernels import images as kernels
+from ..kernels import threads
+from ..kernels.jit import entry
+from ..traces.outputs import empty
 from .base import ArrayTransform, Origin, Transform, check_fields
 from .naming import Names
 from .values import dtype_of
 
 _MOST = 2**31  # pixels along an axis
+_FLOAT32 = np.dtype(np.float32)
 _CHANNELS = 4  # so short an axis, beside two longer ones, is no height or width
 
 
 def _check_image(transform: Transform, array: Array, origin: Origin, channels_last: bool) -> None:
-    axes = ["batch"] * origin.batched + ["...", "height", "width"] + ["channels"] * channels_last
-    if array.ndim < len(axes) - 1 or 0 in array.shape[-2 - channels_last :]:
+    if array.ndim < origin.batched + 2 + channels_last or 0 in array.shape[-2 - channels_last :]:
+        axes = (
+            ["batch"] * origin.batched + ["...", "height", "width"] + ["channels"] * channels_last
+        )
         raise ValueError(
             f"{type(transform).__name__} takes images of shape ({', '.join(axes)}), but trace "
             f"{label(origin.path)} is {dtype_of(array)} of shape {tuple(array.shape)}. "
@@ -72,7 +81,9 @@ class ScaleImage(ArrayTransform):
             array = library(array).moveaxis(array, -1, -3)
         if is_tensor(array):
             return array.contiguous().float().div_(255)
-        return np.divide(array, np.float32(255), dtype=np.float32, order="C")
+        array, scaled = np.ascontiguousarray(array), empty(array.shape, _FLOAT32)
+        _share(functools.partial(entry(kernels.scale_bytes), array, scaled), array.size, scaled)
+        return scaled
 
 
 class _Spatial(ArrayTransform):
@@ -202,16 +213,23 @@ class _Random(_Spatial, Seeded):
         bits.state = {**bits.state, "state": words}  # type: ignore[typeddict-item]
         self._generator = np.random.Generator(bits)
 
-    def _draw_windows(self, images: Array, origin: Origin, height: int, width: int) -> Array:
-        """A window of each sample's images, anywhere within them."""
+    def _draw_windows(
+        self, images: Array, origin: Origin, height: int, width: int, margin: int = 0
+    ) -> Array:
+        """A window of each sample's images, anywhere within them and a margin of edge pixels."""
         count = len(images) if origin.offsets is None else len(origin.offsets) - 1
         if count not in origin.shared:
             origin.shared[count] = self._generator.random((count, 2))
-        places = np.array(images.shape[2:4]) - (height, width) + 1
-        corners = like((origin.shared[count] * places).astype(np.int64), images)
-        if origin.offsets is not None:
-            corners = _repeat(corners, origin.offsets, len(images))
-        return _windows(images, corners, height, width)
+        places = tuple(size + 2 * margin + 1 for size in images.shape[2:4])
+        corners = (origin.shared[count] * (places[0] - height, places[1] - width)).astype(np.int64)
+        if is_tensor(images):
+            key = count, places, images.device  # `x` and `next_x` need one copy to the device
+            if key not in origin.shared:
+                origin.shared[key] = like(corners, images)
+            corners = _of_steps(origin.shared[key], origin.offsets, len(images))
+            return _tensor_windows(_edged(images, margin), corners, height, width)
+        corners = _of_steps(corners - margin, origin.offsets, len(images))
+        return _array_windows(images, corners, height, width)
 
 
 @built_in
@@ -280,14 +298,7 @@ class RandomShift(_Random):
             )
         if not origin.mode.random:
             return images
-        padded = _window(images, -pad, -pad, height + 2 * pad, width + 2 * pad)
-        if pad:
-            rows, columns = slice(pad, -pad), images[:, :, :, [0, -1]]
-            padded[:, :, rows, :pad] = columns[:, :, :, :1]
-            padded[:, :, rows, -pad:] = columns[:, :, :, 1:]
-            edges = padded[:, :, [pad, -pad - 1]]
-            padded[:, :, :pad], padded[:, :, -pad:] = edges[:, :, :1], edges[:, :, 1:]
-        return self._draw_windows(padded, origin, height, width)
+        return self._draw_windows(images, origin, height, width, pad)
 
 
 def _window(images: Array, top: int, left: int, height: int, width: int) -> Array:
@@ -302,19 +313,52 @@ def _window(images: Array, top: int, left: int, height: int, width: int) -> Arra
     return window
 
 
-def _windows(images: Array, corners: Array, height: int, width: int) -> Array:
-    """The window at `corners[i]` of each `images[i]`."""
-    if is_tensor(images):
-        every = images.unfold(2, height, 1).unfold(3, width, 1)
-    else:
-        every = sliding_window_view(images, (height, width), (2, 3))
-    samples = like(np.arange(len(images)), images)
-    return library(images).moveaxis(every, 4, -1)[samples, :, corners[:, 0], corners[:, 1]]
-
-
-def _repeat(corners: Array, offsets: Array, steps: int) -> Array:
-    """Each window's corner, once for each of its steps."""
-    lengths = offsets[1:] - offsets[:-1]
+def _of_steps(corners: Array, offsets: Array | None, steps: int) -> Array:
+    """Each ragged window's corner, once for each of its steps."""
+    if offsets is None:
+        return corners
     if is_tensor(corners):  # given the size, torch need not wait for the device to tell it
-        return corners.repeat_interleave(lengths, dim=0, output_size=steps)
-    return np.repeat(corners, lengths, axis=0)
+        return corners.repeat_interleave(offsets.diff(), dim=0, output_size=steps)
+    return np.repeat(corners, np.diff(as_numpy(offsets)), axis=0)
+
+
+def _array_windows(images: NDArray[Any], corners: NDArray[Any], height: int, width: int) -> Array:
+    """The window at `corners[i]` of each `images[i]`, with edge pixels where it leaves them."""
+    samples, frames, *size, channels = images.shape
+    if images.dtype.hasobject:
+        raise TypeError(f"images must be numbers, but got an array of {images.dtype}.")
+    if len(corners) != samples:
+        raise ValueError(f"offsets must rise from 0 to the {samples} values of their Ragged.")
+    windows = empty((samples, frames, height, width, channels), images.dtype)
+    arrays = np.ascontiguousarray(images), windows, corners
+    sizes = frames, *size, height, width, channels * images.itemsize
+    _share(functools.partial(entry(kernels.copy_windows), *arrays, *sizes), samples, windows)
+    return windows
+
+
+def _tensor_windows(images: Any, corners: Any, height: int, width: int) -> Array:
+    """The window at `corners[i]` of each `images[i]`."""
+    every = indexable(images).unfold(2, height, 1).unfold(3, width, 1).moveaxis(4, -1)
+    samples = library(images).arange(len(images), device=images.device)
+    windows = every[samples, :, corners[:, 0], corners[:, 1]]
+    return windows if windows.dtype == images.dtype else windows.view(images.dtype)
+
+
+def _edged(images: Any, margin: int) -> Array:
+    """Tensors with their edge pixels repeated `margin` times on every side."""
+    height, width = images.shape[2:4]
+    edged = _window(images, -margin, -margin, height + 2 * margin, width + 2 * margin)
+    if margin:
+        edged[:, :, margin:-margin, :margin] = images[:, :, :, :1]
+        edged[:, :, margin:-margin, -margin:] = images[:, :, :, -1:]
+        edged[:, :, :margin] = edged[:, :, margin, None].clone()
+        edged[:, :, -margin:] = edged[:, :, -margin - 1, None].clone()
+    return edged
+
+
+def _share(work: Callable[[int, int], None], count: int, result: NDArray[Any]) -> None:
+    """`work(0, count)`, among threads if there is enough of it."""
+    if result.nbytes >= threads.WORTHWHILE:
+        threads.share(work, count, result.nbytes)
+    elif result.nbytes:
+        work(0, count)

@@ -1,7 +1,8 @@
 """Finding and replacing the parts of a batch that a transform names."""
 
+import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._util.trees import Path, children, label, rebuild
 from ..batch import Batch
@@ -36,6 +37,28 @@ def spell(paths: Sequence[Path] | None) -> list[Any] | None:
 
 def twin_path(path: Path) -> Path:
     return (twin(str(path[0])), *path[1:])
+
+
+class Plan(NamedTuple):
+    """What a transform reads and writes."""
+
+    named: tuple[Path, ...]
+    #: Each source, twins included, with its target and the name that it goes by.
+    moves: tuple[tuple[Path, Path, Path], ...]
+    #: The traces named, if no source or target is nested.
+    traces: frozenset[Any] | None
+
+
+@functools.lru_cache(256)
+def plan(names: tuple[Path, ...] | None, out_names: tuple[Path, ...] | None) -> Plan:
+    paths = names or (("state",),)
+    pairs = list(zip(paths, out_names or paths, strict=True))
+    moves = {path: (out, path) for path, out in pairs}
+    for path, out in pairs:
+        moves[twin_path(path)] = moves.get(twin_path(path), (twin_path(out),))[0], path
+    flat = all(len(path) == len(out) == 1 for path, out in pairs)
+    traces = frozenset(path[0] for path in paths) if flat else None
+    return Plan(paths, tuple((path, *rest) for path, rest in moves.items()), traces)
 
 
 def find(tree: Any, path: Path) -> Any:

@@ -1,5 +1,6 @@
 """Running means and variances."""
 
+import math
 import reprlib
 import sys
 from typing import Any
@@ -12,6 +13,9 @@ from .._util.arrays import Array, as_numpy, like
 from .._util.parts import built_in
 from .._util.trees import Path, label
 from ..errors import warn
+from ..kernels import standardize
+from ..kernels.jit import entry
+from ..traces.outputs import empty
 from . import naming
 from .base import EVALUATION, TRAINING, Origin, check_fields, revision
 from .learning import Learner, Lesson, RunningMoments
@@ -91,9 +95,9 @@ class Normalize(Learner):
         for path, moments in self._learnt().items():
             most = moments.count.max(initial=0)
             count = int(most) if (moments.count == most).all() else moments.count.ravel().tolist()
-            entry = {"path": list(path), "count": count, "shape": list(moments.shape)}
-            entry |= {key: getattr(moments, key).ravel().tolist() for key in ("mean", "variance")}
-            entries.append(entry)
+            record = {"path": list(path), "count": count, "shape": list(moments.shape)}
+            record |= {key: getattr(moments, key).ravel().tolist() for key in ("mean", "variance")}
+            entries.append(record)
         return {"moments": entries}
 
     def load_state_dict(self, state: Any) -> None:
@@ -133,14 +137,14 @@ class Normalize(Learner):
         self._map(note, steps, EVALUATION)
         return lessons
 
-    def _read(self, entry: Any) -> tuple[Path, RunningMoments]:
-        check_fields("each of the moments", entry, "path", "count", "shape", "mean", "variance")
-        (path,) = naming.check_paths("path", [entry["path"]])
+    def _read(self, record: Any) -> tuple[Path, RunningMoments]:
+        check_fields("each of the moments", record, "path", "count", "shape", "mean", "variance")
+        (path,) = naming.check_paths("path", [record["path"]])
         if not any(path[: len(named)] == named for named in self._paths):
             raise ValueError(f"{self} does not name trace {label(path)}, which this state is for.")
-        shape = [checks.integer("each axis", axis, least=0) for axis in entry["shape"]]
-        mean, variance = (_floats(key, entry[key]).reshape(shape) for key in ("mean", "variance"))
-        if isinstance(count := entry["count"], list):
+        shape = [checks.integer("each axis", axis, least=0) for axis in record["shape"]]
+        mean, variance = (_floats(key, record[key]).reshape(shape) for key in ("mean", "variance"))
+        if isinstance(count := record["count"], list):
             count = _floats("count", count).reshape(shape)
         else:
             count = checks.integer("count", count, least=0)
@@ -157,15 +161,9 @@ class Normalize(Learner):
     def _change(self, array: Array, origin: Origin) -> Array:
         moments, given = self._moments.get(origin.named), dtype_of(array)
         wide = given in _WIDE and not getattr(array, "is_mps", False)  # which has no float64
-        result = cast(array, working := "float64" if wide else "float32")
-        if moments is not None and moments.taught:
-            own = array.shape[max(array.ndim - len(moments.shape), 0) :]
-            _check_shape(moments, tuple(own), array, origin)
-            scale = np.where(moments.variance > 0, np.sqrt(moments.variance + self._eps), 1)
-            mean, scale = like(np.array([moments.mean, scale], working), array)
-            result = (result - mean) / scale
-        else:
-            result = result + 0  # a new array, as it will be once there are statistics
+        working = "float64" if wide else "float32"
+        if moments is None or not moments.taught:
+            result = self._clipped(cast(array, working) + 0)  # a new array, as it will be later
             if origin.mode is TRAINING and not self._warned:
                 self._warned = True
                 warn(
@@ -174,9 +172,35 @@ class Normalize(Learner):
                     "it, but not inside a function. Or teach it with update(steps).",
                     UserWarning,
                 )
-        if self._clip is not None:
-            result = result.clip(-self._clip, self._clip)
-        return cast(result, given if "float" in given else "float32")
+        else:
+            own = array.shape[-len(moments.shape) :] if moments.shape else ()
+            _check_shape(moments, own, array, origin)
+            if isinstance(array, np.ndarray):
+                result = self._of_array(np.asarray(array, working, "C"), moments)
+            else:
+                result = self._of_tensor(cast(array, working), moments, origin)
+        wanted = given if "float" in given else "float32"
+        return result if wanted == working else cast(result, wanted)
+
+    def _of_array(self, values: NDArray[Any], moments: RunningMoments) -> Array:
+        result, mean = empty(values.shape, values.dtype), moments.mean
+        if count := values.size:
+            kernel = standardize.in_float32 if values.itemsize == 4 else standardize.in_float64
+            clip = math.inf if self._clip is None else self._clip
+            entry(kernel)(values, result, mean, moments.variance, count, mean.size, self._eps, clip)
+        return result if values.ndim else result[()]
+
+    def _of_tensor(self, values: Any, moments: RunningMoments, origin: Origin) -> Array:
+        key = moments, values.dtype, values.device  # `x` and `next_x` need one copy to the device
+        if key not in origin.shared:
+            scale = np.where(moments.variance > 0, np.sqrt(moments.variance + self._eps), 1)
+            both = like(np.array([moments.mean, scale], dtype_of(values)), values)
+            origin.shared[key] = both.unbind()
+        mean, scale = origin.shared[key]
+        return self._clipped((values - mean) / scale)
+
+    def _clipped(self, values: Array) -> Array:
+        return values if self._clip is None else values.clip(-self._clip, self._clip)
 
 
 def _check_shape(moments: RunningMoments, own: Any, array: Array, origin: Origin) -> None:

@@ -1,5 +1,6 @@
 """Reaching the arrays in a structure, and their dtypes and devices, in numpy and torch alike."""
 
+import functools
 import reprlib
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._util.arrays import Array, as_numpy, is_plain, is_tensor, library
+from .._util.arrays import Array, as_numpy, is_plain, is_tensor, is_text, library
+from .._util.padding import keep_longest
 from .._util.trees import Path, is_branch, walk
 from ..errors import SchemaError
 from ..kernels.tables import DTYPES
@@ -26,15 +28,18 @@ def map_values(
     """`tree` in the same form, with `function` applied to each leaf, in order.
 
     Ragged traces that share their offsets still do. Those go through `offsets`, by default
-    `function` too. A list is a leaf unless it `enters` it.
+    `function` too. Ragged text stays as it is. A list is a leaf unless it `enters` it.
     """
     shared: dict[int, Any] = {}
 
     def change(path: Path, leaf: Any) -> Any:
         if not isinstance(leaf, Ragged):
             return function(leaf)
+        if is_text(leaf.values):
+            return leaf
         if id(leaf.offsets) not in shared:
-            shared[id(leaf.offsets)] = (offsets or function)(leaf.offsets)
+            moved = (offsets or function)(leaf.offsets)
+            shared[id(leaf.offsets)] = keep_longest(leaf.offsets, moved)
         return trusted(function(leaf.values), shared[id(leaf.offsets)])
 
     def opens(path: Path, node: Any) -> bool:
@@ -90,7 +95,12 @@ def dtype_name(dtype: Any) -> str:
 
 
 def dtype_of(array: Array) -> str:
-    return str(array.dtype).removeprefix("torch.") if is_tensor(array) else array.dtype.name
+    return _name_of(array.dtype)
+
+
+@functools.lru_cache(256)  # numpy takes microseconds to spell one
+def _name_of(dtype: Any) -> str:
+    return dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
 
 
 def cast(array: Array, dtype: str) -> Array:
@@ -113,7 +123,7 @@ def find_device(device: Any) -> Any:
     if device == "auto":
         device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     try:
-        return torch.empty(0, device=device).device
+        return torch.empty(1, device=device).device
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).partition("\n")[0]
         raise ValueError(f"device {device!r} is not available here: {reason}") from None
