@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .arguments import data
+from .arguments import data, memmove, numbers
 from .jit import inline, kernel
 from .raw import copy, load, store
 from .structs import Object
@@ -14,8 +14,20 @@ def _repeat_pixel(
 ) -> None:
     """In each of `rows`, copy the pixel in column `x` to the columns from `low` to `high`."""
     for column in range(low, high):
-        for begin in range(row, row + rows * stride, stride):
-            copy(begin + column * pixel, begin + x * pixel, pixel)
+        source, gap = row + x * pixel, (column - x) * pixel
+        if pixel == 1:
+            for y in range(rows):
+                store(source + y * stride + gap, load(source + y * stride, np.uint8))
+        else:
+            for y in range(rows):
+                copy(source + y * stride + gap, source + y * stride, pixel)
+
+
+@inline
+def _overlap(corner: int, window: int, image: int) -> tuple[int, int, int]:
+    """Along one axis: the corner, and the first and the end of the window's part in the image."""
+    corner = min(max(corner, 1 - window), image - 1)
+    return corner, max(-corner, 0), min(image - corner, window)
 
 
 @kernel
@@ -37,25 +49,33 @@ def copy_windows(
     A sample's window has its top and left in `corners`. Outside the image, edge pixels repeat:
 
         image   a b c d      left = -2      window   a a a b
+
+    Windows of the images' own size may be written over them.
     """
-    source, target, stride = data(images), data(windows), columns * pixel
+    source, target, places = data(images), data(windows), numbers(data(corners), np.int64)
+    stride, line = columns * pixel, width * pixel
     for sample in range(low, high):
-        top = load(data(corners) + 16 * sample, np.int64)
-        left = min(max(load(data(corners) + 16 * sample + 8, np.int64), 1 - columns), width - 1)
-        first, end = max(-left, 0), min(width - left, columns)  # the columns inside the image
+        top, first_row, end_row = _overlap(places[2 * sample], rows, height)
+        left, first, end = _overlap(places[2 * sample + 1], columns, width)
+        count, size = end_row - first_row, (end - first) * pixel
         for frame in range(sample * frames, (sample + 1) * frames):
-            image = source + (frame * height * width + left + first) * pixel
+            inside = source + (frame * height + top + first_row) * line + (left + first) * pixel
             window = target + frame * rows * stride
-            for y in range(rows):
-                row = image + min(max(top + y, 0), height - 1) * width * pixel
-                copy(window + y * stride + first * pixel, row, (end - first) * pixel)
-            _repeat_pixel(window, rows, stride, pixel, first, 0, first)
-            _repeat_pixel(window, rows, stride, pixel, end - 1, end, columns)
+            row = window + first_row * stride
+            if stride == line:  # one run, whose pixels between the rows are overwritten next
+                memmove(row + first * pixel, inside, (count - 1) * stride + size)
+            else:
+                for y in range(count):
+                    copy(row + y * stride + first * pixel, inside + y * line, size)
+            _repeat_pixel(row, count, stride, pixel, first, 0, first)
+            _repeat_pixel(row, count, stride, pixel, end - 1, end, columns)
+            _repeat_pixel(window, 1, 0, stride, first_row, 0, first_row)  # a row as one pixel
+            _repeat_pixel(window, 1, 0, stride, end_row - 1, end_row, rows)
 
 
 @kernel
 def scale_bytes(images: Object, scaled: Object, low: int, high: int) -> None:
     """scaled[i] = images[i] / 255 as float32, for i from `low` to `high`."""
-    source, target = data(images), data(scaled)
+    source, target = numbers(data(images), np.uint8), numbers(data(scaled), np.float32)
     for i in range(low, high):
-        store(target + 4 * i, np.float32(load(source + i, np.uint8)) / np.float32(255))
+        target[i] = np.float32(source[i]) / np.float32(255)

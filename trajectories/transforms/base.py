@@ -38,9 +38,12 @@ class Mode(NamedTuple):
     on_host: bool = False
     #: The values are a space's example or bounds, which a `Cast` clips rather than refuses.
     made_up: bool = False
+    #: The arrays come straight from a sampler, and nothing else holds them.
+    fresh: bool = False
 
 
 TRAINING, EVALUATION, LIVE = Mode(), Mode(random=False), Mode(False, live=True, partial=True)
+FRESH = Mode(fresh=True)
 
 
 class Origin(NamedTuple):

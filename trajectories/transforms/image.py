@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._util import checks
-from .._util.arrays import Array, as_numpy, indexable, is_tensor, library, like
+from .._util.arrays import Array, indexable, is_tensor, library, like
+from .._util.padding import checked_offsets
 from .._util.parts import Seeded, built_in
 from .._util.trees import label
 from ..kernels import images as kernels
@@ -97,11 +98,8 @@ class _Spatial(ArrayTransform):
         _check_image(self, array, origin, self._channels_last)
         _check_channels("channels_last", self._channels_last, array, origin)
         split = array.ndim - 2 - self._channels_last
-        lead, size, channels = (
-            array.shape[:split],
-            array.shape[split:][:2],
-            array.shape[split + 2 :],
-        )
+        shape = array.shape
+        lead, size, channels = shape[:split], shape[split : split + 2], shape[split + 2 :]
         images = array.reshape(math.prod(lead[:1]), math.prod(lead[1:]), *size, math.prod(channels))
         images = self._move(images, origin)
         images = images.contiguous() if is_tensor(images) else np.ascontiguousarray(images)
@@ -229,7 +227,9 @@ class _Random(_Spatial, Seeded):
             corners = _of_steps(origin.shared[key], origin.offsets, len(images))
             return _tensor_windows(_edged(images, margin), corners, height, width)
         corners = _of_steps(corners - margin, origin.offsets, len(images))
-        return _array_windows(images, corners, height, width)
+        # Frames move as fast as memory does, so it pays to move them where they lie.
+        in_place = origin.mode.fresh and self._out_names is None and len(self._paths) == 1
+        return _array_windows(images, corners, height, width, in_place)
 
 
 @built_in
@@ -319,18 +319,19 @@ def _of_steps(corners: Array, offsets: Array | None, steps: int) -> Array:
         return corners
     if is_tensor(corners):  # given the size, torch need not wait for the device to tell it
         return corners.repeat_interleave(offsets.diff(), dim=0, output_size=steps)
-    return np.repeat(corners, np.diff(as_numpy(offsets)), axis=0)
+    return np.repeat(corners, np.diff(checked_offsets(offsets, steps)[0]), axis=0)
 
 
-def _array_windows(images: NDArray[Any], corners: NDArray[Any], height: int, width: int) -> Array:
+def _array_windows(
+    images: NDArray[Any], corners: NDArray[Any], height: int, width: int, in_place: bool
+) -> Array:
     """The window at `corners[i]` of each `images[i]`, with edge pixels where it leaves them."""
     samples, frames, *size, channels = images.shape
     if images.dtype.hasobject:
         raise TypeError(f"images must be numbers, but got an array of {images.dtype}.")
-    if len(corners) != samples:
-        raise ValueError(f"offsets must rise from 0 to the {samples} values of their Ragged.")
-    windows = empty((samples, frames, height, width, channels), images.dtype)
-    arrays = np.ascontiguousarray(images), windows, corners
+    images, shape = np.ascontiguousarray(images), (samples, frames, height, width, channels)
+    windows = images if in_place and shape == images.shape else empty(shape, images.dtype)
+    arrays = images, windows, corners
     sizes = frames, *size, height, width, channels * images.itemsize
     _share(functools.partial(entry(kernels.copy_windows), *arrays, *sizes), samples, windows)
     return windows

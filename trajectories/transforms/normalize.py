@@ -24,6 +24,7 @@ from .values import cast, dtype_of
 
 #: The dtypes with values that float32 cannot tell apart.
 _WIDE = ("float64", "int32", "int64", "uint32", "uint64")
+_KERNELS = {np.dtype("f4"): standardize.in_float32, np.dtype("f8"): standardize.in_float64}
 
 
 @built_in
@@ -130,7 +131,8 @@ class Normalize(Learner):
                 moments = self._moments.get(origin.path) or self._moments.setdefault(
                     origin.path, RunningMoments(shape)
                 )
-                _check_shape(moments, shape, array, origin)
+                if shape != moments.shape:
+                    raise _other_shape(moments, array, origin)
                 lessons.append((moments, as_numpy(array)))
             return array
 
@@ -159,36 +161,43 @@ class Normalize(Learner):
         return {path[0] if len(path) == 1 else path: m for path, m in self._learnt().items()}
 
     def _change(self, array: Array, origin: Origin) -> Array:
-        moments, given = self._moments.get(origin.named), dtype_of(array)
-        wide = given in _WIDE and not getattr(array, "is_mps", False)  # which has no float64
-        working = "float64" if wide else "float32"
+        moments = self._moments.get(origin.named)
         if moments is None or not moments.taught:
-            result = self._clipped(cast(array, working) + 0)  # a new array, as it will be later
-            if origin.mode is TRAINING and not self._warned:
-                self._warned = True
-                warn(
-                    f"{self} has learnt nothing of trace {label(origin.named)}, and passes it "
-                    "through. It learns, unless frozen, as a Trajectory's transform or a stage of "
-                    "it, but not inside a function. Or teach it with update(steps).",
-                    UserWarning,
-                )
+            moments = None
+            self._warn_once(origin)
+        elif (shape := moments.shape) and array.shape[-len(shape) :] != shape:
+            raise _other_shape(moments, array, origin)
+        elif type(array) is np.ndarray and array.dtype in _KERNELS:
+            return self._of_array(array, moments)
+
+        given = dtype_of(array)
+        wide = given in _WIDE and not getattr(array, "is_mps", False)  # which has no float64
+        values = cast(array, "float64" if wide else "float32")
+        if moments is None:
+            result = self._clipped(values + 0)  # a new array, as it will be later
+        elif isinstance(values, np.ndarray):
+            result = self._of_array(values, moments)
         else:
-            own = array.shape[-len(moments.shape) :] if moments.shape else ()
-            _check_shape(moments, own, array, origin)
-            if isinstance(array, np.ndarray):
-                result = self._of_array(np.asarray(array, working, "C"), moments)
-            else:
-                result = self._of_tensor(cast(array, working), moments, origin)
-        wanted = given if "float" in given else "float32"
-        return result if wanted == working else cast(result, wanted)
+            result = self._of_tensor(values, moments, origin)
+        return cast(result, given if "float" in given else "float32")
+
+    def _warn_once(self, origin: Origin) -> None:
+        if origin.mode is TRAINING and not self._warned:
+            self._warned = True
+            warn(
+                f"{self} has learnt nothing of trace {label(origin.named)}, and passes it "
+                "through. It learns, unless frozen, as a Trajectory's transform or a stage of "
+                "it, but not inside a function. Or teach it with update(steps).",
+                UserWarning,
+            )
 
     def _of_array(self, values: NDArray[Any], moments: RunningMoments) -> Array:
-        result, mean = empty(values.shape, values.dtype), moments.mean
+        shape, dtype, mean = values.shape, values.dtype, moments.mean
+        values, result = np.ascontiguousarray(values), empty(shape, dtype)
         if count := values.size:
-            kernel = standardize.in_float32 if values.itemsize == 4 else standardize.in_float64
-            clip = math.inf if self._clip is None else self._clip
-            entry(kernel)(values, result, mean, moments.variance, count, mean.size, self._eps, clip)
-        return result if values.ndim else result[()]
+            kernel, clip = entry(_KERNELS[dtype]), math.inf if self._clip is None else self._clip
+            kernel(values, result, mean, moments.variance, count, mean.size, self._eps, clip)
+        return result if shape else result[()]
 
     def _of_tensor(self, values: Any, moments: RunningMoments, origin: Origin) -> Array:
         key = moments, values.dtype, values.device  # `x` and `next_x` need one copy to the device
@@ -203,12 +212,11 @@ class Normalize(Learner):
         return values if self._clip is None else values.clip(-self._clip, self._clip)
 
 
-def _check_shape(moments: RunningMoments, own: Any, array: Array, origin: Origin) -> None:
-    if own != moments.shape:
-        raise ValueError(
-            f"Normalize has statistics for steps of shape {moments.shape}, but trace "
-            f"{label(origin.path)} has shape {tuple(array.shape)}."
-        )
+def _other_shape(moments: RunningMoments, array: Array, origin: Origin) -> ValueError:
+    return ValueError(
+        f"Normalize has statistics for steps of shape {moments.shape}, but trace "
+        f"{label(origin.path)} has shape {tuple(array.shape)}."
+    )
 
 
 def _restored(count: Any, mean: Any, variance: Any) -> RunningMoments:
