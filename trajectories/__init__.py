@@ -1,7 +1,5 @@
 """Experience replay for reinforcement learning: fast, and never wrong at an episode's end."""
 
-import sys as _sys
-
 from . import _legacy  # noqa: F401
 from .batch import Batch
 from .controllers import (
@@ -39,9 +37,6 @@ from .transforms import (
     to_numpy,
     to_torch,
 )
-
-if _sys.modules.get("torch") is not None:
-    from .transforms import pytrees  # noqa: F401
 
 __all__ = [
     "AsyncInsertSampleRatioController",

@@ -37,8 +37,7 @@ def test_a_batch_flattens_to_its_arrays_and_back():
     "program",
     [
         "import torch, trajectories as tj",
-        "import trajectories as tj; assert 'torch' not in sys.modules; tj.ToDevice('cpu')",
-        "import trajectories as tj, trajectories.integrations.torch",
+        "import trajectories as tj; assert 'torch' not in sys.modules",
     ],
 )
 def test_the_pytrees_register_themselves(program):

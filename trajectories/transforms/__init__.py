@@ -1,5 +1,6 @@
 """From a batch to a new batch. Torch is imported only when a transform needs it."""
 
+from . import pytrees  # noqa: F401 (importing it registers them)
 from .base import Transform
 from .cast import Cast
 from .compose import Compose
