@@ -8,7 +8,7 @@ import numpy as np
 from ._util.arrays import Array, is_tensor
 from ._util.padding import padder
 from ._util.trees import Kept, map_leaves
-from .ragged import Ragged, holds
+from .ragged import Ragged, holds, pin
 
 
 class MissingKey(KeyError):
@@ -93,6 +93,11 @@ class Batch(Kept, Mapping[str, Any]):
         if mask is None:
             raise TypeError("this batch has no ragged traces to pad. MultiStepSampler gives those.")
         return type(self)(traces), mask
+
+    def pin_memory(self) -> "Batch":
+        """The same traces as tensors in pinned memory, as a `DataLoader` asks for them."""
+        offsets: dict[int, Any] = {}
+        return map_leaves(lambda leaf: pin(leaf, offsets), self)
 
 
 _set_traces = vars(Batch)["__dict__"].__set__

@@ -11,6 +11,7 @@ import numpy as np
 
 from ._util.arrays import Array, as_numpy, is_tensor, is_text, library, like
 from ._util.padding import keep_longest, padder
+from ._util.trees import map_leaves
 
 
 class Ragged(Sequence[Array]):
@@ -109,6 +110,10 @@ class Ragged(Sequence[Array]):
             raise ValueError(f"fill is {fill}, which values of {self.values.dtype} cannot hold.")
         return windows.pad(self.values, 0 if is_text(self.values) else fill), windows.mask
 
+    def pin_memory(self) -> "Ragged":
+        """The same windows as tensors in pinned memory, as a `DataLoader` asks for them."""
+        return pin(self, {})
+
     def nested(self) -> Any:
         """A torch jagged tensor. Those of one batch share their offsets, so they combine."""
         import torch
@@ -124,6 +129,23 @@ def trusted(values: Array, offsets: Array) -> Ragged:
     ragged.values = values
     ragged.offsets = offsets
     return ragged
+
+
+def pin(leaf: Any, offsets: dict[int, Any]) -> Any:
+    """`leaf` in pinned memory, if it is numbers. `offsets` has those that are pinned, by id."""
+    import torch
+
+    if isinstance(leaf, Ragged):
+        if is_text(leaf.values):
+            return leaf
+        if id(leaf.offsets) not in offsets:
+            offsets[id(leaf.offsets)] = pin(leaf.offsets, offsets)
+        return trusted(pin(leaf.values, offsets), offsets[id(leaf.offsets)])
+    if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
+        leaf = torch.from_numpy(np.require(leaf, requirements=["C", "W"]))
+    elif isinstance(leaf, list):
+        return [map_leaves(lambda x: pin(x, offsets), item) for item in leaf]
+    return leaf.pin_memory() if hasattr(leaf, "pin_memory") else leaf
 
 
 def holds(values: Array, fill: float) -> bool:

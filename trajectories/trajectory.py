@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, Self
+from typing import Any, Generic, Protocol, Self, overload
 
 from ._util import checks
+from ._util.generics import TypeVar
 from .checkpoints import container, parts
 from .controllers import AsyncInsertSampleRatioController, Controller, InsertSampleRatioController
 from .errors import NotEnoughData
@@ -15,13 +16,28 @@ from .traces import saving
 from .traces.circular import CircularTraces, check_traces
 from .traces.stream import Stream, check_stream
 from .traces.writer import Writer
-from .transforms.base import Transform, check_stage
+from .transforms.base import ArrayTransform, Transform, check_stage
+from .transforms.compose import Compose
+from .transforms.delivery import Delivery
+from .transforms.device import ToDevice
 from .transforms.learning import Teacher
-from .transforms.streams import make_ahead
+
+Traces_co = TypeVar("Traces_co", bound=CircularTraces, covariant=True, default=CircularTraces)
+Batch_co = TypeVar("Batch_co", covariant=True, default=Any)
+SomeTraces = TypeVar("SomeTraces", bound=CircularTraces)
+SomeBatch = TypeVar("SomeBatch")
 
 
-class Trajectory:
+class SamplerOf(Protocol[Batch_co]):
+    """A sampler, by what it gives."""
+
+    def sample(self, traces: Any, /) -> Batch_co: ...
+
+
+class Trajectory(Generic[Traces_co, Batch_co]):
     """Push steps in, and iterate to get as many batches as the controller allows now.
+
+    To a type checker it is a `Trajectory[its traces, its batches]`.
 
     Args:
         traces: where the steps go.
@@ -34,9 +50,29 @@ class Trajectory:
             repeatable.
     """
 
+    @overload
+    def __init__(  # these transforms keep a batch's form
+        self: "Trajectory[SomeTraces, SomeBatch]",
+        traces: SomeTraces,
+        sampler: SamplerOf[SomeBatch],
+        controller: Controller | None = None,
+        transform: ArrayTransform | ToDevice | Compose[Transform] | None = None,
+        *,
+        prefetch: int = 0,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "Trajectory[SomeTraces, SomeBatch]",
+        traces: SomeTraces,
+        sampler: Sampler,
+        controller: Controller | None = None,
+        transform: Callable[[Any], SomeBatch] | None = None,
+        *,
+        prefetch: int = 0,
+    ) -> None: ...
     def __init__(
         self,
-        traces: CircularTraces,
+        traces: Any,
         sampler: Sampler,
         controller: Controller | None = None,
         transform: Callable[[Any], Any] | None = None,
@@ -48,14 +84,15 @@ class Trajectory:
             raise TypeError(f"controller must be one of the controllers, but got {controller!r}.")
         self._store, self._traces, self._controller = check_traces(traces), traces, controller
         self._writer = Writer(self._store, traces.num_envs, tally=controller.tally)
-        self.sampler, self.transform = sampler, transform
+        self._sampler = check_sampler("sampler", sampler)
+        self.transform = transform
         self._prefetch = checks.integer("prefetch", prefetch, least=0, most=1024)
         self._prefetcher = Prefetcher(self._prefetch) if self._prefetch else None
         blocks = isinstance(controller, AsyncInsertSampleRatioController)
         self._gate = Gate(self._store, controller) if blocks else None  # type: ignore[arg-type]
 
     @property
-    def traces(self) -> CircularTraces:
+    def traces(self) -> Traces_co:
         """The stored steps. Those pushed straight into them earn no batches."""
         return self._traces
 
@@ -71,17 +108,21 @@ class Trajectory:
 
     @sampler.setter
     def sampler(self, value: Sampler) -> None:
-        self._sampler = check_sampler("sampler", value)
+        delivery = Delivery(check_sampler("sampler", value), self._transform)
+        self._sampler, self._delivery = value, delivery
 
     @property
-    def transform(self) -> Callable[[Any], Any] | None:
+    def transform(self) -> Any:
         """What is applied to each batch. It can be replaced at any time."""
         return self._transform
 
     @transform.setter
     def transform(self, value: Callable[[Any], Any] | None) -> None:
-        self._transform: Any = None if value is None else check_stage("transform", value)
-        self._teacher = Teacher(value, self._store) if isinstance(value, Transform) else None
+        delivery = Delivery(
+            self._sampler, None if value is None else check_stage("transform", value)
+        )
+        teacher = Teacher(value, self._store) if isinstance(value, Transform) else None
+        self._transform, self._delivery, self._teacher = value, delivery, teacher
 
     def push(self, /, *, where: Any = None, priority: Any = None, **step: Any) -> None:
         """`CircularTraces.push`, counted by the controller."""
@@ -112,18 +153,23 @@ class Trajectory:
         writer = self._writer.of_stream(check_stream(self._store, index))
         return Stream(self, index, partial(self._add, writer), partial(self._end_episode, writer))
 
-    def sample(self) -> Any:
+    def sample(self) -> Batch_co:
         """One transformed batch, now. The controller does not count it."""
+        delivery = self._delivery
+        batch = self._draw(delivery.sampler)
+        return batch if (finish := delivery.finish) is None else finish(batch)
+
+    def _draw(self, sampler: Sampler) -> Any:
         with self._store.lock:
-            batch = self._sampler.sample(self._traces)
+            batch = sampler.sample(self._traces)
             if (teacher := self._teacher) and teacher.has_learners():
                 teacher.catch_up()
-        return batch if self._transform is None else self._transform(batch)
+        return batch
 
     def _sample_ahead(self) -> Callable[[], Any]:
-        return make_ahead(self.sample, self._transform)
+        return self._delivery.ahead(self._draw)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Batch_co]:
         """The batches that are allowed now. With nothing eligible, it keeps its credit."""
         controller, store, gate = self._controller, self._store, self._gate
         counted, progress = False, 0
@@ -149,7 +195,7 @@ class Trajectory:
                     batch = self.sample()
                 else:
                     version = store.clears, self._sampler, self._transform
-                    batch = self._prefetcher.take(self._sample_ahead, version)()
+                    batch = (self._prefetcher.take(self._sample_ahead, version) or self.sample)()
             except BaseException as error:
                 with store.lock:
                     controller.sampled -= counted

@@ -26,7 +26,7 @@ def pipeline():
         tj.RandomCrop(6, seed=3),
         tj.CenterCrop(4, names=["state"], out_names=[("views", "small")]),
         tj.Normalize(clip=2.0),
-        tj.Cast(np.float64, names="state"),
+        tj.Cast(np.float16, names="state"),
     )
     transform.update({"state": IMAGES})
     transform({"state": IMAGES})

@@ -33,7 +33,10 @@ class Prefetcher:
         return self._lock
 
     def take(self, make: Callable[[], Any], version: object) -> Any:
-        """The oldest result of `make`, or its error. Results of another `version` are dropped."""
+        """The oldest result of `make`, or its error. Results of another `version` are dropped.
+
+        It gives None if there is no thread, or if there was no data then, as there may be now.
+        """
         with self._locked():
             if version != self._version:
                 self._drop()
@@ -49,7 +52,7 @@ class Prefetcher:
                 self._drop()  # the rest will have failed alike, for a cause that may pass
                 if not isinstance(error, NotEnoughData):
                     raise
-        return make()  # there is no thread, or there may be data by now
+        return None
 
     def _drop(self) -> None:
         """Forget what was made ahead, and wait for any of it that is being made."""
@@ -58,7 +61,7 @@ class Prefetcher:
                 self._pending.pop().withdraw()
 
     def close(self, wait: bool) -> None:
-        """End the thread. From now on, `take` calls `make` itself."""
+        """End the thread. From now on, `take` gives None."""
         with self._locked():
             self._closed = True
             if wait:

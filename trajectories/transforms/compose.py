@@ -3,20 +3,29 @@
 import copy
 import reprlib
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any, Generic, Self, overload
 
+from .._util.generics import TypeVar
 from .._util.parts import built_in, describe
-from .base import Mode, Stage, Transform, check_fields, check_stage, revision, run
+from .base import ArrayTransform, Mode, Stage, Transform, check_fields, check_stage, revision, run
+from .device import ToDevice
 from .learning import teach
+
+#: To a type checker, a `Compose[Transform]` has no stage that could change a batch's form.
+Stage_co = TypeVar("Stage_co", covariant=True, default=Stage)
 
 
 @built_in
-class Compose(Transform):
+class Compose(Transform, Generic[Stage_co]):
     """Applies transforms and plain functions in order: `Compose(Crop(84), ToDevice("auto"))`.
 
     It can be indexed, sliced and iterated. Another `Compose` among its stages is spliced in.
     """
 
+    @overload
+    def __init__(self: "Compose[Transform]", *transforms: ArrayTransform | ToDevice) -> None: ...
+    @overload
+    def __init__(self: "Compose[Stage]", *transforms: Stage) -> None: ...
     def __init__(self, *transforms: Stage) -> None:
         self._transforms: list[Stage] = []
         for transform in transforms:

@@ -1,10 +1,11 @@
 """The device stage: everything becomes a tensor on one device."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
-from .._util.arrays import Array, as_numpy, is_tensor
+from .._util.arrays import Array, as_numpy
 from .._util.parts import built_in
 from .._util.trees import Path, is_branch, walk
 from ..batch import Batch, adopt
@@ -13,6 +14,9 @@ from ..ragged import Ragged, trusted
 from .base import Mode, Transform
 from .values import dtype_name, find_device, map_arrays, shareable
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 _ndarray = np.ndarray
 
 
@@ -20,9 +24,9 @@ _ndarray = np.ndarray
 class ToDevice(Transform):
     """Turns every array of a batch, dict, tuple or list, to any depth, into a tensor on `device`.
 
-    None, strings and Python's own numbers pass through. On the CPU, tensors share the arrays'
-    memory. To CUDA, arrays go through reused pinned memory and the call does not wait for the
-    copy. That path has not been run on a GPU.
+    None, text and Python's own numbers pass through. On the CPU, tensors share the arrays' memory.
+    To CUDA, arrays cross in one copy from pinned memory, and the call does not wait for it. That
+    path has not been run on a GPU.
 
     Args:
         device: "auto" (the accelerator if there is one, else the CPU), a string or a
@@ -34,9 +38,6 @@ class ToDevice(Transform):
 
     def __init__(self, device: Any, dtype: Any = None, orig_device: Any = None) -> None:
         import torch
-
-        from . import pytrees  # noqa: F401 (importing it registers them)
-        from .staging import Link, PinnedLink, Stager
 
         self._target = find_device(device)
         self._origin = None if orig_device is None else find_device(orig_device)
@@ -52,14 +53,20 @@ class ToDevice(Transform):
         self._from_numpy = torch.from_numpy
         self._on_cpu = self._target.type == "cpu"
         self._uncast = {x for x in DTYPES if x.kind != "f" or self._dtype in (None, x.name)}
-        link = {"cuda": PinnedLink, "meta": Link}.get(self._target.type)
-        self._stager = None if link is None else Stager(link(self._target))
 
     @property
     def device(self) -> Any:
         """The `torch.device` that the tensors are on."""
         return self._target
 
+    @overload
+    def __call__(self, batch: Batch) -> Batch: ...
+    @overload
+    def __call__(self, batch: Ragged) -> Ragged: ...
+    @overload
+    def __call__(self, batch: "NDArray[Any] | Tensor") -> "Tensor": ...
+    @overload
+    def __call__(self, batch: Any) -> Any: ...
     def __call__(self, batch: Any) -> Any:
         if self._on_cpu and type(batch) is Batch:  # the hot path: flat, and fit to share
             from_numpy, uncast, traces = self._from_numpy, self._uncast, batch.__dict__.copy()
@@ -92,24 +99,22 @@ class ToDevice(Transform):
             return map_arrays(as_numpy, action)
         return map_arrays(lambda array: self._tensor(array).to(self._origin), action)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Staging memory and its events stay behind, and "auto" is decided anew."""
-        return vars(self) | {"_stager": None}
-
     def __setstate__(self, state: dict[str, Any]) -> None:
+        """What "auto" means is decided anew."""
         vars(self).update(state)
         ToDevice.__init__(self, self._device, self._dtype, self._orig_device)
 
     def run_in_mode(self, batch: Any, mode: Mode) -> Any:
-        return self._cast(map_arrays(self._tensor, batch) if mode.on_host else self._send(batch))
+        if mode.on_host and not self._on_cpu:
+            return self._cast(map_arrays(self._tensor, batch))
+        return ToDevice.__call__(self, batch)
 
     def _send(self, batch: Any) -> Any:
-        if self._stager is None:
+        if self._target.type != "cuda":
             return map_arrays(self._move, batch)
-        arrays: list[Array] = []
-        map_arrays(arrays.append, batch)
-        sent = iter(self._stager.send([shareable(x) for x in arrays if not is_tensor(x)]))
-        return map_arrays(lambda x: self._move(x) if is_tensor(x) else next(sent), batch)
+        from .pinned import send
+
+        return send(batch, self._target)[0]
 
     def _tensor(self, array: Array) -> Any:
         return self._from_numpy(shareable(array)) if type(array) is _ndarray else array
