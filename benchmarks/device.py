@@ -32,18 +32,33 @@ def filled(shape: tuple[int, ...], dtype: str) -> tj.CircularTraces:
     return traces
 
 
-def transfer(name: str, batch: tj.Batch, device: torch.device, count: int) -> None:
-    to_device = tj.ToDevice(device)
-    ours = seconds(lambda: to_device(batch), device, count)
-    plain = seconds(
-        lambda: {key: torch.from_numpy(x).to(device) for key, x in batch.items()}, device, count
-    )
-    print(f"{name}: ToDevice {ours * 1e6:.1f} µs, per trace {plain * 1e6:.1f} µs")
+def per_trace(batch: tj.Batch, device: torch.device) -> dict[str, torch.Tensor]:
+    return {name: torch.from_numpy(x).to(device) for name, x in batch.items()}
+
+
+def transfer(
+    name: str, traces: tj.CircularTraces, sampler: tj.BatchSampler, device: torch.device, count: int
+) -> None:
+    """A batch that is there already, and then one that is sampled for a first stage."""
+    batch, to_device = sampler.sample(traces), tj.ToDevice(device)
+    pairs = {
+        name: (lambda: to_device(batch), lambda: per_trace(batch, device)),
+        f"{name}, with the sampling": (
+            tj.Trajectory(traces, sampler, transform=to_device).sample,
+            lambda: per_trace(sampler.sample(traces), device),
+        ),
+    }
+    best = None
     if device.type == "cuda":
         nbytes = sum(x.nbytes for x in batch.values())
         pinned = torch.empty(nbytes, dtype=torch.uint8, pin_memory=True)
         best = seconds(lambda: pinned.to(device, non_blocking=True), device, count)
-        print(f"  {plain / ours:.1f}x per trace, {best / ours:.0%} of pinned bandwidth")
+    for title, calls in pairs.items():
+        ours, plain = (seconds(call, device, count) for call in calls)
+        print(
+            f"{title}: ToDevice {ours * 1e6:.1f} µs, per trace {plain * 1e6:.1f} µs "
+            f"({plain / ours:.1f}×)" + (f", {best / ours:.0%} of pinned bandwidth" if best else "")
+        )
 
 
 def training(traces: tj.CircularTraces, device: torch.device, prefetch: int) -> float:
@@ -51,7 +66,8 @@ def training(traces: tj.CircularTraces, device: torch.device, prefetch: int) -> 
     net = nn.Sequential(nn.Conv2d(4, 16, 8, 4), nn.ReLU(), nn.Flatten(), nn.Linear(6400, 1))
     optimizer = torch.optim.Adam(net.to(device).parameters())
     sampler = tj.BatchSampler(batch_size=32, stack=4, seed=0)
-    transform = tj.Compose(tj.RandomShift(seed=0), tj.ToDevice(device), tj.ScaleImage())
+    stages = tj.ToDevice(device), tj.RandomShift(seed=0)  # on the CPU, shifting first is quicker
+    transform = tj.Compose(*stages[:: -1 if device.type == "cpu" else 1], tj.ScaleImage())
     with tj.Trajectory(traces, sampler, transform=transform, prefetch=prefetch) as trajectory:
         trajectory.controller.inserted = 10**9
         batches = iter(trajectory)
@@ -71,10 +87,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="auto")
     device = tj.ToDevice(parser.parse_args().device).device
-    print(f"device {device}, {torch.get_num_threads()} torch threads")
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device
+    print(f"{name}, torch {torch.__version__}, {torch.get_num_threads()} torch threads")
     vectors, frames = filled((17,), "float32"), filled((84, 84), "uint8")
-    transfer("256 vectors", tj.BatchSampler(batch_size=256).sample(vectors), device, 2000)
-    transfer("256 stacks", tj.BatchSampler(batch_size=256, stack=4).sample(frames), device, 200)
+    transfer("256 vectors", vectors, tj.BatchSampler(batch_size=256), device, 2000)
+    transfer("256 stacks", frames, tj.BatchSampler(batch_size=256, stack=4), device, 50)
     for prefetch in (0, 2):
         step = training(frames, device, prefetch)
         print(f"training step, prefetch={prefetch}: {step * 1e3:.2f} ms")

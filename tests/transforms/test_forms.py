@@ -149,6 +149,22 @@ def test_an_empty_batch_stays_empty(case, convert):
     assert result.state.shape == (0, *models[0](KNOWN[0]).shape)
 
 
+@pytest.mark.parametrize("case", ["random", "shift"])
+@pytest.mark.parametrize("earlier", [(), [tj.ToDevice("cpu")]])
+@pytest.mark.parametrize("once", [(), "next_state"])
+def test_all_steps_of_a_sequence_share_one_window(case, earlier, once):
+    (make, models), traces = CASES[case], tj.CircularTraces(9)
+    traces.extend(state=KNOWN[:-1], next_state=KNOWN[1:])
+    sampler = tj.SequenceSampler(n=3, burn_in=1, ends="pad", batch_size=40, once=once, seed=0)
+    batch = tj.to_numpy(tj.Trajectory(traces, sampler, None, tj.Compose(*earlier, make())).sample())
+    plain, chosen = sampler.gather(traces, batch.key), set()
+    for i in range(40):
+        pairs = [(plain[name][i], batch[name][i]) for name in ("state", "next_state")]
+        [model] = [x for x in models if all(explains(x, *pair) for pair in pairs)]
+        chosen.add(model)
+    assert len(chosen) > 4
+
+
 class Step(NamedTuple):
     state: np.ndarray
     reward: float

@@ -45,6 +45,16 @@ def test_so_does_text_in_an_observation(make, task):
     assert list(make().observation({"task": task, "pixels": PIXELS[0]})["task"]) == list(task)
 
 
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_stored_text_reaches_the_learner_as_numpy(device):
+    traces = tj.CircularTraces(9, {"state": tj.Trace(), "task": tj.Trace((), "U64")})
+    transform = tj.Compose(tj.ToDevice(device), tj.Normalize(["state", "task"]))
+    trajectory = tj.Trajectory(traces, tj.BatchSampler(batch_size=2), None, transform)
+    trajectory.extend(state=[0, 1], next_state=[1, 2], task=["go left"] * 2)
+    for batch in list(trajectory):
+        assert (batch.task.tolist(), batch.state.device.type) == (["go left"] * 2, device)
+
+
 @pytest.mark.parametrize("fill", [0, -1])
 def test_text_is_padded_with_empty_strings_beside_tensors(fill):
     tasks = tj.Ragged(TASKS, [0, 1, 3])
