@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint docs bench
+.PHONY: demo test lint docs bench gpu
 
 demo: .venv/demo.done
 	@$(BIN)/python -m trajectories.examples.dqn
@@ -16,6 +16,11 @@ lint: .venv/dev.done
 
 docs: .venv/dev.done
 	$(BIN)/mkdocs build --strict
+
+# On a machine with CUDA: the device stage's speed, and the tests that skip without it.
+gpu: .venv/dev.done
+	$(BIN)/python -m benchmarks.device --device cuda
+	$(BIN)/python -m pytest -q -m cuda tests/transforms
 
 # The peers get an environment of their own, so that the tests need none of them.
 bench: .venv-bench/done
