@@ -48,7 +48,9 @@ def test_random_windows_of_arrays_and_tensors_are_the_same(size, dtype, amount, 
         lambda: tj.RandomShift(amount, channels_last=True, seed=1),
         lambda: tj.RandomCrop(size[0] - 1, size[1] - amount, channels_last=True, seed=1),
     ):
-        assert_same(make()(images), make()(tj.to_torch(images)))
+        expected, differentiable = make()(images), tj.to_torch(images, "f8").requires_grad_()
+        assert_same(make()(tj.to_torch(images)), expected)
+        assert_same(make()(differentiable).detach(), expected.astype("f8"))
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])

@@ -70,7 +70,7 @@ def indexable(tensor: Any) -> Any:
 
 def is_text(value: Any) -> bool:
     """Whether `value` is numpy's strings, which no tensor can hold."""
-    return isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "UST"
+    return isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "UST"
 
 
 def is_plain(value: Any) -> bool:

@@ -3,6 +3,7 @@
 The helpers at the end see every array as `(samples, frames, height, width, channels)`.
 """
 
+import contextlib
 import functools
 import math
 import reprlib
@@ -220,7 +221,8 @@ class _Random(_Spatial, Seeded):
             origin.shared[count] = self._generator.random((count, 2))
         places = tuple(size + 2 * margin + 1 for size in images.shape[2:4])
         corners = (origin.shared[count] * (places[0] - height, places[1] - width)).astype(np.int64)
-        if is_tensor(images):
+        pixels = _on_host(images)
+        if pixels is None:
             key = count, places, images.device  # `x` and `next_x` need one copy to the device
             if key not in origin.shared:
                 origin.shared[key] = like(corners, images)
@@ -229,7 +231,8 @@ class _Random(_Spatial, Seeded):
         corners = _of_steps(corners - margin, origin.offsets, len(images))
         # Frames move as fast as memory does, so it pays to move them where they lie.
         in_place = origin.mode.fresh and self._out_names is None and len(self._paths) == 1
-        return _array_windows(images, corners, height, width, in_place)
+        windows = _array_windows(pixels, corners, height, width, in_place)
+        return library(images).from_numpy(windows) if is_tensor(images) else windows
 
 
 @built_in
@@ -311,6 +314,17 @@ def _window(images: Array, top: int, left: int, height: int, width: int) -> Arra
     window = images.new_zeros(shape) if is_tensor(images) else np.zeros(shape, images.dtype)
     window[:, :, row - top :, column - left :][:, :, : inside.shape[2], : inside.shape[3]] = inside
     return window
+
+
+def _on_host(images: Array) -> NDArray[Any] | None:
+    """The images as an array that shares their memory, if a kernel may stand in for torch."""
+    if not is_tensor(images):
+        return images
+    torch = library(images)
+    if type(images) is torch.Tensor and images.is_cpu and not torch.compiler.is_compiling():
+        with contextlib.suppress(TypeError, RuntimeError):  # as with bfloat16 or a gradient
+            return images.numpy()
+    return None
 
 
 def _of_steps(corners: Array, offsets: Array | None, steps: int) -> Array:
