@@ -95,8 +95,11 @@ class Ragged(Sequence[Array]):
                 f"{type(values).__name__} of shape {shape}."
             )
         offsets = self.offsets
-        if is_tensor(values) or is_tensor(offsets):
-            offsets = keep_longest(offsets, like(offsets, values))
+        if is_tensor(values):
+            if not is_tensor(offsets) or values.device != offsets.device:
+                offsets = keep_longest(offsets, like(offsets, values))
+        elif is_tensor(offsets):
+            offsets = as_numpy(offsets)
         return trusted(values, offsets)
 
     def padded(self, length: int | None = None, fill: float = 0) -> tuple[Array, Array]:

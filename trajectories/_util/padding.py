@@ -29,7 +29,7 @@ def keep_longest(offsets: Array, moved: Array) -> Array:
 
 def longest_window(offsets: Any) -> int:
     """The steps of a tensor's longest window. It waits for a device only if none was noted."""
-    if not library(offsets).compiler.is_compiling():
+    if not (offsets.is_cpu or library(offsets).compiler.is_compiling()):
         version, longest = getattr(offsets, "longest_window", (None, 0))
         if version == _version(offsets):
             return longest
@@ -77,6 +77,9 @@ class TensorPadder:
             length = _enough(length, longest)
         lengths = offsets.diff()
         self.mask = torch.arange(length, device=device) < lengths[:, None]
+        if offsets.is_cpu and not torch.compiler.is_compiling():  # here counting is quicker
+            self._places = self.mask.view(-1).nonzero().view(-1)
+            return
         gaps = torch.arange(lengths.shape[0], device=device) * length - offsets[:-1]
         gaps = gaps.repeat_interleave(lengths, output_size=steps)
         self._places = torch.arange(steps, device=device) + gaps

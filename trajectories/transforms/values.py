@@ -77,9 +77,12 @@ def plain_array(value: Any, narrow: bool = True) -> NDArray[Any] | None:
 def shareable(array: NDArray[Any]) -> NDArray[Any]:
     """`array`, or a copy if its memory is read-only or laid out as torch cannot use it."""
     flags, dtype = array.flags, array.dtype
-    strides_fit = all(stride >= 0 and stride % dtype.itemsize == 0 for stride in array.strides)
-    if flags.writeable and flags.aligned and dtype.isnative and strides_fit and dtype.char != "Q":
-        return array
+    if flags.behaved and dtype.isnative and dtype.char != "Q":
+        for stride in array.strides:
+            if stride < 0 or stride % dtype.itemsize:
+                break
+        else:
+            return array
     return array.astype(dtype.name, order="C")
 
 
