@@ -189,8 +189,9 @@ class Reader(_Cursors):
         count = len(self._entries)
         file.seek(max(size - count * _CRC.itemsize, 0))
         sums = np.frombuffer(file.read(count * _CRC.itemsize), _CRC).tolist()
-        self._expected = dict(zip(self._entries, sums, strict=True))
-        if self._sums[_CHECKSUMS] != self._expected.pop(_CHECKSUMS):
+        #: What the file gives as each tensor's checksum.
+        self.checksums = dict(zip(self._entries, sums, strict=True))
+        if self._sums[_CHECKSUMS] != self.checksums.pop(_CHECKSUMS):
             raise ValueError("its header is damaged: the checksum does not match.")
         self.manifest = json.loads(metadata["manifest"])
         self._lists = {
@@ -230,6 +231,6 @@ class Reader(_Cursors):
 
     def verify(self, *names: str) -> None:
         """Check the checksums of these tensors, or of all, which must have been read to the end."""
-        for name in names or self._expected:
-            if self._sums[name] != self._expected[name]:
+        for name in names or self.checksums:
+            if self._sums[name] != self.checksums[name]:
                 raise ValueError(f"tensor {name} is damaged: the checksum does not match.")
