@@ -38,6 +38,8 @@ from .transforms import (
     to_torch,
 )
 
+__version__ = "0.2.0"
+
 __all__ = [
     "AsyncInsertSampleRatioController",
     "Batch",

@@ -1,32 +1,56 @@
 """How kernels are compiled, cached on disk and called."""
 
+import contextlib
 import functools
 import hashlib
 import inspect
+import os
+import tempfile
 from collections.abc import Callable
 from importlib import resources
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 
 from .structs import numba_type
 from .threads import aside
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_CONFIG: Any = numba.config
+
 #: With NUMBA_BOUNDSCHECK=1, raw copies check their ranges as array indexing does.
-CHECKED = bool(numba.config.BOUNDSCHECK)  # type: ignore[attr-defined]
+CHECKED = bool(_CONFIG.BOUNDSCHECK)
 
 
 def _fingerprint() -> str:
     files = sorted(resources.files(__package__).iterdir(), key=lambda file: file.name)
     sources = b"".join(file.read_bytes() for file in files if file.name.endswith(".py"))
-    return hashlib.sha256(sources + bytes([CHECKED])).hexdigest()[:12]
+    settings = f"{CHECKED} {numba.__version__} {np.__version__}"
+    return hashlib.sha256(sources + settings.encode()).hexdigest()[:12]
 
 
-# numba's cache notices neither a change to a callee in another file nor the bounds-check
-# switch, so both go into the name that each kernel is cached under.
+def _cache_folder() -> str | None:
+    """Where the kernels are kept, if it can be written. Each install gets a folder inside it.
+
+    numba would keep them beside the sources, where they outlive `pip uninstall` and still import.
+    """
+    with contextlib.suppress(OSError, RuntimeError):  # the second: a user without a home
+        folder = _CONFIG.CACHE_DIR or Path(
+            os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "trajectories"
+        )
+        os.makedirs(folder, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+        return os.path.abspath(folder)
+    return None
+
+
+# numba's cache notices neither a change to a callee in another file nor the bounds-check switch,
+# and two versions of numba overwrite each other. So all go into the name of each cached kernel.
 _FINGERPRINT = _fingerprint()
+_CACHE_FOLDER = _cache_folder()
 
 # No kernel allocates, so numba's reference counting (`_nrt`) would be pure overhead.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
@@ -56,10 +80,15 @@ def kernel_with_gil(function: F) -> F:
 
 def _cached(function: F, nogil: bool) -> F:
     function.__qualname__ += f"_{_FINGERPRINT}"
-    try:
-        return cast(F, numba.njit(function, nogil=nogil, cache=True, **_OPTIONS))
-    except RuntimeError:  # no writable cache folder: compile once per process instead
-        return cast(F, numba.njit(function, nogil=nogil, **_OPTIONS))
+    compiled = numba.njit(function, nogil=nogil, **_OPTIONS)
+    if _CACHE_FOLDER is not None and not _CONFIG.DISABLE_JIT:
+        theirs, _CONFIG.CACHE_DIR = _CONFIG.CACHE_DIR, _CACHE_FOLDER  # numba reads it only now
+        try:
+            with contextlib.suppress(RuntimeError):  # it cannot cache: compile once per process
+                compiled.enable_caching()
+        finally:
+            _CONFIG.CACHE_DIR = theirs
+    return cast(F, compiled)
 
 
 @functools.cache
@@ -69,6 +98,11 @@ def entry(kernel: Any) -> Callable[..., Any]:
     numba's own dispatch spends over a microsecond a call on finding those types, which is
     more than a push costs. This skips it, so the arguments must match the annotations.
     """
+    if not hasattr(kernel, "py_func"):
+        raise RuntimeError(
+            "NUMBA_DISABLE_JIT is set, but the kernels of trajectories work on raw memory, and "
+            "cannot run as plain Python. Unset it."
+        )
     parameters = inspect.signature(kernel.py_func).parameters.values()
     signature = tuple(numba_type(parameter.annotation) for parameter in parameters)
     return aside(lambda: kernel.compile(signature))  # an interrupt in there would break numba

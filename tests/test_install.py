@@ -1,0 +1,56 @@
+"""What is distributed, and what running it leaves on the disk."""
+
+import shutil
+import tarfile
+
+import trajectories as tj
+
+from .helpers import ROOT, python
+
+#: It compiles one small kernel, and one function of the user's own.
+PROGRAM = """
+import numba, trajectories as tj
+assert len(tj.CircularTraces(4, {"state": tj.Trace()})) == 0
+numba.njit(lambda: 0, cache=True)()
+"""
+
+
+def copy_into(folder, *names):
+    for name in names:
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+
+
+def test_the_source_distribution_has_the_version_and_no_part_of_the_tests(tmp_path):
+    copy_into(tmp_path, "trajectories", "tests")
+    for name in ("LICENSE", "MANIFEST.in", "README.md", "pyproject.toml", "setup.cfg", "setup.py"):
+        shutil.copy(ROOT / name, tmp_path)
+    python("-c", "from setuptools.build_meta import *; build_sdist('dist')", cwd=tmp_path)
+    with tarfile.open(tmp_path / f"dist/trajectories-{tj.__version__}.tar.gz") as archive:
+        names = {name.partition("/")[2] for name in archive.getnames()}
+    assert not [name for name in names if name.startswith("tests")]
+    sources = [*ROOT.glob("trajectories/**/*.py"), ROOT / "trajectories/py.typed"]
+    assert {source.relative_to(ROOT).as_posix() for source in sources} <= names
+
+
+def test_kernels_are_cached_outside_the_package_and_the_users_own_where_numba_likes(tmp_path):
+    def cached_by_running(checkout, numbas=""):
+        before = set(tmp_path.rglob("*.nbi"))
+        folders = {"XDG_CACHE_HOME": str(tmp_path / "cache"), "NUMBA_CACHE_DIR": numbas}
+        python(tmp_path / checkout / "program.py", **folders)
+        new = set(tmp_path.rglob("*.nbi")) - before
+        return {x.name.split(".")[0]: x.relative_to(tmp_path).parts[:2] for x in new}
+
+    for checkout in ("one", "two"):
+        copy_into(tmp_path / checkout, "trajectories")
+        (tmp_path / checkout / "program.py").write_text(PROGRAM)
+        assert cached_by_running(checkout) == {
+            "select": ("cache", "trajectories"),
+            "program": (checkout, "__pycache__"),
+        }
+    assert cached_by_running("one", str(tmp_path / "chosen"))["select"][0] == "chosen"
+
+
+def test_numba_without_its_compiler_is_explained():
+    code = "import trajectories as tj; tj.CircularTraces(4).push(state=0, next_state=1)"
+    result = python("-c", code, check=False, NUMBA_DISABLE_JIT="1")
+    assert "RuntimeError: NUMBA_DISABLE_JIT is set" in result.stderr
