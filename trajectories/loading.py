@@ -4,7 +4,7 @@ from typing import Any
 
 from .checkpoints import container, parts
 from .samplers.base import Sampler
-from .traces import saving
+from .traces import reopening, saving
 from .traces.prioritized import traces_over
 from .trajectory import Trajectory
 from .transforms import Transform
@@ -29,7 +29,8 @@ def load(
         transform: its transform again, if it holds your own code or names a device that is not
             here. It gets the saved state.
         traces_only: of a trajectory, load only the traces.
-        mmap: sample the file in place, read-only, rather than copy its rows to memory.
+        mmap: sample the file in place, read-only, rather than copy its rows to memory. Worker
+            processes map it too. Never write into that file; `save` to its path is safe.
         directory: keep the rows in a mapped file there, as `CircularTraces` does.
         progress: show a progress bar, which needs the `progress` extra.
 
@@ -50,6 +51,8 @@ def load(
             elif sampler is not None or transform is not None:
                 raise parts.NeedsPart("traces alone take no sampler or transform.")
             traces = traces_over(saving.read(reader, mmap, directory, progress))
+            if mmap:
+                reopening.remember(traces, reader)
             if saved is None:
                 return traces
             return Trajectory(traces, sampler, controller, transform, prefetch=saved["prefetch"])  # type: ignore[arg-type]

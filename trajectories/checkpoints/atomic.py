@@ -26,7 +26,14 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
                     os.link(f"/proc/self/fd/{unnamed}", temporary.name, dst_dir_fd=descriptor)
         with contextlib.suppress(FileNotFoundError):
             shutil.copymode(path, temporary)
-        os.replace(temporary, path)
+        try:
+            os.replace(temporary, path)
+        except PermissionError as error:
+            error.strerror = (
+                f"{error.strerror}, so nothing was saved. Windows cannot replace a file that is "
+                "open, as one loaded with mmap=True is. Save under another name"
+            )
+            raise
     finally:
         temporary.unlink(missing_ok=True)
     if os.name == "posix":

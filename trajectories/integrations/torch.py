@@ -18,9 +18,10 @@ __all__ = ["TrajectoryDataset"]
 class TrajectoryDataset(IterableDataset[Any]):
     """Yields `trajectory.sample()`. Its items are batches, so give the loader `batch_size=None`.
 
-    Each worker samples its own copy of the steps, as they were when it started. Its samplers and
-    random transforms, also those inside your own code, get new streams for each epoch, which
-    depend on their own and on the loader's seed (`torch.manual_seed`, or its `generator`).
+    Each worker samples the steps as they were when it started: its own copy, or the same file for
+    traces loaded with `mmap=True`. Its samplers and random transforms, also those inside your own
+    code, get new streams for each epoch, which depend on their own and on the loader's seed
+    (`torch.manual_seed`, or its `generator`).
 
     Args:
         trajectory: what to sample. Its controller plays no part.

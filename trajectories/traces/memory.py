@@ -1,17 +1,24 @@
 """Getting memory for rows, in RAM or in a mapped file, and refusing what cannot fit."""
 
 import contextlib
+import errno
 import mmap
 import os
 import shutil
 import tempfile
 import weakref
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..kernels.raw import CACHE_LINE
+
+#: Whether this process is ended by a kill, as a Ray actor is, and so cannot remove its files.
+ends_by_kill = False
+
+_PIECE = 1 << 22
 
 
 def round_up(nbytes: int, unit: int = CACHE_LINE) -> int:
@@ -59,21 +66,32 @@ def mapped(nbytes: int, directory: Path) -> NDArray[np.uint8]:
         raise MemoryError(
             f"this buffer needs {nbytes:,} bytes of disk, but {directory} has {free:,} free."
         )
+    # The system removes a `TemporaryFile` itself, but only on Windows can the user see it. There
+    # it is also the only way, since no program can remove a file that is mapped.
+    if ends_by_kill or hasattr(os, "O_TEMPORARY"):
+        with tempfile.TemporaryFile(prefix="traces-", suffix=".rows", dir=directory) as file:
+            return np.frombuffer(_map(file, nbytes), np.uint8)
     descriptor, name = tempfile.mkstemp(prefix="traces-", suffix=".rows", dir=directory)
     try:
-        # Reserved up front: a full disk under a sparse mapping would kill the process.
-        if hasattr(os, "posix_fallocate"):
-            os.posix_fallocate(descriptor, 0, nbytes)
-        else:
-            os.ftruncate(descriptor, nbytes)
-        mapping = mmap.mmap(descriptor, nbytes)
+        with open(descriptor, "r+b") as file:
+            mapping = _map(file, nbytes)
     except BaseException:
         os.unlink(name)
         raise
-    finally:
-        os.close(descriptor)
     weakref.finalize(mapping, _remove, name, os.getpid())
     return np.frombuffer(mapping, np.uint8)
+
+
+def _map(file: IO[bytes], nbytes: int) -> mmap.mmap:
+    """Reserve the bytes first: a full disk under a sparse mapping would kill the process."""
+    try:
+        os.posix_fallocate(file.fileno(), 0, nbytes)
+    except (AttributeError, OSError) as error:  # macOS, Windows and some file systems lack it
+        if isinstance(error, OSError) and error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
+            raise
+        file.writelines(bytes(min(_PIECE, nbytes - at)) for at in range(0, nbytes, _PIECE))
+        file.flush()
+    return mmap.mmap(file.fileno(), nbytes)
 
 
 def _remove(name: str, creator: int) -> None:
