@@ -64,16 +64,16 @@ class Actor:
 class Learner:
     """A Q-network, its target copy, and the weighted double-DQN update."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
         self.q = nn.Sequential(
             nn.Linear(4, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 2)
-        )
+        ).to(device)
         self.target = copy.deepcopy(self.q)
         self.optimizer = torch.optim.Adam(self.q.parameters(), LEARNING_RATE, fused=True)
         self.updates = 0
 
     def weights(self) -> Weights:
-        return [parameter.detach().numpy().copy() for parameter in self.q.parameters()]
+        return [parameter.numpy(force=True).copy() for parameter in self.q.parameters()]
 
     def learn(self, batch: tj.Batch) -> torch.Tensor:
         """One update. Returns the errors, which are the steps' new priorities."""
@@ -103,11 +103,14 @@ def evaluate(weights: Weights, episodes: int, seed: int) -> float:
     return float(returns.mean())
 
 
-def train(directory: str, actors: int, shards: int, rounds: int, seed: int) -> Weights:
+def train(
+    directory: str, actors: int, shards: int, rounds: int, seed: int, device: str = "cpu"
+) -> Weights:
     import ray  # only now: `local_cluster` has to be the first to import it
 
     torch.manual_seed(seed)
-    learner, to_tensors = Learner(), tj.ToDevice("cpu")
+    to_device = tj.ToDevice(device)
+    learner = Learner(to_device.device)
     traces = tj.CircularPrioritizedTraces(50_000, SCHEMA, num_envs=-(-actors // shards))
     sampler = tj.NStepBatchSampler(n=3, gamma=GAMMA, batch_size=BATCH_SIZE, seed=seed)
     with (
@@ -125,7 +128,7 @@ def train(directory: str, actors: int, shards: int, rounds: int, seed: int) -> W
             learner.optimizer.param_groups[0]["lr"] = LEARNING_RATE * (1 - done / rounds)
             for _ in range(ROUND_UPDATES):
                 batch = replay.sample()
-                replay.update_priorities(batch.key, learner.learn(to_tensors(batch)))
+                replay.update_priorities(batch.key, learner.learn(to_device(batch)))
             ray.get(playing)
             score = evaluate(learner.weights(), 30, seed * rounds + done)
             progress.set_postfix(greedy=score, stored=len(replay))
@@ -142,14 +145,19 @@ def main() -> None:
     parser.add_argument("--shards", type=int, default=2, help="processes that store steps")
     parser.add_argument("--rounds", type=int, default=60, help="the most rounds to train for")
     parser.add_argument("--seed", type=int, default=0, help="timing makes runs differ even so")
+    parser.add_argument("--device", default="auto", help="the learner's torch device")
     args = parser.parse_args()
     for name, least in {"actors": 1, "shards": 1, "rounds": 1, "seed": 0}.items():
         if getattr(args, name) < least:
             parser.error(f"--{name} must be at least {least}, but got {getattr(args, name)}.")
+    try:
+        tj.ToDevice(args.device)  # before the cluster starts
+    except ValueError as error:
+        parser.error(str(error))
 
     torch.set_num_threads(1)  # the network is too small for more to help
     with tempfile.TemporaryDirectory() as directory, local_cluster():
-        weights = train(directory, args.actors, args.shards, args.rounds, args.seed)
+        weights = train(directory, args.actors, args.shards, args.rounds, args.seed, args.device)
     print(f"greedy mean return: {evaluate(weights, 100, 2**31 + args.seed):.1f}")
 
 

@@ -1,3 +1,5 @@
+import contextlib
+import re
 import sys
 
 import numpy as np
@@ -13,8 +15,26 @@ def test_a_short_run_learns_that_an_upright_pole_is_worth_many_steps(ray, tmp_pa
     assert apex.q_values(weights, np.zeros(4)).min() > 5  # an untrained network says about 0
 
 
-def test_a_bad_flag_is_explained(monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["apex", "--shards", "0"])
+@pytest.mark.parametrize(
+    ("flag", "value", "message"),
+    [("--shards", "0", "--shards must be at least 1"), ("--device", "abacus", "device.*'abacus'")],
+)
+def test_a_bad_flag_is_explained(flag, value, message, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["apex", flag, value])
+    monkeypatch.delattr(apex, "local_cluster")
     with pytest.raises(SystemExit):
         apex.main()
-    assert "--shards must be at least 1" in capsys.readouterr().err
+    assert re.search(message, capsys.readouterr().err)
+
+
+def test_the_device_flag_reaches_the_network(monkeypatch):
+    def learner(device):
+        raise SystemExit({weight.device.type for weight in original(device).q.parameters()})
+
+    original = apex.Learner
+    monkeypatch.setattr(sys, "argv", ["apex", "--device", "meta"])
+    monkeypatch.setattr(apex, "local_cluster", contextlib.nullcontext)
+    monkeypatch.setattr(apex, "Learner", learner)
+    monkeypatch.setitem(sys.modules, "ray", object())  # nothing of it is needed so far
+    with pytest.raises(SystemExit, match="meta"):
+        apex.main()
