@@ -1,4 +1,6 @@
+import ntpath
 import os
+import posixpath
 
 import pytest
 
@@ -35,8 +37,9 @@ def test_nothing_starts_a_cluster_unasked_or_too_late(tmp_path):
 
 def test_the_cluster_is_on_loopback_and_only_it_has_the_new_home(ray):
     assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
-    theirs = ray.get(ray.remote(lambda: os.listdir(os.environ["HOME"])).remote())
-    assert "ray_bootstrap_config.yaml" in theirs
+    homes = ray.remote(lambda: [system.expanduser("~") for system in (posixpath, ntpath)])
+    for home in ray.get(homes.remote()):
+        assert "ray_bootstrap_config.yaml" in os.listdir(home)
     assert "ray-home-" not in os.environ.get("HOME", "")
 
 

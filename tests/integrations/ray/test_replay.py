@@ -1,9 +1,11 @@
 """Starting shards takes seconds, so a test follows one replay through several rules."""
 
 import contextlib
+import gc
 import itertools
 import os
 import pickle
+import re
 import signal
 import time
 import warnings
@@ -181,6 +183,42 @@ def test_structures_and_every_spelling_are_stored_as_traces_would(ray, tmp_path)
     assert_same(batch, sampler.gather(single, batch.key))
 
 
+def test_each_frame_crosses_once_whatever_ends_an_episode(ray, tmp_path):
+    frames = np.random.default_rng(0).integers(256, size=(60, 2, 100, 100), dtype=np.uint8)
+    schema = {"state": {"pixels": tj.Trace((100, 100), "uint8")}, "action": tj.Trace((), "int64")}
+    traces, single = (
+        tj.CircularTraces(200, schema, num_envs=2, shifted="action") for _ in range(2)
+    )
+    sampler = tj.MultiStepSampler(n=60, batch_size=1)
+    with ShardedReplay(traces, sampler, shards=1, directory=tmp_path) as replay:
+        with replay.client(2, chunk=32) as client:
+            client._write = wire = Weighed(client._write)
+            for into, t in itertools.product([client, single], range(59)):
+                into.push(
+                    state={"pixels": frames[t]},
+                    next_state={"pixels": frames[t + 1]},
+                    action=[t, -t],
+                    next_action=[t + 1, -t - 1],
+                    terminated=[t == 10, t == 31],
+                    truncated=[t == 11, False],
+                    where=[True, t not in (32, 33)],
+                )
+        replay.save()
+    shard = tj.load(tmp_path / "shard-0.checkpoint")
+    assert_same(everything(sampler, shard), everything(sampler, single))
+    # One more for each stream in each of two chunks, and for each episode that ends inside one.
+    assert wire.nbytes // 10_000 == len(single) + 2 * 2 + 2
+
+
+class Weighed:
+    def __init__(self, method):
+        self.method, self.nbytes = method, 0
+
+    def remote(self, chunk):
+        self.nbytes += len(pickle.dumps(chunk))
+        return self.method.remote(chunk)
+
+
 def kill(ray, replay, index):
     os.kill(
         ray.get(replay._shards[index].__ray_call__.remote(lambda _: os.getpid())), signal.SIGKILL
@@ -231,6 +269,41 @@ def test_a_killed_shard_comes_back_from_its_checkpoint_while_the_others_serve(ra
         ShardedReplay(traces, sampler, shards=1, directory=tmp_path)
     with ShardedReplay(traces, sampler, shards=2, directory=tmp_path) as resumed:
         assert len(resumed) == 10
+
+
+def test_a_shard_that_cannot_restart_says_why_and_keeps_trying_and_no_rows_stay(ray, tmp_path):
+    traces = tj.CircularTraces(100, SCHEMA, directory=tmp_path / "rows")
+    sampler, checkpoint = tj.BatchSampler(batch_size=50), tmp_path / "shard-0.checkpoint"
+    cause = r"shard 0 cannot restart, and keeps trying: CheckpointError: .* cut short"
+    with ShardedReplay(traces, sampler, shards=2, directory=tmp_path, prefetch=0) as replay:
+        doomed, other = replay.client(), replay.client()
+        play(doomed, range(3)).flush()
+        play(other, [100, 101]).flush()
+        replay.save()
+        whole = checkpoint.read_bytes()
+        checkpoint.write_bytes(whole[:-1])
+        kill(ray, replay, 0)
+
+        with (
+            warnings.catch_warnings(action="error", category=ShardWarning),
+            pytest.raises(ShardWarning, match=cause),
+        ):
+            play(doomed, [10, 11]).flush()
+        with pytest.warns(ShardWarning) as told:
+            assert {replay.sample().state.min() for _ in range(3)} == {100}
+        assert len(told) == 2
+        assert re.match(cause, str(told[1].message))
+        with pytest.raises(RuntimeError, match=f"not every shard was saved: {cause}"):
+            replay.save()
+
+        checkpoint.write_bytes(whole)
+        with warnings.catch_warnings(action="ignore", category=ShardWarning):
+            doomed.flush()
+        with pytest.warns(ShardWarning, match="shard 0 died and is back.* 0 steps were lost"):
+            assert stored(replay, tmp_path)[0]["state"].tolist() == [0, 1, 10]
+    del traces, replay, told
+    gc.collect()
+    assert list((tmp_path / "rows").iterdir()) == []
 
 
 @pytest.mark.filterwarnings("ignore::trajectories.integrations.ray.ShardWarning")

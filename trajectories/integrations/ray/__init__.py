@@ -2,6 +2,7 @@
 
 from .client import Client
 from .cluster import local_cluster
-from .replay import ShardedReplay, ShardWarning
+from .messages import ShardWarning
+from .replay import ShardedReplay
 
 __all__ = ["Client", "ShardWarning", "ShardedReplay", "local_cluster"]

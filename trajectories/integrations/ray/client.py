@@ -1,18 +1,22 @@
 """An actor's way into its shard."""
 
 import secrets
+import time
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
+from ...errors import warn
 from ...kernels.write import STEPS
 from ...traces.circular import store_of
 from ...traces.gather import read
 from ...traces.priorities import parse_priority
+from ...traces.schema import twin
 from ...traces.steps import parse_where
 from ...traces.writer import Writer
 from .cluster import connected
-from .messages import Blueprint, Chunk
+from .messages import RETRY_SECONDS, Blueprint, Chunk, NotBack, ShardWarning, cause_of
 
 
 class Client:
@@ -37,7 +41,7 @@ class Client:
         self._cut = np.ones(count, bool)  # an earlier copy may have left episodes open
         self._sent = np.zeros(count, np.int64)  # each stream's first position that is not sent
         self._filled = 0
-        self._in_flight: Any = None
+        self._in_flight: tuple[Chunk, Any] | None = None  # with the reply to come
 
     def push(self, /, *, where: Any = None, priority: Any = None, **step: Any) -> None:
         """`CircularTraces.push`. The step reaches its shard with its chunk, or with `flush`."""
@@ -80,19 +84,43 @@ class Client:
         return Client, self._arguments
 
     def _wait(self) -> None:
-        if self._in_flight is not None:
-            connected().get(self._in_flight)
-            self._in_flight = None
+        told = None
+        while self._in_flight is not None:
+            chunk, reply = self._in_flight
+            try:
+                connected().get(reply)
+                self._in_flight = None
+            except NotBack as error:
+                if told != (told := cause_of(error)):
+                    warn(f"{told} This client waits for it.", ShardWarning)
+                time.sleep(RETRY_SECONDS)
+                self._in_flight = chunk, self._write.remote(chunk)
 
     def _send(self) -> None:
         if not (times := self._filled):
             return
         connected()
         self._wait()  # Ray's retries keep no order, so a second chunk could overtake the first
-        keys, ends = self._store.keys(), self._store.ring.streams["end"] - 1
+        store = self._store
+        keys, ends = store.keys(), store.ring.streams["end"] - 1
         positions, owners = np.divmod(keys, len(ends))
-        steps = dict(read(self._store, keys[positions >= self._sent[owners]]))
-        del steps["key"]
-        marks = self._where[:times], self._priorities[:times], self._cut
-        sent = self._write.remote(Chunk(secrets.randbits(63), self._streams, steps, *marks))
+        keys = keys[positions >= self._sent[owners]]
+        last = np.append(np.diff(keys) != len(ends), True)  # an episode's end skips a position
+        twins = tuple(map(twin, store.shifted))
+        others = tuple(name for name in store.schema.step if name not in twins)
+        chunk = Chunk(
+            stamp=secrets.randbits(63),
+            streams=self._streams,
+            steps=self._read(keys, others),
+            last=last,
+            after=self._read(keys[last], twins),
+            where=self._where[:times].copy(),
+            priorities=self._priorities[:times].copy(),
+            cut=self._cut.copy(),
+        )
+        sent = chunk, self._write.remote(chunk)
         self._in_flight, self._filled, self._cut[:], self._sent = sent, 0, False, ends
+
+    def _read(self, keys: NDArray[np.int64], names: tuple[str, ...]) -> dict[str, Any]:
+        batch = read(self._store, keys, names)
+        return {name: batch[name] for name in names}

@@ -25,7 +25,7 @@ def local_cluster() -> Iterator[None]:
     """Run a private Ray cluster on this machine's loopback address for the `with` block.
 
     A default `ray.init()` listens on the machine's outside address and probes cloud metadata
-    addresses. This does neither. Ray's processes get a temporary `HOME`; the caller keeps its own.
+    addresses. This does neither. Ray's processes get a temporary home; the caller keeps its own.
 
     Raises:
         RuntimeError: if Ray was imported beforehand, which is too late, or is connected already.
@@ -43,7 +43,8 @@ def local_cluster() -> Iterator[None]:
     home = _home().name
     # Without this file, Ray asks the metadata addresses which cloud it runs in.
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-    with _environment(_PRIVATE | kept | {"HOME": home}):
+    homes = {"HOME": home, "USERPROFILE": home}  # Windows reads the second
+    with _environment(_PRIVATE | kept | homes):
         with needs("ray"):
             import ray
         _imported_here = True

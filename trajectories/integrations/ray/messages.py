@@ -13,6 +13,9 @@ from ...traces.prioritized import CircularPrioritizedTraces
 #: restarts: it uses positions again after one, and the life tells their keys apart.
 LIFE_SHIFT = 48
 
+#: The pause between tries, while a shard cannot restart.
+RETRY_SECONDS = 1.0
+
 
 class Blueprint(NamedTuple):
     """How to make empty traces elsewhere."""
@@ -45,10 +48,25 @@ class Chunk(NamedTuple):
 
     stamp: int  # random, so that a shard knows a chunk that comes a second time
     streams: slice
-    steps: dict[str, Any]  # those that `where` selects, stream after stream
+    steps: dict[str, Any]  # those that `where` selects, stream after stream, without `next_…`
+    last: NDArray[np.bool_]  # the steps that the one after them does not follow on from
+    after: dict[str, Any]  # the `next_…` of those steps. Every other is the next step's own value
     where: NDArray[np.bool_]
     priorities: NDArray[np.float64]  # NaN where none was given
     cut: NDArray[np.bool_]  # the streams whose open episode ended before these steps
+
+
+class NotBack(RuntimeError):
+    """A shard's answer to any call while its restart fails. It keeps trying."""
+
+
+def cause_of(error: Any) -> str:
+    """The message of a shard's `NotBack`, without the traceback that Ray wraps it in."""
+    return str(error.cause)
+
+
+class ShardWarning(UserWarning):
+    """A shard of a `ShardedReplay` went down, or came back without some of its steps."""
 
 
 class Status(NamedTuple):

@@ -1,6 +1,5 @@
 """The learner's view of all shards."""
 
-import contextlib
 import copy
 import functools
 import os
@@ -20,15 +19,11 @@ from ...samplers.windows import BatchSampler, MultiStepSampler, NStepBatchSample
 from ...traces.circular import CircularTraces, store_of
 from ...traces.priorities import convert_update
 from ...traces.prioritized import CircularPrioritizedTraces
+from .actor import ShardActor
 from .client import Client
 from .cluster import connected
-from .messages import Blueprint, Status
+from .messages import Blueprint, NotBack, ShardWarning, Status, cause_of
 from .mixing import mix, weigh
-from .shard import Shard
-
-
-class ShardWarning(UserWarning):
-    """A shard of a `ShardedReplay` went down, or came back without some of its steps."""
 
 
 class ShardedReplay:
@@ -79,13 +74,13 @@ class ShardedReplay:
         self._ready: deque[Batch] = deque()
         self._updates: deque[tuple[Any, Any]] = deque()
         self._news: deque[Exception] = deque()  # for the user's thread to warn of or raise
-        self._down: set[int] = set()
+        self._down: dict[int, str | None] = {}  # with the cause, if a restart has failed
         self._next: Job | None = None
         # Every round of calls runs on this one thread, so none overlap.
         self._thread = Worker("trajectories-ray")
 
         ray = connected()
-        actor = ray.remote(num_cpus=0, max_restarts=-1, scheduling_strategy="SPREAD")(Shard)
+        actor = ray.remote(num_cpus=0, max_restarts=-1, scheduling_strategy="SPREAD")(ShardActor)
         folder = Path(directory).absolute()
         self._shards = [actor.remote(self._blueprint, folder, i, shards) for i in range(shards)]
         try:
@@ -146,10 +141,18 @@ class ShardedReplay:
         self._updates.append((keys, values))
 
     def save(self) -> None:
-        """Checkpoint every shard, waiting for any that is restarting."""
+        """Checkpoint every shard, waiting for any that is restarting.
+
+        Raises:
+            RuntimeError: with the cause, if a shard's restart is failing. The others are saved.
+        """
         self._refresh()
         saves = [shard.save.options(max_task_retries=-1).remote() for shard in self._shards]
-        connected().get(saves)
+        connected().wait(saves, num_returns=len(saves))
+        try:
+            connected().get(saves)
+        except NotBack as error:
+            raise RuntimeError(f"not every shard was saved: {cause_of(error)}") from None
 
     def __len__(self) -> int:
         """The steps in the shards that are up. It costs a round of calls."""
@@ -211,7 +214,7 @@ class ShardedReplay:
                 raise NotEnoughData(
                     f"no step is eligible: {len(statuses)} of {len(self._shards)} shards are up, "
                     f"with {steps} steps. A client sends its steps when a chunk is full, or on "
-                    "flush()."
+                    "flush()." + "".join(f" But {x}" for x in self._down.values() if x)
                 )
             size = max(self._prefetch, 1) * sampler.batch_size
             counts = self._rng.multinomial(size, masses / masses.sum())
@@ -228,10 +231,13 @@ class ShardedReplay:
     def _sync(self, stack: int) -> dict[int, Status]:
         connected()
         updates = [self._updates.popleft() for _ in range(len(self._updates))]
-        statuses = _replies({i: s.sync.remote(updates, stack) for i, s in enumerate(self._shards)})
-        down = set(range(len(self._shards))) - statuses.keys()
-        for index in down - self._down:
-            self._news.append(ShardWarning(f"shard {index} is down. The others go on."))
+        calls = {i: shard.sync.remote(updates, stack) for i, shard in enumerate(self._shards)}
+        statuses, down = _replies(calls)
+        for index, cause in down.items():
+            if index not in self._down:
+                self._news.append(ShardWarning(f"shard {index} is down. The others go on."))
+            if cause not in (None, self._down.get(index)):
+                self._news.append(ShardWarning(cause))
         self._down = down
         for index, status in statuses.items():
             before, self._statuses[index] = self._statuses[index], status
@@ -249,13 +255,19 @@ class ShardedReplay:
     def _draw(self, orders: dict[int, WindowSampler | None]) -> dict[int, Batch | None]:
         connected()
         largest = max(status.largest for status in self._statuses)
-        return _replies({i: self._shards[i].draw.remote(x, largest) for i, x in orders.items()})
+        calls = {i: self._shards[i].draw.remote(order, largest) for i, order in orders.items()}
+        return _replies(calls)[0]
 
 
-def _replies(calls: dict[int, Any]) -> dict[int, Any]:
-    """The results of the calls whose shard is up."""
+def _replies(calls: dict[int, Any]) -> tuple[dict[int, Any], dict[int, str | None]]:
+    """The results of the calls whose shard is up, and for each other why, if it can tell."""
     ray, replies = connected(), {}
+    down: dict[int, str | None] = {}
     for index, call in calls.items():
-        with contextlib.suppress(ray.exceptions.RayActorError, ray.exceptions.ObjectLostError):
+        try:
             replies[index] = ray.get(call)
-    return replies
+        except NotBack as error:
+            down[index] = cause_of(error)
+        except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError):
+            down[index] = None
+    return replies, down

@@ -1,4 +1,4 @@
-"""The Ray actor that holds one shard."""
+"""One shard: its traces, their checkpoint and its journal."""
 
 from pathlib import Path
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._util.trees import map_leaves
+from ..._util.trees import leaves, map_leaves
 from ...batch import Batch
 from ...errors import CheckpointError, NotEnoughData
 from ...kernels.tables import LARGEST
@@ -14,6 +14,7 @@ from ...loading import load
 from ...samplers.base import WindowSampler
 from ...traces import columns
 from ...traces.circular import store_of
+from ...traces.schema import twin
 from ...traces.writer import Writer
 from .messages import LIFE_SHIFT, Blueprint, Chunk, Status
 
@@ -23,7 +24,7 @@ _SHARDS, _LIFE, _LOST, _WRITTEN, _STAMPS = range(5)
 
 
 class Shard:
-    """Ordinary traces. Ray runs `__init__` again when the process has died."""
+    """Ordinary traces. Each life of its actor makes a new one, from the checkpoint."""
 
     def __init__(self, blueprint: Blueprint, directory: Path, index: int, shards: int) -> None:
         self._index, self._shards = index, shards
@@ -70,11 +71,12 @@ class Shard:
             priorities = np.where(np.isnan(given), default, given).reshape(chunk.where.shape)
 
         def spread(steps: NDArray[Any]) -> NDArray[Any]:
-            every = np.empty(chunk.where.shape + steps.shape[1:], steps.dtype)
+            every = np.zeros(chunk.where.shape + steps.shape[1:], steps.dtype)
             every.swapaxes(0, 1)[chunk.where.T] = steps
             return every
 
-        writer.add(map_leaves(spread, chunk.steps), chunk.where, priorities, True)
+        steps = chunk.steps | {twin(name): _next(chunk, name) for name in self._traces.shifted}
+        writer.add(map_leaves(spread, steps), chunk.where, priorities, True)
         self._journal[_STAMPS + chunk.streams.start] = chunk.stamp
         self._record()
 
@@ -122,3 +124,15 @@ class Shard:
         self._journal[_WRITTEN] = self._written()
         with self._journal_path.open("r+b") as file:
             file.write(self._journal.tobytes())
+
+
+def _next(chunk: Chunk, name: str) -> Any:
+    """The `next_…` of a shifted trace, for every step of the chunk."""
+    afters = (after for _, after in leaves(chunk.after[twin(name)]))
+
+    def shift(values: NDArray[Any]) -> NDArray[Any]:
+        shifted = np.roll(values, -1, axis=0)
+        shifted[chunk.last] = next(afters)
+        return shifted
+
+    return map_leaves(shift, chunk.steps[name])
