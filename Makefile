@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint docs bench gpu
+.PHONY: demo test test-lowest test-lowest-core lint docs bench gpu
 
 demo: .venv/demo.done
 	@$(BIN)/python -m trajectories.examples.dqn
@@ -42,4 +42,32 @@ $(BIN)/python:
 
 .venv/dev.done: setup.cfg requirements-dev.txt | $(BIN)/python
 	$(BIN)/pip install -q -r requirements-dev.txt -e ".[atari,minari,ray,sb3,testing]"
+	@touch $@
+
+# Every "name>=version" of setup.cfg, as an exact version.
+LOWEST := $(shell sed -n 's/^ *\([a-z0-9-]*\).*>=\([0-9.]*\)$$/\1==\2/p' setup.cfg | grep -v ^python)
+CORE_LOWEST := $(filter numba% numpy% gymnasium%,$(LOWEST))
+CORE_TESTS := tests/traces/test_push.py tests/traces/test_prioritized.py tests/samplers/test_windows.py \
+	tests/checkpoints/test_round_trip.py tests/integrations/gymnasium/test_record.py
+TEST_TOOLS := $(shell grep -E '^(ipykernel|nbclient|pytest|safetensors)' requirements-dev.txt)
+
+# Every test, on the lowest version of everything that setup.cfg allows. Minari needs numpy 2, so
+# what uses it comes second.
+WITH_MINARI := minari or integrations.md or public_surface
+test-lowest:
+	$(PYTHON) -m venv --clear .venv-lowest
+	.venv-lowest/bin/pip install -q $(filter-out minari%,$(LOWEST)) $(TEST_TOOLS) -e .
+	.venv-lowest/bin/python -m pytest -n 2 --dist loadgroup -k "not ($(WITH_MINARI))" \
+		--ignore tests/integrations/test_minari.py
+	.venv-lowest/bin/pip install -q --upgrade $(filter minari%,$(LOWEST)) numpy==2.0 h5py jax matplotlib
+	.venv-lowest/bin/python -m pytest -k "$(WITH_MINARI)"
+
+# The core's tests, on the lowest numba, numpy and Gymnasium. The rest is borrowed from .venv.
+test-lowest-core: .venv-lowest-core/done
+	.venv-lowest-core/bin/python -m pytest $(CORE_TESTS)
+
+.venv-lowest-core/done: .venv/dev.done
+	$(PYTHON) -m venv --clear .venv-lowest-core
+	.venv-lowest-core/bin/pip install -q $(CORE_LOWEST)
+	echo "$(CURDIR)"/.venv/lib/python*/site-packages > $$(echo .venv-lowest-core/lib/python*/site-packages)/dev.pth
 	@touch $@
