@@ -94,6 +94,47 @@ def test_uneven_shards_give_the_frequencies_windows_and_weights_of_one_buffer(ra
         assert_windows_match(batch, single, sampler)
 
 
+def test_uneven_shards_give_the_sequences_frequencies_and_weights_of_one_buffer(ray, tmp_path):
+    kind = tj.CircularPrioritizedTraces
+    traces, single = kind(12, SCHEMA), kind(24, SCHEMA, num_envs=2)
+
+    def sequences(ends):
+        options = {"n": 3, "burn_in": 1, "stack": 2, "once": "state"}
+        return tj.SequenceSampler(ends=ends, batch_size=5000, seed=0, **options)
+
+    with ShardedReplay(
+        traces, sequences("pad"), shards=2, directory=tmp_path, prefetch=0
+    ) as replay:
+        clients = replay.client(chunk=5), replay.client()
+        for wrapped, short in (clients, (single.stream(0), single.stream(1))):
+            play(play(wrapped, range(1, 20), "terminated"), range(50, 54))
+            play(play(short, range(100, 103), "truncated"), range(200, 204))
+        for client in clients:
+            client.flush()
+        key_of = dict(zip(single["reward"].tolist(), single["key"].tolist(), strict=True))
+        key_of[0] = -1  # a reward names its step, and 0 is padding
+
+        for ends in ("pad", "inside", "cross"):
+            sampler = replay._sampler = sequences(ends)  # which saves starting other shards
+            batch = replay.sample()
+            theirs = np.vectorize(key_of.get)(batch.reward)
+            pairs = set(zip(batch.step_key.flat, theirs.flat, strict=True))
+            assert len(pairs) == len(np.unique(batch.step_key)) == len(np.unique(theirs))
+            assert_same(batch.step_key == -1, ~batch.valid)
+            assert_same(batch.step_key[:, 1], batch.key)
+
+            priorities = np.where(batch.valid, batch.reward % 7 + 1, np.nan)
+            replay.update_priorities(batch.step_key, priorities)
+            single.update_priorities(theirs, priorities)
+            batch, starts = replay.sample(), everything(sampler, single).reward[:, 1]
+            assert_frequencies(batch.reward[:, 1], {x: (x % 7 + 1) ** 0.6 for x in starts.tolist()})
+            expected = sampler.gather(single, np.vectorize(key_of.get)(batch.reward[:, 1]))
+            assert list(batch) == list(expected)
+            for name in expected.keys() - {"key", "step_key", "weight"}:
+                assert_same(batch[name], expected[name], name)
+            np.testing.assert_allclose(batch.weight, expected.weight, rtol=1e-6)
+
+
 def test_priorities_cross_shards_and_steps_without_history_have_no_share(ray, tmp_path):
     traces = tj.CircularPrioritizedTraces(4, SCHEMA, alpha=1, beta=1, eps=0)
     sampler = tj.BatchSampler(batch_size=4000, stack=2, seed=0)
@@ -277,7 +318,7 @@ def test_a_shard_that_cannot_restart_says_why_and_keeps_trying_and_no_rows_stay(
     cause = r"shard 0 cannot restart, and keeps trying: CheckpointError: .* cut short"
     with ShardedReplay(traces, sampler, shards=2, directory=tmp_path, prefetch=0) as replay:
         doomed, other = replay.client(), replay.client()
-        play(doomed, range(3)).flush()
+        play(doomed, range(3), "truncated").flush()
         play(other, [100, 101]).flush()
         replay.save()
         whole = checkpoint.read_bytes()

@@ -75,6 +75,6 @@ class Status(NamedTuple):
     life: int
     lost: int  # steps, over all its lives
     steps: int
-    mass: float  # of the eligible steps; without priorities each has 1
+    mass: float  # of the starts that a sampler can draw; without priorities each has 1
     largest: float  # the largest priority that it knows of
     refused: bool  # whether an update had a key that never named a step

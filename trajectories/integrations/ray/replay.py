@@ -15,6 +15,7 @@ from ...batch import Batch
 from ...errors import NotEnoughData, SchemaError
 from ...kernels.threads import Job, Worker
 from ...samplers.base import WindowSampler
+from ...samplers.sequences import SequenceSampler
 from ...samplers.windows import BatchSampler, MultiStepSampler, NStepBatchSampler
 from ...traces.circular import CircularTraces, store_of
 from ...traces.priorities import convert_update
@@ -24,6 +25,8 @@ from .client import Client
 from .cluster import connected
 from .messages import Blueprint, NotBack, ShardWarning, Status, cause_of
 from .mixing import mix, weigh
+
+_Sampler = BatchSampler | NStepBatchSampler | MultiStepSampler | SequenceSampler
 
 
 class ShardedReplay:
@@ -36,8 +39,8 @@ class ShardedReplay:
         traces: empty traces with a capacity and a schema. Every shard has its own of this kind
             and size, and their `num_envs` is how many environments one shard can take. Set `beta`
             on this object as training goes.
-        sampler: a `BatchSampler`, `NStepBatchSampler` or `MultiStepSampler`. Changes to it show
-            once the prefetched batches are used up.
+        sampler: a `BatchSampler`, `NStepBatchSampler`, `MultiStepSampler` or `SequenceSampler`.
+            Changes to it show once the prefetched batches are used up.
         shards: how many there are.
         directory: for their checkpoints, at the same path on every node. If it has those of an
             earlier run, the shards begin from them.
@@ -48,7 +51,7 @@ class ShardedReplay:
     def __init__(
         self,
         traces: CircularTraces,
-        sampler: BatchSampler | NStepBatchSampler | MultiStepSampler,
+        sampler: _Sampler,
         *,
         shards: int,
         directory: str | os.PathLike[str],
@@ -60,10 +63,10 @@ class ShardedReplay:
             raise ValueError(
                 f"traces must be empty, with a capacity and a schema, but got {traces!r}."
             )
-        if not isinstance(sampler, BatchSampler | NStepBatchSampler | MultiStepSampler):
+        if not isinstance(sampler, _Sampler):
             raise TypeError(
-                "sampler must be a BatchSampler, NStepBatchSampler or MultiStepSampler, but got "
-                f"{sampler!r}."
+                "sampler must be a BatchSampler, NStepBatchSampler, MultiStepSampler or "
+                f"SequenceSampler, but got {sampler!r}."
             )
         sampler.gather(traces, [])  # raises if it needs a trace that the schema lacks
         shards = checks.integer("shards", shards)
@@ -84,7 +87,8 @@ class ShardedReplay:
         folder = Path(directory).absolute()
         self._shards = [actor.remote(self._blueprint, folder, i, shards) for i in range(shards)]
         try:
-            self._statuses: list[Status] = ray.get([s.sync.remote([], 1) for s in self._shards])
+            firsts = [shard.sync.remote([], None) for shard in self._shards]
+            self._statuses: list[Status] = ray.get(firsts)
         except BaseException:
             self.close()
             raise
@@ -128,13 +132,14 @@ class ShardedReplay:
     def update_priorities(self, keys: Any, priorities: Any) -> None:
         """`CircularPrioritizedTraces.update_priorities`, sent with the next round of calls.
 
-        Keys from before their shard's restart are ignored. If a key never named a step, its shard
-        ignores the update, and a later call raises `KeyError`.
+        -1 is ignored, as are keys from before their shard's restart. If a key never named a step,
+        its shard ignores the update, and a later call raises `KeyError`.
         """
         self._check_open()
         if not isinstance(self._traces, CircularPrioritizedTraces):
             raise SchemaError("update_priorities needs CircularPrioritizedTraces.")
         keys, values = convert_update(keys, priorities)
+        keys, values = keys[keys != -1], values[keys != -1]
         store_of(self._traces).priorities.check(values)
         if len(keys) and keys.min() < 0:
             raise KeyError(f"key {keys.min()} never named a step of these traces.")
@@ -192,7 +197,7 @@ class ShardedReplay:
 
     def _refresh(self) -> dict[int, Status]:
         def both_rounds() -> dict[int, Status]:
-            statuses = self._sync(1)
+            statuses = self._sync(None)
             self._draw(dict.fromkeys(statuses))
             return statuses
 
@@ -207,7 +212,7 @@ class ShardedReplay:
     def _fetch(self, sampler: WindowSampler) -> list[Batch]:
         """Ask the shards for their masses, choose a shard for every sample by those, and draw."""
         while True:
-            statuses = self._sync(sampler.stack or 1)
+            statuses = self._sync(sampler)
             masses = np.array([status.mass for status in statuses.values()])
             if not masses.any():
                 steps = sum(status.steps for status in statuses.values())
@@ -228,10 +233,10 @@ class ShardedReplay:
             if len(parts) == np.count_nonzero(counts):  # or else a shard died between the rounds
                 return mix(parts, self._rng.permutation(size).reshape(-1, sampler.batch_size))
 
-    def _sync(self, stack: int) -> dict[int, Status]:
+    def _sync(self, sampler: WindowSampler | None) -> dict[int, Status]:
         connected()
         updates = [self._updates.popleft() for _ in range(len(self._updates))]
-        calls = {i: shard.sync.remote(updates, stack) for i, shard in enumerate(self._shards)}
+        calls = {i: shard.sync.remote(updates, sampler) for i, shard in enumerate(self._shards)}
         statuses, down = _replies(calls)
         for index, cause in down.items():
             if index not in self._down:

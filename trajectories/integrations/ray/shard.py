@@ -12,7 +12,7 @@ from ...errors import CheckpointError, NotEnoughData
 from ...kernels.tables import LARGEST
 from ...loading import load
 from ...samplers.base import WindowSampler
-from ...traces import columns
+from ...samplers.sequences import SequenceSampler
 from ...traces.circular import store_of
 from ...traces.schema import twin
 from ...traces.writer import Writer
@@ -80,7 +80,7 @@ class Shard:
         self._journal[_STAMPS + chunk.streams.start] = chunk.stamp
         self._record()
 
-    def sync(self, updates: list[tuple[Any, Any]], stack: int) -> Status:
+    def sync(self, updates: list[tuple[Any, Any]], sampler: WindowSampler | None) -> Status:
         """Apply the priority updates that are meant for this shard in this life, and report."""
         life, refused = int(self._journal[_LIFE]), False
         for keys, priorities in updates:
@@ -90,7 +90,8 @@ class Shard:
                 self._traces.update_priorities(rest[mine] // self._shards, priorities[mine])
             except KeyError:
                 refused = True
-        steps, mass = len(self._traces), self._store.mass(stack)
+        steps = len(self._traces)
+        mass = 0.0 if sampler is None else sampler.eligible_mass(self._store)
         largest = float(self._ring.settings[LARGEST]) if self._prioritized else 1.0
         return Status(life, int(self._journal[_LOST]), steps, mass, largest, refused)
 
@@ -106,15 +107,20 @@ class Shard:
         except NotEnoughData:  # it has changed since it reported its mass
             return None
         self._store.cache.clear()  # each has memory for one size, and sizes vary
-        keys = (self._journal[_LIFE] << LIFE_SHIFT) + batch.key * self._shards + self._index
-        if not self._prioritized:
-            return Batch(batch, key=keys)
-        return Batch(
-            batch, key=keys, weight=self._ring.sums[columns.rows_at(self._ring, batch.key)]
-        )
+        ours = {"key": self._shared_keys(batch.key)}
+        if isinstance(sampler, SequenceSampler):  # with any other, it would be the user's trace
+            ours["step_key"] = self._shared_keys(batch.step_key)
+        if self._prioritized:
+            ours["weight"] = self._store.masses(batch.key)
+        return Batch(batch, **ours)
 
     def save(self) -> None:
         self._traces.save(self._checkpoint)
+
+    def _shared_keys(self, keys: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Keys that say which shard and life they belong to. -1 stays -1."""
+        shared = (self._journal[_LIFE] << LIFE_SHIFT) + keys * self._shards + self._index
+        return np.where(keys < 0, -1, shared)
 
     def _written(self) -> int:
         """The steps that have gone into these traces: a row each, and one more an episode."""
