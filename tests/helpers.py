@@ -43,7 +43,8 @@ def assert_same(actual, expected, path="batch"):
     else:
         actual, expected = np.asarray(actual), np.asarray(expected)
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), path
-        assert np.array_equal(actual, expected, equal_nan=True), f"{path}: {actual} != {expected}"
+        nans = actual.dtype.kind == "f"
+        assert np.array_equal(actual, expected, equal_nan=nans), f"{path}: {actual} != {expected}"
 
 
 def assert_frequencies(drawn, shares):
