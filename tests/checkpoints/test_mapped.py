@@ -31,15 +31,18 @@ def path(tmp_path):
     return tmp_path / "replay"
 
 
-def test_a_worker_is_sent_no_rows_but_any_other_pickle_has_them(tmp_path, monkeypatch):
+@pytest.mark.parametrize("compressed", [(), "state"])
+def test_a_worker_is_sent_no_rows_but_any_other_pickle_has_them(compressed, tmp_path, monkeypatch):
     frames = np.random.default_rng(0).integers(256, size=(101, 100, 100), dtype=np.uint8)
-    traces = tj.CircularTraces(200)
+    traces = tj.CircularTraces(200, compressed=compressed)
     traces.extend(state=frames[:-1], next_state=frames[1:])
     monkeypatch.chdir(tmp_path)
     tj.Trajectory(traces, tj.BatchSampler(batch_size=4, seed=0)).save("replay")
     mapped = tj.load("replay", mmap=True)
     monkeypatch.chdir(tmp_path.parent)
 
+    if os.name != "nt":
+        mapped.save(tmp_path / "replay")
     for trajectory in (mapped, to_a_worker(mapped)):
         assert len(ForkingPickler.dumps(trajectory)) < frames[0].nbytes
     assert_same(to_a_worker(mapped).sample(), mapped.sample())

@@ -94,11 +94,14 @@ def test_ragged_traces_leave_the_loader_as_tensors_that_share_their_offsets(work
     assert torch.equal(batch.reward.lengths, batch.steps)
 
 
-def two_epochs(seed=0, sampler_seed=0, **options):
+def two_epochs(seed=0, sampler_seed=0, mapped=None, **options):
     """The keys and the shifts of each batch. All frames are equal, so shifts tell draws apart."""
     frames = np.broadcast_to(np.arange(81, dtype=np.uint8).reshape(9, 9), (99, 9, 9))
     traces = tj.CircularTraces(99)
     traces.extend(state=frames, next_state=frames)
+    if mapped:
+        traces.save(mapped)
+        traces = tj.load(mapped, mmap=True)
     sampler = tj.MetaSampler(only=tj.BatchSampler(batch_size=16, seed=sampler_seed))
     transform = tj.Compose(tj.RandomShift(2, seed=0), tj.ToDevice("cpu"))
     dataset = TrajectoryDataset(tj.Trajectory(traces, sampler, transform=transform), batches=3)
@@ -120,10 +123,10 @@ def test_each_worker_and_epoch_draws_its_own_batches_and_shifts_repeatably(persi
     assert not set(keys) & set(two_epochs(sampler_seed=1, **options)[0])
 
 
-def test_spawned_workers_draw_what_forked_ones_do():
+def test_spawned_workers_draw_from_a_mapped_checkpoint_what_forked_ones_do(tmp_path):
     spawned, forked = (
-        two_epochs(multiprocessing_context=context, persistent_workers=True)
-        for context in ("spawn", "fork")
+        two_epochs(mapped=mapped, multiprocessing_context=context, persistent_workers=True)
+        for context, mapped in [("spawn", tmp_path / "replay"), ("fork", None)]
     )
     assert spawned == forked
 

@@ -224,31 +224,38 @@ def test_structures_and_every_spelling_are_stored_as_traces_would(ray, tmp_path)
     assert_same(batch, sampler.gather(single, batch.key))
 
 
-def test_each_frame_crosses_once_whatever_ends_an_episode(ray, tmp_path):
-    frames = np.random.default_rng(0).integers(256, size=(60, 2, 100, 100), dtype=np.uint8)
-    schema = {"state": {"pixels": tj.Trace((100, 100), "uint8")}, "action": tj.Trace((), "int64")}
+def test_each_frame_crosses_once_into_a_shard_that_compresses_and_holds_text(ray, tmp_path):
+    frames = np.zeros((60, 2, 100, 100), np.uint8)
+    frames[:, :, 0] = np.random.default_rng(0).integers(256, size=(60, 2, 100))
+    state = {"pixels": tj.Trace((100, 100), "uint8"), "task": tj.Trace((), "U8")}
+    schema = {"state": state, "action": tj.Trace((), "int64")}
     traces, single = (
-        tj.CircularTraces(200, schema, num_envs=2, shifted="action") for _ in range(2)
+        tj.CircularTraces(200, schema, num_envs=2, shifted="action", compressed=compressed)
+        for compressed in ([("state", "pixels")], ())
     )
-    sampler = tj.MultiStepSampler(n=60, batch_size=1)
-    with ShardedReplay(traces, sampler, shards=1, directory=tmp_path) as replay:
+    sampler = tj.MultiStepSampler(n=60, batch_size=4)
+    with ShardedReplay(traces, sampler, shards=1, directory=tmp_path, prefetch=0) as replay:
         with replay.client(2, chunk=32) as client:
             client._write = wire = Weighed(client._write)
             for into, t in itertools.product([client, single], range(59)):
                 into.push(
-                    state={"pixels": frames[t]},
-                    next_state={"pixels": frames[t + 1]},
+                    state={"pixels": frames[t], "task": [f"go {t}", "стой"]},
+                    next_state={"pixels": frames[t + 1], "task": [f"go {t + 1}", "стой"]},
                     action=[t, -t],
                     next_action=[t + 1, -t - 1],
                     terminated=[t == 10, t == 31],
                     truncated=[t == 11, False],
                     where=[True, t not in (32, 33)],
                 )
+        batch = replay.sample()
         replay.save()
+    assert_same(batch, sampler.gather(single, batch.key))
     shard = tj.load(tmp_path / "shard-0.checkpoint")
     assert_same(everything(sampler, shard), everything(sampler, single))
+    assert (tmp_path / "shard-0.checkpoint").stat().st_size < frames.nbytes / 5
     # One more for each stream in each of two chunks, and for each episode that ends inside one.
-    assert wire.nbytes // 10_000 == len(single) + 2 * 2 + 2
+    # The small traces together weigh about one frame.
+    assert 0 <= wire.nbytes // 10_000 - (len(single) + 2 * 2 + 2) <= 1
 
 
 class Weighed:

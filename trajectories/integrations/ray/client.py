@@ -32,8 +32,9 @@ class Client:
         self._arguments = shard, streams, blueprint, chunk
         self._write, self._streams = shard.write.options(max_task_retries=-1), streams
         count = blueprint.num_envs or 1
+        plain = blueprint._replace(capacity=2 * chunk * count, compressed=(), directory=None)
         #: The steps that wait to be sent. Pushing here gives the usual errors and warnings.
-        self.traces = blueprint._replace(capacity=2 * chunk * count, directory=None).build()
+        self.traces = plain.build()
         self._store = store_of(self.traces)
         self._writer = Writer(self._store, blueprint.num_envs)
         self._where = np.ones((chunk, count), bool)

@@ -24,6 +24,7 @@ class Blueprint(NamedTuple):
     schema: dict[str, Any] | None
     num_envs: int | None
     shifted: tuple[str, ...]
+    compressed: tuple[Any, ...]
     directory: Path | None
     priorities: dict[str, float] | None
 
@@ -32,7 +33,7 @@ class Blueprint(NamedTuple):
         priorities = None
         if isinstance(traces, CircularPrioritizedTraces):
             priorities = {"alpha": traces.alpha, "eps": traces.eps}
-        layout = traces.capacity, traces.schema, traces.num_envs, traces.shifted
+        layout = traces.capacity, traces.schema, traces.num_envs, traces.shifted, traces.compressed
         return cls(*layout, store_of(traces).directory, priorities)
 
     def build(self) -> CircularTraces:
