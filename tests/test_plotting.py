@@ -6,10 +6,24 @@ import trajectories as tj
 from .helpers import everything, play
 
 
-def drawn(traces, batch=None):
+def drawn(traces, batch=None, **options):
     axes = Figure().subplots()
-    assert tj.plot(traces, batch, ax=axes) is axes.figure
+    assert tj.plot(traces, batch, ax=axes, **options) is axes.figure
     return {artist.get_label(): artist for artist in [*axes.collections, *axes.patches]}
+
+
+def spans(traces, batch, **options):
+    """The rows that each kind of line covers."""
+    axes, found = tj.plot(traces, batch, ax=Figure().subplots(), **options).axes[0], {}
+    for lines in axes.collections:
+        for line in lines.get_segments() if hasattr(lines, "get_segments") else ():
+            found.setdefault(lines.get_label(), []).append(line[:, 0].round().tolist())
+    return found
+
+
+def labels(traces, labels):
+    axes = tj.plot(traces, labels=labels, ax=Figure().subplots()).axes[0]
+    return [x.get_text() for x in sorted(axes.texts, key=lambda x: x.get_position()[::-1])]
 
 
 def test_each_end_is_marked_on_the_row_after_its_episode():
@@ -27,10 +41,46 @@ def test_windows_and_priorities_are_drawn_over_their_steps():
     batch = tj.ToDevice("cpu")(everything(tj.MultiStepSampler(n=2, batch_size=1), traces))
     traces.update_priorities(batch.key, [1, 2, 4])
     artists = drawn(traces, batch)
-    spans = [line[:, 0].round().tolist() for line in artists["window"].get_segments()]
-    assert spans == [[0, 2], [1, 3], [2, 3]]
+    assert spans(traces, batch) == {"window": [[0, 2], [1, 3], [2, 3]]}
     bars = artists["chance of a draw"].get_data()
     assert (bars.baseline - bars.values).tolist() == pytest.approx([0.125, 0.25, 0.5, 0])
+
+
+@pytest.mark.parametrize(
+    ("ends", "start", "expected"),
+    [
+        ("inside", 0, {"padding": [[-1, 0]], "window": [[0, 3]]}),
+        ("pad", 2, {"burn-in": [[1, 2]], "window": [[2, 3]], "padding": [[3, 5]]}),
+        ("cross", 2, {"burn-in": [[1, 2]], "window": [[2, 6]]}),
+    ],
+)
+def test_a_sequence_is_drawn_with_its_burn_in_and_its_zeros(ends, start, expected):
+    traces = tj.CircularTraces(99, num_envs=2)
+    play(play(traces.stream(1), [1, 2, 3, 4], "terminated"), [7, 8, 9])
+    sampler = tj.SequenceSampler(n=3, burn_in=1, ends=ends, batch_size=1)
+    assert spans(traces, sampler.gather(traces, traces["key"][[start]])) == expected
+
+
+def test_a_stack_is_drawn_back_to_its_episodes_first_frame():
+    traces = play(play(tj.CircularTraces(99), [1, 2, 3], "terminated"), [7, 8, 9])
+    batch = tj.BatchSampler(batch_size=1, stack=3).gather(traces, traces["key"][-1:])
+    expected = {"padding": [[2, 3]], "earlier frames": [[3, 4]], "window": [[4, 5]]}
+    assert spans(traces, batch, stack=3) == expected
+    play(traces, range(9, 200))
+    assert spans(traces, batch, stack=3) == {}
+
+
+def test_every_row_is_labelled_with_its_state():
+    traces = play(play(tj.CircularTraces(4), [1, 2, 3, 4], "terminated"), [7, 8])
+    assert labels(traces, True) == ["2", "3", "4", "7", "8"]
+    traces = tj.CircularTraces(9, num_envs=3)
+    traces.stream(1).push(state={"x": [0, 1 / 3]}, next_state={"x": [0, 2.0]})
+    assert labels(traces, lambda state: state["x"][1]) == ["0.333", "2"]
+    with pytest.raises(ValueError, match="Pass a function"):
+        labels(traces, True)
+    with pytest.raises(TypeError, match="labels must be"):
+        labels(traces, "state")
+    assert labels(tj.CircularTraces(9), True) == []
 
 
 def test_a_notebook_shows_names_as_text():

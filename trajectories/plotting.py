@@ -1,22 +1,27 @@
 """Drawing a buffer: its streams, episodes and priorities, and a batch's windows."""
 
-from collections.abc import Mapping
+import operator
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ._util import checks
 from ._util.arrays import as_numpy
 from ._util.extras import needs
+from ._util.trees import map_leaves
 from .batch import Batch
 from .kernels.tables import OPEN, STEP
+from .ragged import Ragged
+from .samplers.windows import BatchSampler
 from .traces import columns
 from .traces.circular import CircularTraces, store_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_MOST_STREAMS, _MOST_ROWS, _MOST_LANES = 16, 2000, 12
+_MOST_STREAMS, _MOST_ROWS, _MOST_LABELS, _MOST_LANES = 16, 2000, 60, 12
 _EPISODE_COLOURS = np.array([[0.55, 0.72, 0.88], [0.70, 0.85, 0.68]])
 _ENDS = {
     "terminated": {"marker": "X", "color": "firebrick"},
@@ -24,49 +29,68 @@ _ENDS = {
     "cut": {"marker": "d", "color": "dimgrey"},
     "open": {"marker": ">", "color": "black"},
 }
+_LINES = {
+    "window": {"colors": "crimson"},
+    "burn-in": {"colors": "royalblue"},
+    "earlier frames": {"colors": "seagreen"},
+    "padding": {"colors": "grey", "linestyles": "dotted"},
+}
 
 
-def plot(traces: CircularTraces, batch: Batch | None = None, *, ax: Any = None) -> "Figure":
+def plot(
+    traces: CircularTraces,
+    batch: Batch | None = None,
+    *,
+    labels: bool | Callable[[Any], Any] = False,
+    stack: int | None = None,
+    ax: Any = None,
+) -> "Figure":
     """Draw each stream as a band of its rows, oldest on the left, and return the figure.
 
-    Episodes alternate in colour. The blank row after each one holds its last `next_state`, and a
+    Episodes alternate in colour. The grey row after each one holds its last `next_state`, and a
     marker there says what ended it. Bars show how likely each step is to be drawn, if the traces
-    have priorities, and lines under the band show the windows of `batch`. Only the first 16
-    streams and their newest 2,000 rows are drawn. Needs the `plot` extra.
+    have priorities. Lines under the band show the windows or sequences of `batch`. Only the first
+    16 streams and their newest 2,000 rows are drawn, or 60 with labels. Needs the `plot` extra.
 
     Args:
         traces: the buffer.
         batch: one that was sampled from it.
+        labels: write each row's state in it: True for states that are one number, or else a
+            function from a state to its label.
+        stack: the sampler's, to show the earlier frames in each window's first stack.
         ax: the matplotlib axes to draw on; by default those of a new pyplot figure.
     """
     if not isinstance(traces, CircularTraces):
         raise TypeError(f"plot takes CircularTraces, but got {type(traces).__name__}.")
     if batch is not None and not (isinstance(batch, Mapping) and "key" in batch):
         raise TypeError(f"plot takes one batch, with its keys, but got {batch!r:.200}.")
+    if not (isinstance(labels, bool) or callable(labels)):
+        raise TypeError(f"labels must be a bool or a function of a state, but got {labels!r}.")
+    stack = 1 if stack is None else checks.integer("stack", stack)
     count = traces.num_envs or 1
-    shown = min(count, _MOST_STREAMS)
+    shown, most = min(count, _MOST_STREAMS), _MOST_LABELS if labels else _MOST_ROWS
+
+    with store_of(traces).lock:
+        title = f"{len(traces):,} steps"
+        bands = [_Band(traces, stream, most) for stream in range(shown)] if traces.schema else []
+        texts = [band.labels(traces, labels) if labels else {} for band in bands]
+        windows = _Windows(traces, batch, stack) if batch is not None and bands else None
     if ax is None:
         with needs("plot"):
             from matplotlib import pyplot
         ax = pyplot.subplots(figsize=(10, 1.6 + 0.7 * shown), layout="constrained")[1]
 
-    with store_of(traces).lock:
-        title = f"{len(traces):,} steps"
-        bands = [_Band(traces, stream) for stream in range(shown)] if traces.schema else []
     width = max((len(band.steps) for band in bands), default=0)
     tallest = max((band.masses.max(initial=0) for band in bands), default=0)
-    for stream, band in enumerate(bands):
-        band.draw(ax, stream, tallest, size=float(np.clip(2500 / max(width, 1), 12, 45)))
-        if batch is not None:
-            keys = as_numpy(batch["key"])
-            steps = as_numpy(batch["steps"]) if "steps" in batch else np.ones_like(keys)
-            mine = (keys % count == stream) & (keys // count >= band.first)
-            _draw_windows(ax, stream, keys[mine] // count - band.first, steps[mine])
+    size = float(np.clip(2500 / max(width, 1), 12, 45))
+    for band, text in zip(bands, texts, strict=True):
+        band.draw(ax, tallest, size, text)
+    reach = [x for band in bands for x in windows.draw(ax, band)] if windows else []
 
     title += f", {shown} of {count} streams shown" if count > shown else ""
-    title += f", the newest {_MOST_ROWS:,} rows shown" if any(x.clipped for x in bands) else ""
+    title += f", the newest {most:,} rows shown" if any(x.clipped for x in bands) else ""
     ax.set(
-        xlim=(0, max(width, 1)),
+        xlim=(min([0, *reach]), max([width, 1, *reach])),
         ylim=(shown - (0.65 if batch is None else 0.3), -0.35),
         yticks=range(shown),
     )
@@ -81,14 +105,13 @@ def plot(traces: CircularTraces, batch: Batch | None = None, *, ax: Any = None) 
 class _Band:
     """A copy of what there is to draw of one stream."""
 
-    def __init__(self, traces: CircularTraces, index: int) -> None:
+    def __init__(self, traces: CircularTraces, index: int, most: int) -> None:
         ring = store_of(traces).ring
         stream, used = ring.streams[index], int(columns.used(ring)[index])
-        self.clipped = used > _MOST_ROWS
-        self.first = int(stream["end"]) - min(used, _MOST_ROWS)
-        rows = columns.rows_at(
-            ring, np.arange(self.first, stream["end"]) * len(ring.streams) + index
-        )
+        self.index, self.clipped = index, used > most
+        self.first = int(stream["end"]) - min(used, most)
+        self.keys = np.arange(self.first, stream["end"]) * len(ring.streams) + index
+        rows = columns.rows_at(ring, self.keys)
         marks, self.episodes, *views = (view[rows] for view in columns.views(ring))
         self.masses = views.pop() if len(ring.levels) else np.zeros(0)
         self.steps = marks & STEP > 0
@@ -100,26 +123,102 @@ class _Band:
         ends = np.select(causes, ["terminated", "truncated", "open"], "cut")
         self.ends = {name: lasts[ends == name] + 1 for name in _ENDS}
 
-    def draw(self, ax: Any, y: int, tallest: float, size: float) -> None:
-        edges = np.arange(len(self.steps) + 1)
+    def labels(self, traces: CircularTraces, label: Any) -> dict[int, str]:
+        """The text of each row's state."""
+        sampler = BatchSampler(batch_size=1, names=("state", "next_state"))
+        steps, rows = sampler.gather(traces, self.keys[self.steps]), np.flatnonzero(self.steps)
+        if label is True and getattr(steps.state, "ndim", None) != 1:
+            raise ValueError(
+                "labels=True is for states that are one number. Pass a function from a state to "
+                "its label, such as labels=lambda state: state[0]."
+            )
+        states = {
+            row + later: map_leaves(operator.itemgetter(i), steps[name])
+            for later, name in enumerate(("state", "next_state"))
+            for i, row in enumerate(rows.tolist())
+        }
+        return {row: _text(x if label is True else label(x)) for row, x in states.items()}
+
+    def draw(self, ax: Any, tallest: float, size: float, labels: dict[int, str]) -> None:
+        edges, y = np.arange(len(self.steps) + 1), self.index
         if len(edges) == 1:
             return
-        colours = np.where(self.steps[:, None], _EPISODE_COLOURS[self.episodes % 2], 1.0)
+        colours = np.where(self.steps[:, None], _EPISODE_COLOURS[self.episodes % 2], 0.92)
         lines = {"edgecolors": "white", "linewidth": 0.8} if len(edges) < 150 else {}
         ax.pcolormesh(edges, [y - 0.25, y + 0.25], colours[None], **lines)
         if tallest:
             tops = y + 0.25 - 0.5 * self.masses / tallest
             style = {"color": "indigo", "alpha": 0.5, "label": "chance of a draw"}
             ax.stairs(tops, edges, baseline=y + 0.25, fill=True, **style)
+        for row, text in labels.items():
+            ax.text(row + 0.5, y, text, ha="center", va="center", size=min(10, size / 6.5))
         for name, rows in self.ends.items():
             if len(rows):
-                ax.scatter(rows + 0.5, np.full(len(rows), y), size, label=name, **_ENDS[name])
+                heights = np.full(len(rows), y - 0.22 if labels else y)
+                ax.scatter(rows + 0.5, heights, size, label=name, **_ENDS[name])
 
 
-def _draw_windows(ax: Any, y: int, starts: NDArray[Any], steps: NDArray[Any]) -> None:
-    """Lines under a band, spread over lanes so that neighbours stay apart."""
-    if len(starts):
-        starts, steps = np.unique(np.stack([starts, steps]), axis=1)
-        lanes = min(int(steps.max()), len(starts), _MOST_LANES)
-        heights = y + 0.33 + 0.33 * (np.arange(len(starts)) % lanes) / lanes
-        ax.hlines(heights, starts + 0.15, starts + steps - 0.15, "crimson", label="window")
+class _Windows:
+    """The rows that a batch's distinct windows cover, as six edges each.
+
+    | padding | earlier frames | burn-in | window | padding |
+    """
+
+    _PARTS = ("padding", "earlier frames", "burn-in", "window", "padding")
+
+    def __init__(self, traces: CircularTraces, batch: Batch, stack: int) -> None:
+        count, keys = traces.num_envs or 1, as_numpy(batch["key"])
+        start, before, after = keys // count, 0, 0
+        if _is_of_sequences(batch):
+            places, valid = as_numpy(batch["step_key"]), as_numpy(batch["valid"])
+            before, after = valid.argmax(1), valid[:, ::-1].argmax(1)
+            oldest, end = places[np.arange(len(keys)), before], places.max(1) // count + 1
+        else:
+            oldest, end = keys, start + (as_numpy(batch["steps"]) if "steps" in batch else 1)
+        frames: Any = 0
+        if stack > 1:
+            found = traces.locate(oldest)
+            frames = np.clip(found.before, 0, stack - 1)
+            before = np.maximum(before, (stack - 1 - frames) * found.stored)
+        begin = oldest // count
+        edges = [begin - frames - before, begin - frames, begin, start, end, end + after]
+        distinct = np.unique(np.column_stack([keys % count, *edges]), axis=0)
+        self.streams, self.edges = distinct[:, 0], distinct[:, 1:]
+
+    def draw(self, ax: Any, band: _Band) -> list[int]:
+        """Lines under a band. Returns the rows that their padding reaches."""
+        edges = self.edges[self.streams == band.index] - band.first
+        edges = edges[edges[:, 3] >= 0]
+        if len(edges) == 0:
+            return []
+        lanes = _lanes(edges[:, 0], edges[:, -1])
+        heights = band.index + 0.33 + 0.33 * lanes / max(lanes.max() + 1, 3)
+        for name, left, right in zip(self._PARTS, edges.T[:-1], edges.T[1:], strict=True):
+            if (has := left < right).any():
+                # Only a line's outer ends are drawn in, so that its parts touch.
+                left, right = (
+                    left + 0.15 * (left == edges[:, 0]),
+                    right - 0.15 * (right == edges[:, -1]),
+                )
+                ax.hlines(heights[has], left[has], right[has], label=name, **_LINES[name])
+        return [*edges[edges[:, 1] >= 0, 0], edges[:, -1].max()]
+
+
+def _is_of_sequences(batch: Batch) -> bool:
+    """Traces of the user's own may have the same names."""
+    if not {"steps", "valid", "step_key"} <= batch.keys():
+        return False
+    return "discount" not in batch and not isinstance(batch["step_key"], Ragged)
+
+
+def _lanes(lefts: NDArray[Any], rights: NDArray[Any]) -> NDArray[np.int64]:
+    """For lines from left to right, the first lane that is free, or the one that is so soonest."""
+    taken_until, lanes = np.full(_MOST_LANES, lefts[0]), np.empty(len(lefts), np.int64)
+    for i, (left, right) in enumerate(zip(lefts, rights, strict=True)):
+        lanes[i] = np.maximum(taken_until, left).argmin()
+        taken_until[lanes[i]] = right
+    return lanes
+
+
+def _text(value: Any) -> str:
+    return f"{value:.3g}" if isinstance(value, float | np.floating) else str(value)
