@@ -4,6 +4,9 @@ use_directory_urls: false
 validation:
   anchors: warn
   omitted_files: warn
+exclude_docs: |
+  *.py
+  __pycache__/
 markdown_extensions: [tables]
 plugins:
   - search
@@ -20,8 +23,11 @@ plugins:
             docstring_section_style: list
 nav:
   - index.md
+  - tutorial.md
   - concepts.md
   - samplers.md
+  - recipes.md
+  - traces.md
   - returns.md
   - recording.md
   - transforms.md
@@ -34,3 +40,4 @@ nav:
   - migrating.md
   - architecture.md
   - api.md
+  - reference.md

@@ -1,14 +1,23 @@
 """Every code block of the manual and every notebook runs as written."""
 
+import contextlib
+import importlib
+import io
 import re
+import runpy
+import sys
 
 import nbformat
 import pytest
 from nbclient import NotebookClient
 
-from .helpers import ROOT
+import trajectories as tj
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+from .helpers import ROOT, python
+from .test_package import PUBLIC
+
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
 BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 
 
@@ -16,22 +25,86 @@ def blocks(page):
     return BLOCK.findall(page.read_text(encoding="utf-8"))
 
 
-@pytest.mark.parametrize(
-    "page",
-    [pytest.param(page, id=page.name) for page in PAGES if blocks(page) and page.stem != "ray"],
-)
-def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    namespace = {"__name__": "__main__"}
+def run(page):
+    """Run a page from top to bottom, and return what it defined.
+
+    A `text` block is what the code before it prints. So is a `console` block, but for its numbers.
+    """
+    namespace, printed = {"__name__": "__main__"}, io.StringIO()
     for language, code in blocks(page):
         if language == "sh":  # these set the tests up, so all that can be checked is their targets
-            targets = re.findall(r"^(\w+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+            targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
             assert all(
                 line.split()[:2] in [["make", t] for t in targets] for line in code.splitlines()
             )
+        elif language == "text":
+            assert printed.getvalue() == code
+        elif language == "console":
+            assert re.sub(r"\d+", "0", printed.getvalue()) == re.sub(r"\d+", "0", code)
         else:
             assert language == "python"
-            exec(compile(code, page.name, "exec"), namespace)
+            with contextlib.redirect_stdout(printed := io.StringIO()):
+                exec(compile(code, page.name, "exec"), namespace)
+    return namespace
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if blocks(page) and page.stem not in ("ray", "recipes", "tutorial")],
+    ids=lambda page: page.name,
+)
+def test_a_pages_code_runs_and_prints_what_it_shows(page):
+    run(page)
+
+
+def test_the_tutorials_agent_learns():
+    returns = run(DOCS / "tutorial.md")["returns"]
+    assert sum(returns[:10]) / 10 < 40
+    assert sum(returns[-10:]) / 10 > 80
+
+
+@pytest.mark.parametrize("index", range(len(blocks(DOCS / "recipes.md"))))
+def test_each_recipe_runs_on_its_own(index, tmp_path):
+    language, code = blocks(DOCS / "recipes.md")[index]
+    assert (language, "assert " in code) == ("python", True)
+    if "multiprocessing" in code:  # whose processes import the script
+        (tmp_path / "recipe.py").write_text(code, encoding="utf-8")
+        python("-W", "error::UserWarning", "recipe.py", cwd=tmp_path)
+    else:
+        exec(compile(code, "recipes.md", "exec"), {})
+
+
+def test_each_algorithms_sampler_draws_a_batch():
+    table = (DOCS / "samplers.md").read_text(encoding="utf-8").split("\n## ")[1]
+    names = {"tj": tj, "compute_reward": lambda achieved, desired, steps: achieved == desired}
+    traces, state = tj.CircularTraces(200), {"achieved_goal": 0, "desired_goal": 1}
+    for _ in range(200):
+        traces.push(state=state, action=0, reward=0, memory=0, latent=0, next_state=state)
+    made = [eval(call, names) for call in re.findall(r"`(tj\..*?)`", table)]
+    batches = [each.sample(traces) for each in made if hasattr(each, "sample")]
+    assert len(batches) == table.count("\n|") - 2
+
+
+@pytest.mark.parametrize("module", PUBLIC)
+def test_the_list_of_names_has_every_public_one_and_no_other(module):
+    page = (DOCS / "api.md").read_text(encoding="utf-8")
+    section = page.split(f"\n## {module}\n")[1].split("\n## ")[0]
+    listed = re.findall(r"^\| `(\w+)` \| \w", section, re.MULTILINE)
+    assert sorted(listed) == sorted(importlib.import_module(module).__all__)
+    assert f"::: {module}\n" in (DOCS / "reference.md").read_text(encoding="utf-8")
+
+
+def test_the_script_draws_the_pictures_that_the_pages_show(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["pictures.py", str(tmp_path)])
+    runpy.run_path(str(DOCS / "pictures.py"), run_name="__main__")
+    text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    shown = set(re.findall(r"(\w+\.png)\)", text)) - {"speed.png"}
+    assert {path.name for path in tmp_path.iterdir()} == shown
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda p: p.name)
