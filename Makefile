@@ -24,13 +24,15 @@ gpu: .venv/dev.done
 
 # The peers get an environment of their own, so that the tests need none of them.
 bench: .venv-bench/done
-	for name in compare scaling end_to_end memory checkpoints device; do \
+	for name in compare pipelines ordinary sequences scaling end_to_end memory compression \
+		checkpoints device; do \
 		.venv-bench/bin/python -m benchmarks.$$name || exit; \
 	done
 
 .venv-bench/done: setup.cfg requirements-dev.txt benchmarks/requirements.txt
 	$(PYTHON) -m venv .venv-bench
-	.venv-bench/bin/pip install -q -c requirements-dev.txt -r benchmarks/requirements.txt -e ".[examples]"
+	grep -v ^pandas requirements-dev.txt > .venv-bench/pins.txt  # Tianshou needs an older one
+	.venv-bench/bin/pip install -q -c .venv-bench/pins.txt -r benchmarks/requirements.txt -e ".[examples]"
 	@touch $@
 
 $(BIN)/python:
