@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 
 import trajectories as tj
 
@@ -158,3 +159,21 @@ print(loads, len(traces))
 
 def test_numba_finishes_what_it_began_during_the_first_push():
     assert python("-c", FIRST_PUSH).stdout == "['begun', 'finished'] 1\n"
+
+
+def test_a_ctrl_c_within_a_mode_of_torch_is_not_swallowed():
+    class Interrupting(torch.overrides.TorchFunctionMode):
+        armed = True
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if self.armed:
+                self.armed = False
+                raise KeyboardInterrupt
+            return function(*args, **kwargs or {})
+
+    traces, states = tj.CircularTraces(9), list(torch.arange(10.0).reshape(5, 2))
+    for t in range(3):
+        traces.push(state=states[t], next_state=states[t + 1])
+    with pytest.raises(KeyboardInterrupt), Interrupting():
+        traces.push(state=states[3], next_state=states[4])
+    assert len(traces) == 3

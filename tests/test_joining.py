@@ -51,3 +51,9 @@ def test_a_difference_names_the_trace(other, message):
 def test_anything_but_a_list_of_batches_is_refused(wrong):
     with pytest.raises(TypeError, match="list of batches"):
         tj.concatenate(wrong)
+
+
+def test_a_meta_samplers_batches_are_joined_name_by_name_without_keys():
+    sampler = tj.MetaSampler(actor=tj.BatchSampler(batch_size=2, names="state"))
+    batches = [sampler.sample(play(tj.CircularTraces(9), [x, 0])) for x in (1, 2)]
+    assert_same(tj.concatenate(batches), {"actor": {"state": np.array([1, 1, 2, 2])}})

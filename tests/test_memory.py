@@ -91,3 +91,19 @@ def test_the_check_on_a_batch_counts_its_scratch_space(n, traced, monkeypatch):
     before = traced()[0]
     sampler.sample(traces)
     assert traced()[1] - before < 1.25 * counted
+
+
+def test_extending_one_stream_does_not_grow_all_others_as_much():
+    traces, states = tj.CircularTraces(None, num_envs=10_000), np.arange(1_000_001)
+    traces.stream(7).extend(state=states[:-1], next_state=states[1:])
+    assert len(traces) == 1_000_000
+    assert traces.nbytes < 2 << 30
+
+
+def test_the_check_on_compressed_memory_counts_the_whole_extend(monkeypatch):
+    frames = np.zeros((10_001, 84, 84), np.uint8)
+    traces = tj.CircularTraces(20_000, {"state": tj.Trace((84, 84), "uint8")}, compressed="state")
+    monkeypatch.setattr(memory, "available", lambda: 100 << 20)
+    with pytest.raises(MemoryError, match="extend in smaller pieces"):
+        traces.extend(state=frames[:-1], next_state=frames[1:])
+    assert len(traces) == 0

@@ -176,9 +176,8 @@ def surface():
                 ours = [
                     kind for kind in thing.__mro__ if kind.__module__.startswith("trajectories")
                 ]
-                members = {
-                    m for kind in ours for m in [*vars(kind), *inspect.get_annotations(kind)]
-                }
+                members = {m for kind in ours for m in vars(kind) if hasattr(kind, m)}
+                members.update(*map(inspect.get_annotations, ours))
                 for member in sorted(m for m in members if m[0] != "_" and m not in INNER):
                     value = getattr(thing, member, None)
                     yield f"{title}.{member}" + (

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import trajectories as tj
+from trajectories.traces.circular import store_of
 
 from . import model
 from .helpers import assert_same
@@ -305,6 +306,9 @@ class Machine(RuleBasedStateMachine):
                 samples.append(sample | {name: first[name] for name in once})
         sampler = tj.SequenceSampler(batch_size=7, once=once, padding=padding, seed=0, **options)
         self.check(sampler, starts, samples)
+        store = store_of(self.traces)  # Ray weighs its shards by this
+        mass = store.masses(sampler.eligible(self.traces)).sum()
+        assert sampler.eligible_mass(store) == pytest.approx(mass, rel=1e-9, abs=0)
 
     def check(self, sampler, starts, samples):
         """`samples` has a step for each start, or for a ragged batch a list of steps."""

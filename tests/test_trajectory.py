@@ -96,3 +96,12 @@ def test_a_learning_transform_takes_every_extend_that_the_traces_take():
     trajectory.extend(state=states[:-1], next_state=states[1:])
     assert (len(trajectory.traces), normalize.count["state"]) == (3, 3)
     assert normalize.mean["state"].tolist() == [1, -1]
+
+
+def test_the_habits_of_other_buffers_are_told_the_call():
+    trajectory = play(tj.Trajectory(tj.CircularTraces(9), tj.BatchSampler(batch_size=2)), range(3))
+    for part in (trajectory, trajectory.traces, trajectory.sampler):
+        with pytest.raises((TypeError, AttributeError), match="The sampler has the batch_size"):
+            part.sample(32)
+    with pytest.raises(AttributeError, match="NStepBatchSampler gives one, also with n=1"):
+        _ = trajectory.sample().discount

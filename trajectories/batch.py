@@ -10,6 +10,12 @@ from ._util.padding import padder
 from ._util.trees import Kept, map_leaves
 from .ragged import Ragged, holds, pin
 
+_CURES = {
+    "discount": " NStepBatchSampler gives one, also with n=1. For single steps it is "
+    "gamma * ~batch.terminated.",
+    "weight": " CircularPrioritizedTraces give one.",
+}
+
 
 class MissingKey(KeyError):
     """A batch was asked for a trace that it lacks, with `[]`."""
@@ -56,7 +62,8 @@ class Batch(Kept, Mapping[str, Any]):
         raise AttributeError(f"a Batch is read-only. Make a new one: Batch(batch, {name}=...).")
 
     def __missing(self, name: str) -> str:
-        return f"this batch has no {name!r}. It has {', '.join(map(repr, self.__dict__))}."
+        known, cure = ", ".join(map(repr, self.__dict__)), _CURES.get(name, "")
+        return f"this batch has no {name!r}. It has {known}.{cure}"
 
     def __repr__(self) -> str:
         described = (f"{name}={map_leaves(_Summary, value)!r}" for name, value in self.items())

@@ -21,6 +21,9 @@ def concatenate(batches: Iterable[Mapping[str, Any]]) -> Batch:
     listed = [] if isinstance(batches, Mapping) else list(batches)
     if not listed or not all(isinstance(batch, Mapping) for batch in listed):
         raise TypeError(f"concatenate takes a list of batches, but got {batches!r:.200}.")
+    groups = [name for name, x in listed[0].items() if isinstance(x, Batch)]  # a MetaSampler's
+    if groups and all(list(batch) == groups for batch in listed):
+        return Batch({name: concatenate([batch[name] for batch in listed]) for name in groups})
     trees = [{k: x for k, x in batch.items() if k not in ("key", "step_key")} for batch in listed]
     weight = next((tree["weight"] for tree in trees if "weight" in tree), None)
     for tree in trees:
@@ -40,7 +43,7 @@ def concatenate(batches: Iterable[Mapping[str, Any]]) -> Batch:
             if _form(path, piece) != _form(path, first):
                 raise SchemaError(
                     f"trace {label(path)} is {_form(path, first)} in batch 0, but "
-                    f"{_form(path, piece)} in batch {index}."
+                    f"{_form(path, piece)} in batch {index}. Cast or ToDevice may help."
                 )
         if not isinstance(first, Ragged):
             return library(first).concatenate(pieces)

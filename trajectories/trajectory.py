@@ -2,18 +2,18 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, Generic, Protocol, Self, overload
+from typing import Any, Generic, Never, Protocol, Self, overload
 
 from ._util import checks
 from ._util.generics import TypeVar
 from .checkpoints import container, parts
 from .controllers import AsyncInsertSampleRatioController, Controller, InsertSampleRatioController
-from .errors import NotEnoughData
+from .errors import NotEnoughData, warn
 from .pacing.blocking import Gate
 from .pacing.prefetch import Prefetcher
 from .samplers.base import Sampler, check_sampler
 from .traces import saving
-from .traces.circular import CircularTraces, check_traces
+from .traces.circular import HOW_TO_SAMPLE, CircularTraces, check_traces
 from .traces.stream import Stream, check_stream
 from .traces.writer import Writer
 from .transforms.base import ArrayTransform, Transform, check_stage
@@ -153,8 +153,10 @@ class Trajectory(Generic[Traces_co, Batch_co]):
         writer = self._writer.of_stream(check_stream(self._store, index))
         return Stream(self, index, partial(self._add, writer), partial(self._end_episode, writer))
 
-    def sample(self) -> Batch_co:
+    def sample(self, *nothing: Never) -> Batch_co:
         """One transformed batch, now. The controller does not count it."""
+        if nothing:
+            raise TypeError(f"sample takes no argument, but got {nothing[0]!r}. {HOW_TO_SAMPLE}")
         delivery = self._delivery
         batch = self._draw(delivery.sampler)
         return batch if (finish := delivery.finish) is None else finish(batch)
@@ -201,11 +203,18 @@ class Trajectory(Generic[Traces_co, Batch_co]):
                     controller.sampled -= counted
                 if not isinstance(error, NotEnoughData):
                     raise
+                self._warn_if_starved(error)
                 if gate is None:
                     return
                 gate.starve(progress)
             else:
                 yield batch
+
+    def _warn_if_starved(self, error: NotEnoughData) -> None:
+        """Until the buffer is full, more steps may be all that it needs."""
+        if "starved" not in self._store.warned and self._traces.full:
+            self._store.warned.add("starved")
+            warn(f"the traces are full, but give no batch: {error}", UserWarning)
 
     def save(self, path: container.PathLike, *, progress: bool = False) -> None:
         """`CircularTraces.save`, with the state of the sampler, controller and transform too."""

@@ -5,6 +5,7 @@ import zipfile
 from fractions import Fraction
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import trajectories as tj
@@ -42,6 +43,22 @@ def test_format_1(mmap):
 def test_format_1_in_a_pickle_can_be_pushed_on():
     traces = pickle.loads((HERE / "format_1.pickle").read_bytes())
     assert_same_traces(feed(traces, 5, start=43), filled(times=48))
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_format_2(mmap):
+    """Frame t is zeros but for byte t. A life was lost at frame 8, and the stack was kept."""
+    run = tj.load(HERE / "format_2.safetensors", mmap=mmap)
+    assert run.traces.compressed == ("state",)
+    batch = run.sampler.gather(run.traces, run.sampler.eligible(run.traces))
+    steps = [4, 5, 6, 7, 9, 10]
+    assert_same(batch.state, np.eye(1024, dtype=np.uint8)[[[t - 1, t] for t in steps]])
+    assert batch.task.tolist() == [f"ключ {t}" for t in steps]
+    assert batch.terminated.nonzero()[0].tolist() == [3]
+    assert run.traces["priority"].tolist() == [3, *steps]
+    assert run.transform.mean["state"].tolist() == pytest.approx(
+        [0.1] * 8 + [0, 0.1, 0.1] + [0] * 1013
+    )
 
 
 RELEASED = HERE / "released_1"

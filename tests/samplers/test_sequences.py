@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import trajectories as tj
+from trajectories.traces.circular import store_of
 
 from ..helpers import assert_frequencies, assert_same, everything, play
 
@@ -114,3 +115,23 @@ def test_large_prefetched_sequences_share_one_shift_and_reach_the_device():
     assert (centres == centres[:, :1, :1] * batch.valid[..., None]).all()
     assert len(centres[:, 0, 0].unique()) > 4
     assert not batch.valid.all()
+
+
+@pytest.mark.parametrize("ends", ["inside", "pad", "cross"])
+def test_the_mass_of_the_starts_is_exact_in_a_tree_of_several_levels(ends):
+    rng, traces = np.random.default_rng(0), tj.CircularPrioritizedTraces(3000, alpha=1, eps=0)
+    states = np.arange(4000)
+    cut, priority = rng.random(4000) < 0.005, rng.integers(1, 99, 4000)
+    traces.extend(state=states, next_state=states + 1, truncated=cut, priority=priority)
+    sampler = tj.SequenceSampler(n=9, burn_in=3, stack=2, ends=ends, batch_size=1)
+    starts = everything(sampler, traces).state[:, 3, -1]
+    assert sampler.eligible_mass(store_of(traces)) == priority[starts].sum()
+
+
+def test_streams_too_short_for_any_sequence_say_so_once_they_are_full():
+    sampler = tj.SequenceSampler(n=8, ends="cross", batch_size=2)
+    trajectory = tj.Trajectory(tj.CircularTraces(12, num_envs=2), sampler)
+    with pytest.warns(UserWarning, match="only 7 rows: raise the capacity") as caught:  # noqa: PT031
+        for t in range(20):
+            trajectory.push(state=[t, t], next_state=[t + 1, t + 1])
+            assert (list(trajectory), len(caught)) == ([], t >= 6)

@@ -295,3 +295,19 @@ def test_text_is_refused_rather_than_cut(task, message):
     with pytest.raises(tj.SchemaError, match=r"'task'.*declare its width.*'U64'"):
         tj.CircularTraces(9).push(**spoken("lift"))
     assert len(traces) == 1
+
+
+@pytest.mark.parametrize(
+    "part", [lambda x: (x, -x), lambda x: [x, -x], lambda x: np.array([x, -x])]
+)
+def test_a_list_of_tuples_that_is_regular_is_an_array(part):
+    grids = [(part(t), part(t + 10)) for t in range(4)]
+    traces = tj.CircularTraces(9)
+    traces.extend(state=grids[:-1], next_state=grids[1:])
+    assert_same(traces["next_state"], np.array(grids[1:]))
+
+
+def test_text_may_come_in_a_subclass_of_array():
+    traces = tj.CircularTraces(9, {"state": Trace(), "task": Trace((), "U4")})
+    traces.extend(state=[0, 1], next_state=[1, 2], task=np.char.array(["up", "down"]))
+    assert traces["task"].tolist() == ["up", "down"]

@@ -181,3 +181,18 @@ def test_the_statistics_of_large_frames_are_saved(tmp_path):
     loaded = tj.load(tmp_path / "replay").transform
     for name in ("mean", "variance"):
         assert np.array_equal(*(getattr(x, name)["state"] for x in (loaded, trajectory.transform)))
+
+
+def test_a_refused_step_is_not_learnt_though_a_shared_controller_counts_another(monkeypatch):
+    mine = build(tj.Normalize("state"), tj.CircularTraces(None, {"state": tj.Trace()}))
+    other = tj.Trajectory(tj.CircularTraces(8), mine.sampler, mine.controller)
+
+    def refuse(*arguments):
+        other.push(state=0, next_state=1)  # as another thread might
+        raise MemoryError
+
+    monkeypatch.setattr("trajectories.traces.columns.grown", refuse)
+    with pytest.raises(MemoryError):
+        mine.extend(**lone([5.0] * 9))
+    mine.push(state=1.0, next_state=2.0)
+    assert (len(mine.traces), mine.transform.count) == (1, {"state": 1})

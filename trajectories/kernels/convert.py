@@ -18,6 +18,7 @@ from .objects import (
     DTYPE,
     FALSE,
     FLOAT,
+    INTERRUPT,
     LARGEST_FLOAT32,
     LIST,
     NDARRAY,
@@ -47,6 +48,8 @@ _word = types.int64
 _list_item: Any = types.ExternalFunction("PyList_GetItem", _word(_word, _word))
 _call_object: Any = types.ExternalFunction("PyObject_Vectorcall", _word(*[_word] * 4))
 _let_go: Any = types.ExternalFunction("Py_DecRef", types.void(_word))
+_error: Any = types.ExternalFunction("PyErr_Occurred", _word())
+_interrupt: Any = types.ExternalFunction("PyErr_SetInterrupt", types.void())
 _clear_error: Any = types.ExternalFunction("PyErr_Clear", types.void())
 
 
@@ -79,6 +82,8 @@ def _view_tensor(intake: Intake, tensor: int) -> tuple[int, int, int]:
     negated = _call_object(intake.torch[TENSOR_IS_NEG], described, 1, 0)  # DLPack cannot say so
     _let_go(negated)
     if negated != intake.known[FALSE] or _call_c(intake.torch[TENSOR_VIEW], tensor, described):
+        if _error() == intake.known[INTERRUPT]:  # a mode of torch's runs Python in `is_neg`
+            _interrupt()
         _clear_error()
         return 0, -1, 0
     data, ndim = load(described, np.int64), int64(load(described + 16, np.int32))
@@ -119,7 +124,7 @@ def _half_bits(real: float) -> int:
     if abs(real) < 2.0**-14:
         return sign | int64(np.rint(abs(real) * 2.0**24))
     bits = np.float64(abs(real)).view(np.int64) - ((1023 - 15) << 52)
-    return sign | (bits + (1 << 41) - 1 + ((bits >> 42) & 1)) >> 42
+    return sign | int64((bits + (1 << 41) - 1 + ((bits >> 42) & 1)) >> 42)
 
 
 @inline

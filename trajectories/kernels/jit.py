@@ -60,6 +60,8 @@ def inline(function: F) -> F:
     """Compile a helper that only other kernels call."""
     options: dict[str, Any] = _OPTIONS | {"forceinline": True, "no_cpython_wrapper": True}
     helper = numba.njit(function, **options)
+    if _CONFIG.DISABLE_JIT:  # `entry` explains
+        return function
     # Otherwise numba compiles it again for each constant that it is called with.
     template = helper.get_call_template
     helper.get_call_template = lambda args, kws: template(

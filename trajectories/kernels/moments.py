@@ -18,7 +18,6 @@ from .objects import THE_STEP, WHERE, Intake, given
 from .raw import int64, itemsize, load, read_number, store
 from .structs import Struct
 from .tables import FLOAT32, Floats, Ints, rows_of, table
-from .write import STEPS
 
 #: The addresses of moments and of their sums, and the index of their array in an `Intake`.
 LESSON = table("elements", "moments", "sums", "value")
@@ -26,7 +25,7 @@ LESSON = table("elements", "moments", "sums", "value")
 
 class Lessons(Struct):
     table: Annotated[NDArray[Any], rows_of(LESSON)]
-    tally: Ints  # nothing is learnt unless it has more steps than it had before
+    stored: Ints  # nothing is learnt unless this count of steps has moved on from `before`
 
 
 @inline
@@ -84,7 +83,7 @@ def add_steps(sums: Floats, values: int, dtype: int, steps: int) -> None:
 @kernel_with_gil
 def merge(lessons: Lessons, before: int) -> None:
     """Learn what has been added up."""
-    for index in range(len(lessons.table) if lessons.tally[STEPS] != before else 0):
+    for index in range(len(lessons.table) if lessons.stored[0] != before else 0):
         _merge(lessons.table[index])
 
 
@@ -92,7 +91,7 @@ def merge(lessons: Lessons, before: int) -> None:
 def learn_written(lessons: Lessons, before: int, intake: Intake) -> None:
     """Learn from the very arrays that were just written."""
     items = intake.values[THE_STEP].number * intake.streams
-    for index in range(len(lessons.table) if lessons.tally[STEPS] != before else 0):
+    for index in range(len(lessons.table) if lessons.stored[0] != before else 0):
         lesson = lessons.table[index]
         value = intake.values[lesson.value]
         for item in range(items):

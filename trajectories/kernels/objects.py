@@ -52,8 +52,8 @@ KNOWN: Any = (
     tuple,
     list,
 )
-KNOWN += (np.ndarray, float, int, bool)
-_NONE, FALSE, _DICT, _ORDERED, _TUPLE, LIST, NDARRAY, FLOAT, _INT, _BOOL = range(
+KNOWN += (np.ndarray, float, int, bool, KeyboardInterrupt)
+_NONE, FALSE, _DICT, _ORDERED, _TUPLE, LIST, NDARRAY, FLOAT, _INT, _BOOL, INTERRUPT = range(
     TEXT + 1, len(KNOWN)
 )
 

@@ -1,9 +1,20 @@
 """Sequences of one length: which starts are eligible, and the row of each place."""
 
 from .jit import inline, kernel
-from .ring import Stream, first_eligible, following, oldest, row_of, split_key, walk_forward
+from .ring import (
+    Stream,
+    episode_span,
+    first_eligible,
+    following,
+    key_of,
+    oldest,
+    row_of,
+    split_key,
+    walk_forward,
+)
 from .structs import Struct
 from .tables import FIRST, STEP, Ints, Ring, Windows
+from .tree import mass_between
 
 ENDS = ("inside", "pad", "cross")
 INSIDE, PAD, CROSS = range(3)
@@ -49,6 +60,12 @@ def _fits(ring: Ring, shape: Shape, key: int) -> bool:
     return walk_forward(ring, stream, row_of(stream, position), shape.n)[0] == shape.n
 
 
+@inline
+def _starts(ring: Ring, shape: Shape, owner: int, position: int) -> bool:
+    is_step = ring.marks[row_of(ring.streams[owner], position)] & STEP != 0
+    return is_step and _fits(ring, shape, key_of(ring, owner, position))
+
+
 @kernel
 def keep_fitting(ring: Ring, shape: Shape, keys: Ints, count: int, kept: Ints, done: int) -> int:
     """Add those of the first `count` keys that fit to the `done` that are kept, up to all.
@@ -60,6 +77,40 @@ def keep_fitting(ring: Ring, shape: Shape, keys: Ints, count: int, kept: Ints, d
             kept[done] = key = keys[i]
             done += _fits(ring, shape, key)
     return done
+
+
+@inline
+def _mass_of_run(ring: Ring, stream: Stream, low: int, high: int) -> float:
+    """That of the steps from position `low` to `high`, which are both steps."""
+    if high < low:
+        return 0.0
+    first, last = row_of(stream, low), row_of(stream, high)
+    if len(ring.levels) == 0:
+        return float(high + 1 - low - (ring.episodes[last] - ring.episodes[first]))
+    if first <= last:
+        return mass_between(ring, first, last)
+    end = stream.base + stream.size - 1
+    return mass_between(ring, first, end) + mass_between(ring, stream.base, last)
+
+
+@kernel
+def fitting_mass(ring: Ring, shape: Shape) -> float:
+    """The mass of all starts: one run of each episode with "inside", or else of each stream."""
+    mass = 0.0
+    for owner in range(len(ring.streams)):
+        stream = ring.streams[owner]
+        low, high = first_eligible(ring, stream, shape.stack + shape.burn_in), stream.end - 2
+        if shape.ends == INSIDE and low <= high:
+            for episode in range(ring.episodes[row_of(stream, low)], stream.episodes + 1):
+                first, last = episode_span(ring, owner, episode)
+                mass += _mass_of_run(ring, stream, max(first, low), last + 1 - shape.n)
+            continue
+        while low <= high and not _starts(ring, shape, owner, low):
+            low += 1
+        while low <= high and not _starts(ring, shape, owner, high):
+            high -= 1
+        mass += _mass_of_run(ring, stream, low, high)
+    return mass
 
 
 @kernel

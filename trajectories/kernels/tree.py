@@ -42,6 +42,20 @@ def total_mass(ring: Ring) -> float:
 
 
 @inline
+def mass_between(ring: Ring, first: int, last: int) -> float:
+    """That of the leaves `first` to `last`, from the highest nodes that cover them."""
+    mass, end = 0.0, last + 1
+    for level in range(len(ring.levels)):
+        begin, is_top = ring.levels[level], level == len(ring.levels) - 1
+        while first < end and (first % WIDTH or is_top):
+            mass, first = mass + ring.sums[begin + first], first + 1
+        while first < end and end % WIDTH:
+            mass, end = mass + ring.sums[begin + end - 1], end - 1
+        first, end = first // WIDTH, end // WIDTH
+    return mass
+
+
+@inline
 def _recompute(ring: Ring, level: int, node: int) -> None:
     children = ring.levels[level - 1] + WIDTH * node
     ring.sums[ring.levels[level] + node] = _sum_of(ring.sums, children)

@@ -39,7 +39,8 @@ STEPS, EPISODES = range(2)
 
 class Destination(Struct):
     first: int  # the first stream that is written
-    tally: Ints  # the steps and the ended episodes so far
+    tally: Ints  # the steps and the ended episodes so far, which other buffers may add to as well
+    stored: Ints  # the steps that this buffer has taken
 
 
 _release_gil: Any = types.ExternalFunction("PyEval_SaveThread", types.int64())
@@ -192,6 +193,7 @@ def write(
     if large:
         _take_gil(thread)
     ring.changes[WRITES] += 1
+    to.stored[0] += steps
     to.tally[STEPS] += steps
     to.tally[EPISODES] += episodes
     return SAW_RESET * saw_reset + CUT * (cut + 1)

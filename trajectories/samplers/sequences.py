@@ -115,9 +115,8 @@ class SequenceSampler(WindowSampler):
 
     def eligible_mass(self, store: Store) -> float:
         with store.lock:
-            if self._ends == "pad":
-                return super().eligible_mass(store)
-            return float(store.masses(self._listed(store)).sum())
+            mass = entry(sequences.fitting_mass)
+            return 0.0 if store.ring is None else mass(store.ring, shape_of(self._request))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -136,15 +135,17 @@ class SequenceSampler(WindowSampler):
             done = keep(store.ring, shape, pool.windows.key, draws, keys, done)
             if done == len(keys):
                 return True
+            if not (done or spent or self.eligible_mass(store)):
+                break
             most += 0 if spent else store.count() + 8 * len(keys)
             spent, draws = spent + draws, min(2 * draws, len(pool.windows.key))
         return False
 
     def _draw_listed(self, store: Store, count: int) -> NDArray[np.int64]:
+        if not self.eligible_mass(store):
+            raise NotEnoughData(self._why_none(store))
         keys = self._listed(store)
         totals = np.cumsum(store.masses(keys))
-        if not totals[-1:].any():
-            raise NotEnoughData(self._why_none(store))
         entry(random.fill_below)(self.random_stream, 2**52, draws := np.empty(count, np.int64))
         return keys[np.searchsorted(totals / totals[-1], draws / 2**52, side="right")]
 
@@ -171,13 +172,16 @@ class SequenceSampler(WindowSampler):
         return gatherer(store, self._request, size, size).gather(store, windows, count, 0, 1.0)
 
     def _why_none(self, store: Store) -> str:
-        if len(self._listed(store)):
+        if store.priorities and not store.priorities.eps and len(self._listed(store)):
             return super()._why_none(store)
-        where, crosses = address.locate(store, store.keys()), self._ends == "cross"
-        longest = (np.bincount(where.stream) if crosses else where.after + 1).max(initial=0)
+        where, crosses = address.locate(store, store.episode_starts()), self._ends == "cross"
+        runs = np.bincount(where.stream, where.after + 1) if crosses else where.after + 1
+        longest, rows = int(runs.max(initial=0)), self._history() + self._n
         lost = " whose burn-in and stacks are still stored" if self._burn_in or self.stack else ""
+        cure = " Lower n, or pass ends='pad'." if longest < self._n and self._ends != "pad" else ""
+        if store.size and store.size < rows:
+            cure = f" Each stream has only {store.size} rows: raise the capacity."
         return (
             f"there is no start of a sequence of n={self._n} steps{lost}: the longest stored run "
-            f"of one {'stream' if crosses else 'episode'} has {longest} steps."
-            + (" Lower n, or pass ends='pad'." if longest < self._n and self._ends != "pad" else "")
+            f"of one {'stream' if crosses else 'episode'} has {longest} steps." + cure
         )

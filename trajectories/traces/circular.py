@@ -5,7 +5,7 @@ import operator
 import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,12 +21,23 @@ from .store import Store
 from .stream import Stream, check_stream
 from .writer import Writer
 
+HOW_TO_SAMPLE = (
+    "The sampler has the batch_size, and the call is sampler.sample(traces) or trajectory.sample()."
+)
+
 
 class _StoresLock:
     """Unlike a property, it gives way to a subclass that has a `lock` of its own."""
 
     def __get__(self, traces: Any, kind: Any = None) -> AbstractContextManager[Any]:
         return cast(Any, self) if traces is None else store_of(traces).lock
+
+
+class _NoSample:
+    """Other buffers have a `sample(32)`."""
+
+    def __get__(self, traces: Any, kind: Any = None) -> NoReturn:
+        raise AttributeError(f"traces have no sample. {HOW_TO_SAMPLE}")
 
 
 class CircularTraces:
@@ -52,6 +63,9 @@ class CircularTraces:
 
     lock = _StoresLock()
     """`with traces.lock:` makes several calls one moment. It is re-entrant."""
+
+    if not TYPE_CHECKING:
+        sample = _NoSample()
 
     def __init__(
         self,
@@ -257,6 +271,6 @@ def check_traces(traces: Any) -> Store:
     if not isinstance(traces, CircularTraces):
         hint = " Pass its .traces." if hasattr(traces, "traces") else ""
         if isinstance(traces, int):
-            hint = " The sampler has the batch_size, and the call is sampler.sample(traces)."
+            hint = f" {HOW_TO_SAMPLE}"
         raise TypeError(f"traces must be CircularTraces, but got {type(traces).__name__}.{hint}")
     return store_of(traces)

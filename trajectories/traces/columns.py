@@ -26,6 +26,7 @@ from .schema import Schema, code_of
 #: The fields of a stream that do not depend on where its rows lie.
 COUNTERS = ("start", "end", "episodes", "status", "cuts")
 _LARGE = 1024  # bytes a step, from which a leaf gets its own column
+_SPARE_BYTES = 1 << 30  # that growing may set aside for streams which did not ask
 
 
 def allocate(
@@ -134,10 +135,16 @@ def adopt(ring: Ring, streams: Any) -> None:
             entry(tree.rebuild)(ring, run.start, run.stop - 1)
 
 
-def grown(ring: Ring, schema: Schema, times: int, directory: Path | None) -> Ring:
-    """A copy with room for `times` more steps in every stream, and about as many as it has."""
+def grown(ring: Ring, schema: Schema, owners: slice, times: int, directory: Path | None) -> Ring:
+    """A copy with room for `times` more steps in these streams, and half as many as each has.
+
+    The other streams' turn often comes next, so they get that room too, within reason.
+    """
     counts = used(ring)
-    sizes = counts + np.maximum(counts, int(counts.mean())) // 2 + 2 * times + 64
+    spare = max(_SPARE_BYTES * len(ring.marks) // len(ring.memory), 2 * int(counts.sum()))
+    room = np.full(len(counts), min(2 * times, spare // len(counts)))
+    room[owners] = 2 * times
+    sizes = counts + np.maximum(counts, int(counts.mean())) // 2 + room + 64
     other = allocate(schema, len(counts), sizes, ring.settings.tolist(), directory)
     other.streams["end"], other.changes[:] = counts, ring.changes
     pairs = list(zip(runs(other), runs(ring), strict=True))

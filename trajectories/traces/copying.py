@@ -12,11 +12,10 @@ from ..errors import SchemaError
 from ..kernels.tables import JOINED, OPEN
 from . import address, columns
 from .gather import read
+from .memory import PIECE_BYTES
 from .schema import twin
 from .store import Store
 from .writer import Writer
-
-_CHUNK_BYTES = 1 << 22
 
 
 def copy_steps(source: Store, writer: Writer) -> None:
@@ -80,7 +79,7 @@ def _check(source: Store, writer: Writer, firsts: Any, lengths: Any) -> None:
 def _chunks(source: Store, firsts: Any, lengths: Any) -> Iterator[NDArray[np.int64]]:
     """The keys of these episodes."""
     ends = np.cumsum(lengths)
-    size = max(_CHUNK_BYTES // (64 + sum(x.nbytes for _, x in leaves(source.schema.step))), 1)
+    size = max(PIECE_BYTES // (64 + sum(x.nbytes for _, x in leaves(source.schema.step))), 1)
     for begin in range(0, ends[-1], size):
         counted = np.arange(begin, min(begin + size, ends[-1]))
         episodes = np.searchsorted(ends, counted, side="right")

@@ -18,7 +18,8 @@ from ..kernels.raw import CACHE_LINE
 #: Whether this process is ended by a kill, as a Ray actor is, and so cannot remove its files.
 ends_by_kill = False
 
-_PIECE = 1 << 22
+#: Work on a whole buffer takes so many bytes at a time, and so needs little memory of its own.
+PIECE_BYTES = 1 << 22
 
 
 def round_up(nbytes: int, unit: int = CACHE_LINE) -> int:
@@ -89,7 +90,9 @@ def _map(file: IO[bytes], nbytes: int) -> mmap.mmap:
     except (AttributeError, OSError) as error:  # macOS, Windows and some file systems lack it
         if isinstance(error, OSError) and error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
             raise
-        file.writelines(bytes(min(_PIECE, nbytes - at)) for at in range(0, nbytes, _PIECE))
+        file.writelines(
+            bytes(min(PIECE_BYTES, nbytes - at)) for at in range(0, nbytes, PIECE_BYTES)
+        )
         file.flush()
     return mmap.mmap(file.fileno(), nbytes)
 

@@ -94,7 +94,8 @@ class Pages:
                 self._drop_tail(first + owner, self._tail(ring, column, owner))
                 if full[i]:
                     share = int(ring.streams["size"][owner]) * width // 64
-                    self._add_page(first + owner, min(max(share, 8 * width), _LARGEST_PAGE), need)
+                    size = min(max(share, 8 * width, mmap.PAGESIZE), _LARGEST_PAGE)
+                    self._add_page(first + owner, size, need)
                 logs["patience"][i] = _PATIENCE
 
     def live(self, ring: Ring, column: Any, owner: int) -> list[NDArray[np.uint8]]:
@@ -133,9 +134,9 @@ class Pages:
                     break
 
     def _add_page(self, index: int, size: int, need: int) -> None:
-        self._unchecked += size
+        self._unchecked += size + need // 2  # bytes that do not shrink take half of `need`
         if self._unchecked >= _CHECK_EVERY:
-            memory.require(4 * _CHECK_EVERY, "going on with compressed traces", _FIX)
+            memory.require(4 * _CHECK_EVERY + need // 2, "going on with compressed traces", _FIX)
             self._unchecked = 0
         self._note_use([index])
         self.of_log[index].append(page := new_page(size + need))

@@ -13,10 +13,9 @@ from ..kernels.coder import first_damaged
 from ..kernels.jit import entry
 from ..kernels.tables import Ring
 from . import columns, memory
+from .memory import PIECE_BYTES
 from .pages import Page, new_page
 from .schema import Schema
-
-_CHUNK_BYTES = 1 << 22
 
 
 def _coded(schema: Schema) -> list[tuple[int, str, str]]:
@@ -81,8 +80,8 @@ def read(reader: Reader, schema: Schema, ring: Ring) -> dict[int, NDArray[np.int
         )
         for log, size in enumerate(sizes.tolist(), ring.columns["log"][index]):
             page = Page(ring.memory[offset : offset + size], size) if mapped else new_page(size)
-            for begin in range(0, size, _CHUNK_BYTES):
-                piece = page.data[begin : min(begin + _CHUNK_BYTES, size)]
+            for begin in range(0, size, PIECE_BYTES):
+                piece = page.data[begin : min(begin + PIECE_BYTES, size)]
                 reader.read(name, np.empty_like(piece) if mapped else piece)
             page.used, offset, ring.logs.table["base"][log] = size, offset + size, page.address
             ring.pages.of_log[log].append(page)

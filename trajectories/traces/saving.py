@@ -24,11 +24,11 @@ from ..kernels.jit import entry
 from ..kernels.tables import LARGEST, Ring
 from . import columns, saved_logs
 from .columns import COUNTERS
+from .memory import PIECE_BYTES
 from .priorities import Priorities
 from .schema import Schema, Trace, name_of
 from .store import Store
 
-_CHUNK_BYTES = 1 << 22
 _INT64 = np.dtype(np.int64)
 
 
@@ -74,7 +74,7 @@ def _transfer(
     It gets them as a slice, or as an index if they lie in several streams.
     """
     row_bytes, used = sum(view.itemsize for view in views.values()), columns.used(ring)
-    step, ends = max(_CHUNK_BYTES // row_bytes, 1), np.cumsum(used)
+    step, ends = max(PIECE_BYTES // row_bytes, 1), np.cumsum(used)
     total, gaps = int(ends[-1]), ring.streams["base"] - (ends - used)
     with contextlib.ExitStack() as stack:
         if progress:

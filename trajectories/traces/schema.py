@@ -172,7 +172,8 @@ class Schema:
                 if key not in (parts := children(node)):
                     holder = f"Trace {label(path[:depth])}" if depth else "A step"
                     raise SchemaError(
-                        f"there is no trace {label(path)}. {holder} has {list(parts)}."
+                        f"there is no trace {label(path)}. {holder} has {list(parts)}. A nested "
+                        "path is a tuple in a list, such as [('state', 'pixels')]."
                     )
                 node = parts[key]
             if not any(path[:depth] in paths for depth in range(1, len(path))):

@@ -14,8 +14,8 @@ from .._util.arrays import as_numpy, is_plain
 from .._util.trees import Path, children, is_branch, label, leaves, plain, walk
 from ..errors import SchemaError
 from .advice import check_lone_axis
-from .rows import by_time, has_none
 from .schema import FLAGS, Schema, Trace, check_depth, check_name, twin
+from .timeline import by_time, has_none
 
 #: The axes in front of a step's own shape: time for `extend`, then streams with `num_envs`.
 Lead = tuple[int, ...]
@@ -214,7 +214,7 @@ def _cure(path: Path, came: tuple[int, ...], lead: Lead, trace: Trace) -> str:
 def _text(value: Any, trace: Trace, path: Path) -> NDArray[Any]:
     """`value` as an array of strings, of the width that they need."""
     if isinstance(value, np.ndarray) and value.dtype.kind == "U":
-        return value
+        return np.asarray(value)
     items = np.array(value, object)
     for index, item in np.ndenumerate(items):
         with contextlib.suppress(UnicodeDecodeError):  # HDF5 gives its text as bytes

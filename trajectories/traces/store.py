@@ -31,6 +31,7 @@ class Store:
         intakes: what writers have worked out for it.
         warned: the kinds of `BoundaryWarning` that were given, or are not wanted.
         clears: how often it was cleared.
+        stored: one number, the steps that it has taken. The kernel that stores them adds to it.
     """
 
     def __init__(
@@ -63,6 +64,7 @@ class Store:
         self.intakes: dict[Any, Any] = {}
         self.warned: set[str] = set()
         self.clears = 0
+        self.stored = np.zeros(1, np.int64)
         forks.watch(self)
 
     def tree_settings(self) -> tuple[float, ...]:
@@ -84,7 +86,7 @@ class Store:
             self.ring.grows
             and (streams["end"] - streams["start"] + 2 * times > streams["size"]).any()
         ):
-            self.ring = columns.grown(self.ring, self.schema, times, self.directory)
+            self.ring = columns.grown(self.ring, self.schema, owners, times, self.directory)
         self.ring.pages.make_room(self.ring, range(owners.start, owners.stop), times)
 
     def clear(self) -> None:

@@ -39,7 +39,7 @@ class Writer:
         self.lead: Lead = () if num_envs is None else (num_envs,)
         self._streams = slice(first, first + (num_envs or 1))
         self.tally = np.zeros(2, np.int64) if tally is None else tally
-        self.to = Destination(first=first, tally=self.tally)
+        self.to = Destination(first=first, tally=self.tally, stored=store.stored)
         self.intakes: list[Any] = [None, None]  # of a push, and of an extend
         self.kernel: Any = None
         self._singles: dict[int, Writer] = {}

@@ -15,17 +15,15 @@ from ..batch import Batch
 from ..kernels import moments as kernels
 from ..kernels.jit import entry
 from ..kernels.tables import DTYPES
-from ..kernels.write import STEPS
 from ..traces.circular import CircularTraces, store_of
 from ..traces.gather import read
 from ..traces.intake import value_indices
+from ..traces.memory import PIECE_BYTES
 from ..traces.steps import Steps
 from ..traces.store import Store
 from ..traces.writer import Writer
 from .base import ArrayTransform, Mode, Stage, Transform, revision, run
 from .naming import is_group
-
-_CHUNK_BYTES = 1 << 22
 
 
 class RunningMoments:
@@ -94,7 +92,7 @@ class Teacher:
             return admit(self.add, writer, None, step, where, priority, many)
         store = self._store
         with store.lock:
-            before = writer.tally.item(STEPS)
+            before = store.stored.item()
             try:
                 outcome = writer.kernel(store.ring, intake, writer.to, step, where, priority, False)
             finally:
@@ -107,7 +105,7 @@ class Teacher:
         """Run the steps through the stages. If those change nothing, later steps skip them."""
         seen, steps = self._revision, writer.parse(*arguments)
         self.catch_up()
-        studied = _Studied(self._stages, self._learners, _selected(steps), writer.tally)
+        studied = _Studied(self._stages, self._learners, _selected(steps), self._store.stored)
         (admit or operator.call)(studied.learn_with, writer, steps)
         if self._direct is None and seen == revision[0] and studied.sources:
             self._direct = studied.direct(value_indices(self._store.schema))
@@ -129,7 +127,11 @@ class _Studied:
     """
 
     def __init__(
-        self, stages: list[Stage], learners: list[Learner], chunks: Iterable[Any], tally: Any = None
+        self,
+        stages: list[Stage],
+        learners: list[Learner],
+        chunks: Iterable[Any],
+        stored: Any = None,
     ) -> None:
         mode = Mode(random=False, partial=True, on_host=all(map(is_built_in, stages)))
         self._sums: dict[RunningMoments, NDArray[np.float64]] = {}
@@ -143,7 +145,7 @@ class _Studied:
                 steps = run(stage, steps, mode)
             for lesson in lessons:
                 self._add(*lesson)
-            if tally is not None and all(map(is_built_in, stages[:place])):
+            if stored is not None and all(map(is_built_in, stages[:place])):
                 pushed = {_identity(array): path for path, array in leaves(chunk)}
                 paths = [pushed.get(_identity(values), ()) for _, values in lessons]
                 self.sources = paths if all(paths) and len(paths) == len(self._sums) else []
@@ -151,8 +153,8 @@ class _Studied:
             (x.mean.size, x.numbers.ctypes.data, sums.ctypes.data, 0)
             for x, sums in self._sums.items()
         ]
-        tally = np.ones(2, np.int64) if tally is None else tally
-        self.lessons = kernels.Lessons(table=np.array(rows, kernels.LESSON), tally=tally)
+        stored = np.ones(1, np.int64) if stored is None else stored
+        self.lessons = kernels.Lessons(table=np.array(rows, kernels.LESSON), stored=stored)
         self._merge = entry(kernels.merge)
 
     def _add(self, moments: RunningMoments, values: NDArray[Any]) -> None:
@@ -166,7 +168,7 @@ class _Studied:
     def learn_with(self, writer: Writer, steps: Steps) -> None:
         """Store `steps`, and learn if and only if that happened."""
         with writer.store.lock:
-            before = writer.tally.item(STEPS)
+            before = writer.store.stored.item()
             try:
                 writer.write(steps)
             finally:  # Python raises no Ctrl-C on the way into C, so nothing can come between
@@ -219,5 +221,5 @@ def _given(steps: Any) -> Iterator[Any]:
 
 
 def _pieces(indices: NDArray[np.int64], step_bytes: int) -> list[NDArray[np.int64]]:
-    size = max(_CHUNK_BYTES // max(step_bytes, 1), 1)
+    size = max(PIECE_BYTES // max(step_bytes, 1), 1)
     return [indices[begin : begin + size] for begin in range(0, len(indices), size)]

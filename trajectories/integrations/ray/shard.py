@@ -107,7 +107,7 @@ class Shard:
         except NotEnoughData:  # it has changed since it reported its mass
             return None
         self._store.cache.clear()  # each has memory for one size, and sizes vary
-        ours = {"key": self._shared_keys(batch.key)}
+        ours: dict[str, Any] = {"key": self._shared_keys(batch.key)}
         if isinstance(sampler, SequenceSampler):  # with any other, it would be the user's trace
             ours["step_key"] = self._shared_keys(batch.step_key)
         if self._prioritized:

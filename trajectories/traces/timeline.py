@@ -4,12 +4,14 @@
 all traces together usually tell which is meant.
 """
 
+import contextlib
 import reprlib
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from .._util.arrays import as_numpy
 from .._util.trees import Path, children, is_branch, label
 from ..errors import SchemaError, warn
 from .schema import FLAGS, Schema, Trace, check_depth
@@ -26,8 +28,8 @@ def by_time(steps: Mapping[str, Any], schema: Schema | None) -> tuple[dict[str, 
             f"extend takes time on axis 0, but trace 'state' is {reprlib.repr(steps['state'])}. "
             "Use push for one step."
         )
-    agreed = (x for x in lengths["state"] if all(x in each for each in lengths.values() if each))
-    times = next(agreed, lengths["state"][0])
+    agreed = set(lengths["state"]).intersection(*filter(None, lengths.values()))
+    times = max(lengths["state"], key=agreed.__contains__)  # the first that all can have
     return {name: _column(x, nodes.get(name), (name,), times) for name, x in steps.items()}, times
 
 
@@ -84,7 +86,8 @@ def _column(value: Any, node: Any, path: Path, times: int) -> Any:
     if isinstance(value, Mapping):
         return {k: _column(x, children(node).get(k), (*path, k), times) for k, x in value.items()}
     if not isinstance(value, tuple):
-        return _transposed(value, node, path) if _is_listed(value) else value
+        is_whole = not _is_listed(value) or (node is None and _is_nested_array(value))
+        return value if is_whole else _transposed(value, node, path)
     is_time = len(value) == times and _may_be_time(value, node)
     if is_time and times not in _as_structure(value, node, path):
         return _transposed(value, node, path)
@@ -96,6 +99,14 @@ def _column(value: Any, node: Any, path: Path, times: int) -> Any:
             UserWarning,
         )
     return tuple(_column(x, children(node).get(i), (*path, i), times) for i, x in enumerate(value))
+
+
+def _is_nested_array(rows: Any) -> bool:
+    """Whether it is a list of tuples that numpy reads as numbers in a regular shape."""
+    with contextlib.suppress(TypeError, ValueError, RuntimeError):
+        given = [row for row in rows if row is not None]
+        return bool(given) and isinstance(given[0], tuple) and as_numpy(given).dtype.kind in "biuf"
+    return False
 
 
 def _transposed(rows: Any, node: Any, path: Path) -> Any:
