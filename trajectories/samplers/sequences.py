@@ -21,6 +21,7 @@ from .base import Names, Padding, WindowSampler
 Ends = Literal["inside", "pad", "cross"]
 
 _CANDIDATES = 1024  # that a later round draws at least
+_HOPELESS = 4096  # draws without a start, after which it looks whether there is any
 
 
 @built_in
@@ -135,7 +136,7 @@ class SequenceSampler(WindowSampler):
             done = keep(store.ring, shape, pool.windows.key, draws, keys, done)
             if done == len(keys):
                 return True
-            if not (done or spent or self.eligible_mass(store)):
+            if not done and spent <= _HOPELESS < spent + draws and not self.eligible_mass(store):
                 break
             most += 0 if spent else store.count() + 8 * len(keys)
             spent, draws = spent + draws, min(2 * draws, len(pool.windows.key))
