@@ -123,6 +123,18 @@ def test_each_worker_and_epoch_draws_its_own_batches_and_shifts_repeatably(persi
     assert not set(keys) & set(two_epochs(sampler_seed=1, **options)[0])
 
 
+@pytest.mark.parametrize(
+    "make", [lambda: tj.RandomShift(-1), lambda: tj.BatchSampler(batch_size=0)]
+)
+def test_workers_ignore_a_part_whose_arguments_were_refused(make):
+    """A notebook keeps its last traceback, and with it the object that was being made."""
+    expected = two_epochs(multiprocessing_context="fork")
+    with pytest.raises(ValueError, match="must be") as kept:
+        make()
+    assert two_epochs(multiprocessing_context="fork") == expected
+    del kept
+
+
 def test_spawned_workers_draw_from_a_mapped_checkpoint_what_forked_ones_do(tmp_path):
     spawned, forked = (
         two_epochs(mapped=mapped, multiprocessing_context=context, persistent_workers=True)

@@ -1,5 +1,6 @@
 """A trajectory as a dataset for PyTorch's `DataLoader`."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +11,6 @@ from torch.utils.data import IterableDataset, get_worker_info
 from .._util import checks
 from .._util.parts import Seeded, every_seeded, members_of
 from ..trajectory import Trajectory
-from ..transforms import pytrees  # noqa: F401 (importing it registers them)
 
 __all__ = ["TrajectoryDataset"]
 
@@ -57,6 +57,7 @@ class TrajectoryDataset(IterableDataset[Any]):
             )
         for part in every_seeded():  # the user's own code may hold others, in no known order
             if id(part) not in known:
-                part.reseed_stream(np.random.SeedSequence([seed, part.stream_entropy()]))
+                with contextlib.suppress(AttributeError):  # its `__init__` raised, with no stream
+                    part.reseed_stream(np.random.SeedSequence([seed, part.stream_entropy()]))
         for part in known.values():
             part.reseed_stream(self._seeds.spawn(1)[0])
