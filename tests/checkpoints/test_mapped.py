@@ -91,6 +91,15 @@ def test_saving_over_a_mapped_checkpoint_leaves_its_traces_whole(path):
     assert_same(everything(sampler, mapped), expected)
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows refuses, as the next test has it")
+def test_a_worker_still_maps_a_checkpoint_that_was_saved_again_with_its_episodes_ended(path):
+    mapped, before = tj.load(path, mmap=True), path.read_bytes()
+    mapped.end_episode()
+    mapped.save(path)
+    assert path.read_bytes() != before
+    assert_same_traces(to_a_worker(mapped), mapped)
+
+
 def refuse(*arguments):
     raise PermissionError(errno.EACCES, "Access is denied")
 

@@ -32,9 +32,9 @@ def remember(traces: CircularTraces, reader: container.Reader) -> None:
 
 
 def _rows_of(reader: container.Reader) -> Any:
-    """What tells these rows from others. Saving them again, with new priorities, keeps it."""
+    """What tells these rows from others. It leaves out what `_reduce` sends, so saving keeps it."""
     settings = reader.manifest["traces"]
-    varying = ("masses", "manifest")
+    varying = ("streams", "masses", "manifest")
     sums = {name: x for name, x in reader.checksums.items() if not name.startswith(varying)}
     return settings | {"priorities": settings["priorities"] is None}, sums
 
