@@ -354,6 +354,20 @@ def test_a_shard_that_cannot_restart_says_why_and_keeps_trying_and_no_rows_stay(
     assert list((tmp_path / "rows").iterdir()) == []
 
 
+def test_a_client_goes_on_once_the_cause_of_a_failed_write_is_mended(ray, tmp_path):
+    traces, sampler = tj.CircularTraces(9, SCHEMA), tj.BatchSampler(batch_size=1)
+    folder, away = tmp_path / "replay", tmp_path / "away"
+    with ShardedReplay(traces, sampler, shards=1, directory=folder, prefetch=0) as replay:
+        client = replay.client()
+        folder.rename(away)
+        with pytest.raises(FileNotFoundError, match="journal"):
+            play(client, [0, 1, 2]).flush()
+        away.rename(folder)
+        play(client, [2, 3]).flush()
+        replay.save()
+    assert tj.load(folder / "shard-0.checkpoint")["state"].tolist() == [0, 1, 2]
+
+
 @pytest.mark.filterwarnings("ignore::trajectories.integrations.ray.ShardWarning")
 def test_actors_push_on_through_a_kill_and_each_step_is_stored_once_or_counted_lost(ray, tmp_path):
     def act(client, state, stop):

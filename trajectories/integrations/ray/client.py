@@ -42,7 +42,7 @@ class Client:
         self._cut = np.ones(count, bool)  # an earlier copy may have left episodes open
         self._sent = np.zeros(count, np.int64)  # each stream's first position that is not sent
         self._filled = 0
-        self._in_flight: tuple[Chunk, Any] | None = None  # with the reply to come
+        self._in_flight: tuple[Chunk, Any] | None = None  # with the reply to come, if any
 
     def push(self, /, *, where: Any = None, priority: Any = None, **step: Any) -> None:
         """`CircularTraces.push`. The step reaches its shard with its chunk, or with `flush`."""
@@ -85,17 +85,22 @@ class Client:
         return Client, self._arguments
 
     def _wait(self) -> None:
+        """Until the chunk in flight is stored. One that its shard failed on is sent again."""
         told = None
         while self._in_flight is not None:
-            chunk, reply = self._in_flight
+            ray, (chunk, reply) = connected(), self._in_flight
+            if reply is None:
+                self._in_flight = chunk, (reply := self._write.remote(chunk))
             try:
-                connected().get(reply)
+                ray.get(reply)
                 self._in_flight = None
-            except NotBack as error:
+            except ray.exceptions.RayTaskError as error:
+                self._in_flight = chunk, None
+                if not isinstance(error, NotBack):
+                    raise
                 if told != (told := cause_of(error)):
                     warn(f"{told} This client waits for it.", ShardWarning)
                 time.sleep(RETRY_SECONDS)
-                self._in_flight = chunk, self._write.remote(chunk)
 
     def _send(self) -> None:
         if not (times := self._filled):
