@@ -124,6 +124,14 @@ def test_gradients_reach_the_values_and_float32_stays_float32():
     assert result.values.dtype == torch.float32
 
 
+def test_targets_and_a_networks_values_combine_with_their_batch_as_jagged_tensors():
+    reward = tj.Ragged(np.array([1, 2, 4], "f4"), [0, 1, 3])
+    batch = tj.Batch(reward=reward, terminated=reward.with_values(np.zeros(3, bool)))
+    values = reward.with_values(torch.tensor([10.0, 20.0, 40.0]))
+    targets = lambda_returns(batch, next_values=values, gamma=1, lam=0)
+    assert (targets.nested() - values.nested() - reward.nested()).values().tolist() == [0, 0, 0]
+
+
 def test_a_batch_of_no_windows_has_no_targets():
     batch = tj.MultiStepSampler(n=2, batch_size=1).gather(episodes(([1], "open")), [])
     assert retrace(batch, q=[], next_values=[], ratios=[], gamma=1).tolist() == []

@@ -47,8 +47,7 @@ class Ragged(Sequence[Array]):
                 f"{bounds} for values of shape {tuple(values.shape)}."
             )
         self.values = values
-        offsets = offsets if is_tensor(offsets) else bounds.astype(np.int64)
-        self.offsets = keep_longest(offsets, like(offsets, values))
+        self.offsets = beside(offsets if is_tensor(offsets) else bounds.astype(np.int64), values)
 
     @staticmethod
     def _trusted(values: Array, offsets: Array) -> "Ragged":
@@ -97,7 +96,7 @@ class Ragged(Sequence[Array]):
         offsets = self.offsets
         if is_tensor(values):
             if not is_tensor(offsets) or values.device != offsets.device:
-                offsets = keep_longest(offsets, like(offsets, values))
+                offsets = beside(offsets, values)
         elif is_tensor(offsets):
             offsets = as_numpy(offsets)
         return trusted(values, offsets)
@@ -132,6 +131,13 @@ def trusted(values: Array, offsets: Array) -> Ragged:
     ragged.values = values
     ragged.offsets = offsets
     return ragged
+
+
+def beside(offsets: Array, values: Array) -> Array:
+    """`offsets` in the library, and on the device, of `values`."""
+    if type(offsets) is np.ndarray and getattr(values, "is_cpu", False):
+        return _as_tensor(offsets)
+    return keep_longest(offsets, like(offsets, values))
 
 
 def pin(leaf: Any, offsets: dict[int, Any]) -> Any:

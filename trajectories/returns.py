@@ -15,10 +15,10 @@ import numpy as np
 
 from ._util import checks
 from ._util.arrays import Array, as_numpy, is_tensor, library, like
-from ._util.padding import checked_offsets, keep_longest, longest_window
+from ._util.padding import checked_offsets, longest_window
 from .kernels import targets as kernels
 from .kernels.jit import entry
-from .ragged import Ragged, trusted
+from .ragged import Ragged, beside, trusted
 
 __all__ = ["lambda_returns", "retrace"]
 
@@ -97,7 +97,7 @@ class _Windows:
         tensors = [x for x in flat if type(x) is not np.ndarray and is_tensor(x)]
         if tensors:
             flat = [like(x, tensors[-1]) for x in flat]
-            self._offsets = keep_longest(self._offsets, like(self._offsets, tensors[-1]))
+            self._offsets = beside(self._offsets, tensors[-1])
         else:
             flat = [x if type(x) is np.ndarray else as_numpy(x) for x in flat]
         for name, array in zip(given, flat, strict=True):
