@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.autograd import forward_ad
 
 import trajectories as tj
 from trajectories.returns import lambda_returns, retrace
@@ -119,6 +120,26 @@ def test_a_batch_that_a_sampler_of_your_own_keeps_is_not_shifted_where_it_lies()
     kept = FRAMES.copy()
     tj.Trajectory(tj.CircularTraces(1), Constant(), None, tj.RandomShift(seed=0)).sample()
     assert_same(kept, FRAMES)
+
+
+def traced(function, images):
+    return torch.jit.trace(lambda x: function(x), 0 * images, check_trace=False)(images)
+
+
+def as_a_tangent(function, images):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(function(forward_ad.make_dual(0 * images, images))).tangent
+
+
+def mapped(function, images):
+    return torch.vmap(function)(images[None])[0]
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit")
+@pytest.mark.parametrize("run", [traced, as_a_tangent, mapped])
+def test_no_kernel_hides_a_shift_from_torch(run):
+    images = torch.arange(4 * 81.0).reshape(4, 9, 9)
+    assert_same(run(tj.RandomShift(2, seed=0), images), tj.RandomShift(2, seed=0)(images))
 
 
 def test_large_results_reuse_memory_but_never_while_they_are_held():

@@ -321,9 +321,11 @@ def _on_host(images: Array) -> NDArray[Any] | None:
     if not is_tensor(images):
         return images
     torch = library(images)
-    if type(images) is torch.Tensor and images.is_cpu and not torch.compiler.is_compiling():
+    recorded = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    if type(images) is torch.Tensor and images.is_cpu and not recorded:
         with contextlib.suppress(TypeError, RuntimeError):  # as with bfloat16 or a gradient
-            return images.numpy()
+            if torch.autograd.forward_ad.unpack_dual(images).tangent is None:
+                return images.numpy()
     return None
 
 
@@ -353,7 +355,7 @@ def _array_windows(
 
 def _tensor_windows(images: Any, corners: Any, height: int, width: int) -> Array:
     """The window at `corners[i]` of each `images[i]`."""
-    every = indexable(images).unfold(2, height, 1).unfold(3, width, 1).moveaxis(4, -1)
+    every = indexable(images).unfold(2, height, 1).unfold(3, width, 1).movedim(4, -1)
     samples = library(images).arange(len(images), device=images.device)
     windows = every[samples, :, corners[:, 0], corners[:, 1]]
     return windows if windows.dtype == images.dtype else windows.view(images.dtype)
