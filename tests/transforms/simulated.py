@@ -152,6 +152,8 @@ class Accelerator:
         return self._hold(tensor, pinned=True)
 
     def place(self, tensor, device):
+        if device.type == "mps" and tensor.dtype == torch.float64:
+            raise TypeError("MPS has no float64")
         self.contexts.add(device)
         self.threads.add(threading.current_thread())
         return self._hold(tensor, memory=Memory(self._current(device), next(self._clock)))

@@ -15,11 +15,13 @@ from hypothesis.extra import numpy as hnp
 from torch.utils.data import DataLoader
 
 import trajectories as tj
+from benchmarks import device as benchmark
 from trajectories.integrations.torch import TrajectoryDataset
 from trajectories.returns import lambda_returns, retrace
 from trajectories.transforms import delivery
 
 from ..helpers import assert_same
+from . import test_compose
 from .simulated import Accelerator
 
 
@@ -253,6 +255,24 @@ def test_prefetching_to_mps_uses_it_from_the_learners_thread_only(simulated):
     made = batches(filled(dtype="f8"), tj.BatchSampler(batch_size=4), *stages, prefetch=2)
     assert (made[0].state.is_mps, made[0].state.dtype) == (True, torch.float32)
     assert simulated.threads == {threading.current_thread()} != ahead
+
+
+def test_the_other_tests_pipeline_runs_where_auto_means_mps(simulated, monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("mps"))
+    assert test_compose.pipeline()({"state": test_compose.IMAGES})["state"].is_mps
+
+
+def test_normalize_makes_no_float64_of_wide_integers_on_mps(simulated):
+    stages = tj.ToDevice("mps"), tj.Normalize()
+    [batch] = batches(filled(dtype="i8"), tj.BatchSampler(batch_size=4), *stages, count=1)
+    assert (batch.state.is_mps, batch.state.dtype) == (True, torch.float32)
+
+
+def test_the_benchmark_reports_on_cuda(simulated, monkeypatch, capsys):
+    monkeypatch.setattr(benchmark, "seconds", lambda call, *_: [call(), 1.0][1])
+    traces, sampler = benchmark.filled((3,), "f4"), tj.BatchSampler(batch_size=4)
+    benchmark.transfer("vectors", traces, sampler, torch.device("cuda:0"), 1)
+    assert capsys.readouterr().out.count("(1.0×), 100% of pinned bandwidth") == 2
 
 
 @pytest.mark.parametrize("prefetch", [0, 2])
