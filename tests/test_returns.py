@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 import trajectories as tj
 from trajectories.returns import lambda_returns, retrace
 
+from .helpers import play
+
 ENDS = ("terminated", "truncated", "open")
 
 
@@ -158,3 +160,14 @@ def test_a_dense_batch_is_refused():
     batch = tj.BatchSampler(batch_size=2).sample(episodes(([1, 2], "open")))
     with pytest.raises(TypeError, match="MultiStepSampler"):
         lambda_returns(batch, next_values=np.ones(2), gamma=1, lam=1)
+
+
+def test_a_reversed_view_is_taken_beside_tensors():
+    batch = tj.MultiStepSampler(n=2, batch_size=4, seed=0).sample(
+        play(tj.CircularTraces(9), range(5))
+    )
+    values = np.arange(len(batch.reward.values), dtype=np.float32)[::-1]
+    returns = lambda_returns(tj.to_torch(batch), next_values=values, gamma=0.5, lam=0.5)
+    assert (
+        returns.tolist() == lambda_returns(batch, next_values=values, gamma=0.5, lam=0.5).tolist()
+    )

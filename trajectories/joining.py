@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ._util.arrays import Array, is_tensor, library, like
+from ._util.padding import join_offsets
 from ._util.trees import Path, label, leaves, walk
 from .batch import Batch
 from .errors import SchemaError
@@ -48,8 +49,7 @@ def concatenate(batches: Iterable[Mapping[str, Any]]) -> Batch:
         if not isinstance(first, Ragged):
             return library(first).concatenate(pieces)
         if (key := tuple(id(piece.offsets) for piece in pieces)) not in offsets:
-            lengths = [first.offsets[:1], *(piece.lengths for piece in pieces)]
-            offsets[key] = library(first.offsets).concatenate(lengths).cumsum(0)
+            offsets[key] = join_offsets([piece.offsets for piece in pieces])
         return trusted(library(first.values).concatenate([x.values for x in pieces]), offsets[key])
 
     return Batch(walk(join, trees[0]))

@@ -364,3 +364,11 @@ def test_pinned_memory_does_not_grow_with_the_batches():
         torch.cuda.synchronize()
         held.append(torch.cuda.host_memory_stats()["num_host_alloc"])
     assert held[-1] == held[5]
+
+
+def test_joined_ragged_batches_are_padded_without_a_wait(no_waits):
+    traces = filled((2,), "f4")
+    on_host = [tj.MultiStepSampler(n=n, batch_size=4, seed=0).sample(traces) for n in (2, 3)]
+    with no_waits():
+        padded, _ = tj.concatenate(map(tj.ToDevice("cuda"), on_host)).padded()
+    assert_same(padded.state.cpu(), tj.concatenate(on_host).padded()[0].state)

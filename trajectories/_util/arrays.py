@@ -52,6 +52,8 @@ def like(array: Array, other: Array) -> Array:
 def on_device(array: Array, device: Any) -> Any:
     """`array` as a tensor there. To CUDA it goes through pinned memory, and so does not wait."""
     torch = sys.modules["torch"]
+    if isinstance(array, np.ndarray) and min(array.strides, default=0) < 0:  # no tensor has those
+        array = array.copy()
     if device.type != "cuda" or not getattr(array, "is_cpu", True):
         return torch.as_tensor(array, device=device)
     host = torch.as_tensor(array, device="cpu")

@@ -27,13 +27,27 @@ def keep_longest(offsets: Array, moved: Array) -> Array:
     return moved
 
 
+def join_offsets(pieces: list[Array]) -> Array:
+    """Those of all these windows, in order. If each piece noted its longest, so do they."""
+    lengths = [pieces[0][:1], *(piece[1:] - piece[:-1] for piece in pieces)]
+    joined = library(pieces[0]).concatenate(lengths).cumsum(0)
+    noted = [longest for piece in pieces if (longest := _noted(piece)) is not None]
+    if len(noted) == len(pieces):
+        joined.longest_window = _version(joined), max(noted)
+    return joined
+
+
 def longest_window(offsets: Any) -> int:
     """The steps of a tensor's longest window. It waits for a device only if none was noted."""
-    if not (offsets.is_cpu or library(offsets).compiler.is_compiling()):
-        version, longest = getattr(offsets, "longest_window", (None, 0))
-        if version == _version(offsets):
-            return longest
+    may_be_noted = not (offsets.is_cpu or library(offsets).compiler.is_compiling())
+    if may_be_noted and (longest := _noted(offsets)) is not None:
+        return longest
     return int(offsets.diff().max()) if offsets.shape[0] > 1 else 0
+
+
+def _noted(offsets: Array) -> int | None:
+    version, longest = getattr(offsets, "longest_window", (None, None))
+    return longest if version is not None and version == _version(offsets) else None
 
 
 def _version(tensor: Any) -> int:
