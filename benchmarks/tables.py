@@ -18,7 +18,7 @@ def markdown(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def microseconds(time: float | None) -> str:
-    return ABSENT if time is None else f"{time:,.{int(time < 100)}f}"
+    return ABSENT if time is None else f"{time:,.{int(time < 100) + int(time < 0.3)}f}"
 
 
 def times(ratio: float) -> str:

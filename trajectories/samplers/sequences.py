@@ -1,5 +1,6 @@
 """Dense sequences of one length, for recurrent agents and world models."""
 
+import math
 from typing import Any, Literal
 
 import numpy as np
@@ -130,15 +131,15 @@ class SequenceSampler(WindowSampler):
         """Draw steps and keep those that fit, unless listing all that do would be quicker."""
         draws = len(keys) + len(keys) // 4 + 8
         pool, keep = self._selection(store, max(draws, _CANDIDATES)), entry(sequences.keep_fitting)
-        done = spent = 0
-        most = _CANDIDATES
+        done, spent, most = 0, 0, math.inf
         while spent < most and pool.at_random(store.ring, pool.draw, self.random_stream, draws):
             done = keep(store.ring, shape, pool.windows.key, draws, keys, done)
             if done == len(keys):
                 return True
             if not done and spent <= _HOPELESS < spent + draws and not self.eligible_mass(store):
                 break
-            most += 0 if spent else store.count() + 8 * len(keys)
+            if spent <= store.streams < spent + draws:  # only now is a look at each worth its time
+                most = _CANDIDATES + store.count() + 8 * len(keys)
             spent, draws = spent + draws, min(2 * draws, len(pool.windows.key))
         return False
 
