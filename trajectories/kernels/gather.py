@@ -26,12 +26,10 @@ from .structs import Struct
 from .tables import FIRST, FLOAT32, FLOAT64, Bytes, Ints, Ring, Windows, rows_of, table
 
 #: A column to gather, into the output block at `target`. `row` is START, LAST or AFTER.
-OUTPUT = table("column", "target", "row")
+OUTPUT = table("column", "target", "row", "summed")
 
 #: A trace of a sequence in the output block, and its bytes for one place.
 PLACED = table("target", "width")
-
-_AHEAD = 32  # windows whose rewards are being fetched
 
 
 class Outputs(Struct):
@@ -71,11 +69,47 @@ def _copy_chunk(
         copy(at(out, target + i * width, width), source, width)
 
 
+@inline
+def _sum_chunk(
+    ring: Ring,
+    leaf: Any,
+    windows: Windows,
+    low: int,
+    high: int,
+    limit: int,
+    gamma: float,
+    out: Bytes,
+) -> None:
+    """Σ gamma**j * reward[t + j] over each of these windows, summed in float64."""
+    column, ahead = ring.columns[leaf.column], high - low
+    dtype, stride, size = column.dtype, column.stride, itemsize(column.dtype)
+    elements, usual = column.width // size, dtype == FLOAT32
+    for element in range(elements):
+        offset = column.offset + element * size
+        for i in range(low, high):
+            if i + ahead < limit:
+                first = at(ring.memory, offset + windows.start[np.uint64(i + ahead)] * stride, 1)
+                for step in range(windows.length[np.uint64(i + ahead)]):
+                    prefetch_line(first + step * stride)
+            stream, row = ring.streams[windows.owner[np.uint64(i)]], windows.start[np.uint64(i)]
+            total, factor = 0.0, 1.0
+            for _ in range(windows.length[np.uint64(i)]):
+                address = at(ring.memory, offset + row * stride, size)
+                reward = load(address, np.float32) if usual else read_number(address, dtype)
+                total += factor * reward
+                factor *= gamma
+                row = following(stream, row)
+            if dtype == FLOAT64:
+                store(at(out, leaf.target + 8 * (i * elements + element), 8), total)
+            else:
+                store(at(out, leaf.target + 4 * (i * elements + element), 4), np.float32(total))
+
+
 @kernel
 def copy_rows(
     ring: Ring, outputs: Outputs, windows: Windows, low: int, high: int, gamma: float, out: Bytes
 ) -> None:
-    """One row of each window."""
+    """One row of each window, or the sum of its rewards. Their cache misses overlap."""
     for index in range(len(outputs.leaves)):
         leaf = outputs.leaves[index]
         column, rows = ring.columns[leaf.column], windows.rows[leaf.row * len(windows.start) :]
@@ -90,9 +124,12 @@ def copy_rows(
                 ring.columns[leaf.column].width,
                 windows.rows[leaf.row * len(windows.start) :],
             )
-            # In these branches the width is a constant, which turns the copy into a single move.
-            if width == 1 or width == 4:
-                _copy_chunk(ring, leaf, width, rows, begin, end, high, out)
+            if leaf.summed:
+                _sum_chunk(ring, leaf, windows, begin, end, high, gamma, out)
+            elif width == 1:  # a constant width turns the copy into a single move
+                _copy_chunk(ring, leaf, 1, rows, begin, end, high, out)
+            elif width == 4:
+                _copy_chunk(ring, leaf, 4, rows, begin, end, high, out)
             else:
                 _copy_chunk(ring, leaf, width, rows, begin, end, high, out)
 
@@ -120,36 +157,6 @@ def copy_stacks(
                     memcpy(at(out, target, width), source, width)
                 if place >= padding:
                     row = following(stream, row)
-
-
-@kernel
-def sum_rewards(
-    ring: Ring, outputs: Outputs, windows: Windows, low: int, high: int, gamma: float, out: Bytes
-) -> None:
-    """Σ gamma**j * reward[t + j] over each window, summed in float64."""
-    for index in range(len(outputs.leaves)):
-        column, target = ring.columns[outputs.leaves[index].column], outputs.leaves[index].target
-        dtype, stride, size = column.dtype, column.stride, itemsize(column.dtype)
-        elements, usual = column.width // size, dtype == FLOAT32
-        for element in range(elements):
-            offset = column.offset + element * size
-            for i in range(low, high):
-                if i + _AHEAD < high:
-                    first = at(ring.memory, offset + windows.start[i + _AHEAD] * stride, 1)
-                    for step in range(windows.length[i + _AHEAD]):
-                        prefetch_line(first + step * stride)
-                stream, row = ring.streams[windows.owner[i]], windows.start[i]
-                total, factor = 0.0, 1.0
-                for _ in range(windows.length[i]):
-                    address = at(ring.memory, offset + row * stride, size)
-                    reward = load(address, np.float32) if usual else read_number(address, dtype)
-                    total += factor * reward
-                    factor *= gamma
-                    row = following(stream, row)
-                if dtype == FLOAT64:
-                    store(at(out, target + 8 * (i * elements + element), 8), total)
-                else:
-                    store(at(out, target + 4 * (i * elements + element), 4), np.float32(total))
 
 
 @kernel

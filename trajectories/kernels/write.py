@@ -55,10 +55,15 @@ def _stored(ring: Ring, column: Any, row: int) -> int:
 
 
 @inline
+def _input(intake: Intake, index: int, item: int) -> int:
+    return given(intake.values[np.uint64(index)], item)  # unsigned, it needs no test for a sign
+
+
+@inline
 def _first_mismatch(ring: Ring, owner: int, intake: Intake, item: int, row: int) -> int:
     """The first shifted column whose x is not the next_x stored in `row`, or `intake.shifted`."""
     for index in range(intake.shifted):
-        column, now = ring.columns[index], given(intake.values[intake.inputs[index].now], item)
+        column, now = ring.columns[index], _input(intake, intake.inputs[index].now, item)
         last = _stored(ring, column, row) if column.log < 0 else latest_frame(ring, column, owner)
         if not same(now, last, column.width, column.dtype):
             return index
@@ -68,12 +73,12 @@ def _first_mismatch(ring: Ring, owner: int, intake: Intake, item: int, row: int)
 @inline
 def _append(ring: Ring, owner: int, intake: Intake, item: int, row: int, begins: bool) -> int:
     """Write one step into `row`, and its next_x into the row after, which is returned."""
-    stream, values = ring.streams[owner], intake.values
+    stream = ring.streams[owner]
     after, first_mark = following(stream, row), STEP | FIRST | JOINED * (stream.status == JOINING)
     for index in range(len(ring.columns)):
         column, shifted = ring.columns[index], index < intake.shifted
-        now = given(values[intake.inputs[index].now], item)
-        later = given(values[intake.inputs[index].next], item)
+        now = _input(intake, intake.inputs[index].now, item)
+        later = _input(intake, intake.inputs[index].next, item) if shifted else now
         if column.log >= 0:
             if begins or not shifted:
                 reference = call(ring.logs.encode, (ring, index, owner, now))

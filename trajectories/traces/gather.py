@@ -21,7 +21,6 @@ from .selection import Selection
 from .store import Store
 
 _CHUNK_BYTES = 3 << 10  # of output: about what the processor can be fetching at once
-_MISS_BYTES = 400  # could be copied in the time that it takes to reach a window in memory
 _INDEX, _FACTOR = Trace((), "int64"), Trace((), "float32")
 _FIELDS = {"key": _INDEX, "steps": _INDEX, "discount": _FACTOR, "weight": _FACTOR}
 _PLACE_FIELDS = {"valid": Trace((), "bool"), "first": Trace((), "bool"), "step_key": _INDEX}
@@ -78,7 +77,7 @@ class Gatherer(OutputPool):
             nbytes += round_up(math.prod(shape) * dtype.itemsize)
             return slots[-1].offset
 
-        tables: dict[tuple[Any, bool, int], list[tuple[int, int, int]]] = {}
+        tables: dict[tuple[Any, bool, int], list[tuple[int, int, int, bool]]] = {}
         blanked = []
         for path, trace in leaves(traces):
             kernel, row, shape, dtype = _source(store.schema, request, path, trace)
@@ -89,7 +88,8 @@ class Gatherer(OutputPool):
                 blanked.append((target, math.prod(shape) * dtype.itemsize))
             stack = shape[0] if len(shape) > len(trace.shape) else 1
             entries = tables.setdefault((kernel, path in once, stack), [])
-            entries.append((store.schema.column(path), target, row))
+            summed = request.folded and path[0] == "reward"
+            entries.append((store.schema.column(path), target, row, summed))
         self._traces, self._entry_bytes = len(slots), sum(width for _, width in blanked)
         targets: Any = dict.fromkeys([*_FIELDS, *_PLACE_FIELDS], -1)
         targets |= {name: reserve(lead, trace.dtype) for name, trace in placed.items()}
@@ -124,7 +124,7 @@ class Gatherer(OutputPool):
         elif self._length:
             entries, many = self._entries, count * self._length
             entry(sequences.lay_out)(ring, self.shape, windows, count, entries)
-        if (cost := many * self._entry_bytes + count * _MISS_BYTES) < threads.WORTHWHILE:
+        if (cost := many * self._entry_bytes) < threads.WORTHWHILE:
             for kernel, outputs in self._passes:
                 kernel(ring, outputs, entries, 0, many, gamma, out)
         else:
@@ -222,7 +222,7 @@ def _source(
             if trace.dtype.kind == "U":
                 raise SchemaError(f"n-step returns sum the rewards, but trace 'reward' is {trace}.")
             dtype = trace.dtype if trace.dtype == np.float64 else _FACTOR.dtype
-            return gather.sum_rewards, row, trace.shape, dtype
+            return gather.copy_rows, row, trace.shape, dtype
         if stored == name and (name in FLAGS or name.startswith("next_")):
             row = LAST
     return decode or gather.copy_rows, row, trace.shape, trace.dtype
