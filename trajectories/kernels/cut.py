@@ -1,5 +1,7 @@
 """Cutting a window from each selected start."""
 
+import numpy as np
+
 from .jit import kernel
 from .ring import episode_span, following, position_of, row_of, walk_forward
 from .tables import Ring, Windows
@@ -13,8 +15,10 @@ def cut_windows(ring: Ring, windows: Windows, count: int, n: int) -> int:
     total = 0
     for i in range(count):
         owner, row = windows.owner[i], windows.start[i]
-        stream = ring.streams[owner]
-        if n <= _LONGEST_WALK:
+        stream = ring.streams[np.uint64(owner)]
+        if n == 1:
+            length, last = 1, row
+        elif n <= _LONGEST_WALK:
             length, last = walk_forward(ring, stream, row, n)
         else:
             position = position_of(stream, row)

@@ -3,6 +3,8 @@
 Each kernel fills `owner`, `key` and `start` of the first `count` windows.
 """
 
+import numpy as np
+
 from .jit import inline, kernel
 from .random import below, uniform
 from .raw import at, prefetch_line
@@ -42,17 +44,17 @@ def uniformly(ring: Ring, draw: Draw, random: Random, count: int) -> bool:
     """Draw among the candidate rows, and again for those that are no step. False: there is none."""
     windows, total, done = draw.windows, _count_candidates(ring, draw), 0
     while total and done < count:
-        for i in range(done, count):
+        for i in range(np.uint64(done), np.uint64(count)):  # unsigned: no test for a sign
             index = below(random, total)
             owner = stream_at(draw.totals, index)
-            stream = ring.streams[owner]
-            position = stream.end - 1 - draw.totals[owner] + index
+            stream = ring.streams[np.uint64(owner)]
+            position = stream.end - 1 - draw.totals[np.uint64(owner)] + index
             _place(ring, windows, i, owner, position, row_of(stream, position))
-        for i in range(done, count):
-            if ring.marks[windows.start[i]] & STEP:
-                windows.owner[done], windows.key[done] = windows.owner[i], windows.key[i]
-                windows.start[done] = windows.start[i]
-                done += 1
+        for i in range(np.uint64(done), np.uint64(count)):
+            row, to = windows.start[i], np.uint64(done)
+            windows.owner[to], windows.key[to] = windows.owner[i], windows.key[i]
+            windows.start[to] = row
+            done += ring.marks[np.uint64(row)] & STEP
     return total > 0
 
 
