@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .checkpoints import container, parts
+from .checkpoints import container, records
 from .samplers.base import Sampler
 from .traces import reopening, saving
 from .traces.prioritized import traces_over
@@ -45,16 +45,16 @@ def load(
         with container.reading(path) as reader:
             saved = None if traces_only else reader.manifest["trajectory"]
             if saved is not None:  # first, so that a missing part is reported before a long read
-                sampler = parts.build_sampler(saved["sampler"], sampler)
-                controller = parts.build_controller(saved["controller"])
-                transform = parts.build_transform(saved["transform"], transform, Transform)
+                sampler = records.build_sampler(saved["sampler"], sampler)
+                controller = records.build_controller(saved["controller"])
+                transform = records.build_transform(saved["transform"], transform, Transform)
             elif sampler is not None or transform is not None:
-                raise parts.NeedsPart("traces alone take no sampler or transform.")
+                raise records.NeedsPart("traces alone take no sampler or transform.")
             traces = traces_over(saving.read(reader, mmap, directory, progress))
             if mmap:
                 reopening.remember(traces, reader)
             if saved is None:
                 return traces
             return Trajectory(traces, sampler, controller, transform, prefetch=saved["prefetch"])  # type: ignore[arg-type]
-    except parts.NeedsPart as error:  # no `CheckpointError`, which a program may take for damage
+    except records.NeedsPart as error:  # no `CheckpointError`, which a program may take for damage
         raise TypeError(f"cannot load {path}: {error}") from None

@@ -6,7 +6,7 @@ from typing import Any, Generic, Never, Protocol, Self, overload
 
 from ._util import checks
 from ._util.generics import TypeVar
-from .checkpoints import container, parts
+from .checkpoints import container, records
 from .controllers import AsyncInsertSampleRatioController, Controller, InsertSampleRatioController
 from .errors import NotEnoughData, warn
 from .pacing.blocking import Gate
@@ -220,9 +220,9 @@ class Trajectory(Generic[Traces_co, Batch_co]):
         """`CircularTraces.save`, with the state of the sampler, controller and transform too."""
         with container.creating(path) as file, self._store.lock:
             described = {
-                "sampler": parts.describe_sampler(self.sampler),
-                "controller": parts.describe_controller(self._controller),
-                "transform": parts.describe_transform(self._transform),
+                "sampler": records.describe_sampler(self.sampler),
+                "controller": records.describe_controller(self._controller),
+                "transform": records.describe_transform(self._transform),
                 "prefetch": self._prefetch,
             }
             saving.write(file, self._store, described, progress)

@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from .arguments import data, memmove, numbers
 from .jit import inline, kernel
+from .objects import data_of
 from .raw import copy, load, store
 from .structs import Object
+from .vectors import memmove, numbers
 
 
 @inline
@@ -52,7 +53,7 @@ def copy_windows(
 
     Windows of the images' own size may be written over them.
     """
-    source, target, places = data(images), data(windows), numbers(data(corners), np.int64)
+    source, target, places = data_of(images), data_of(windows), numbers(data_of(corners), np.int64)
     stride, line = columns * pixel, width * pixel
     for sample in range(low, high):
         top, first_row, end_row = _overlap(places[2 * sample], rows, height)
@@ -76,6 +77,6 @@ def copy_windows(
 @kernel
 def scale_bytes(images: Object, scaled: Object, low: int, high: int) -> None:
     """scaled[i] = images[i] / 255 as float32, for i from `low` to `high`."""
-    source, target = numbers(data(images), np.uint8), numbers(data(scaled), np.float32)
+    source, target = numbers(data_of(images), np.uint8), numbers(data_of(scaled), np.float32)
     for i in range(low, high):
         target[i] = np.float32(source[i]) / np.float32(255)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from .jit import inline
 from .plugins import call
-from .raw import copy, itemsize, load, store
+from .raw import copy, int64, itemsize, load, store
 from .structs import Struct
 from .tables import DTYPES, FLOAT32, FLOAT64, TEXT, Bytes, Ints, rows_of, table
 
@@ -103,7 +103,7 @@ def given(value: Any, item: int) -> int:
 @inline
 def data_of(array: int) -> int:
     """The address of an array's bytes."""
-    return load(array + _DATA, np.int64)
+    return load(int64(array) + _DATA, np.int64)
 
 
 @inline

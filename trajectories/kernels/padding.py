@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from .arguments import data
 from .jit import kernel
+from .objects import data_of
 from .raw import memcpy, store
 from .structs import Object
 from .tables import Ints
@@ -25,7 +25,7 @@ def longest(offsets: Ints) -> int:
 @kernel
 def mark_steps(offsets: Ints, length: int, mask: Object) -> None:
     """Set the places of `mask[window]` that hold a step."""
-    begin = data(mask)
+    begin = data_of(mask)
     for i in range(len(offsets) - 1):
         for place in range(offsets[i + 1] - offsets[i]):
             store(begin + i * length + place, np.uint8(1))
@@ -36,4 +36,4 @@ def spread(offsets: Ints, length: int, width: int, values: Object, padded: Objec
     """Copy each window's steps, of `width` bytes each, to the beginning of `padded[window]`."""
     for i in range(len(offsets) - 1):
         size = (offsets[i + 1] - offsets[i]) * width
-        memcpy(data(padded) + i * length * width, data(values) + offsets[i] * width, size)
+        memcpy(data_of(padded) + i * length * width, data_of(values) + offsets[i] * width, size)

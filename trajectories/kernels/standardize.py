@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from .arguments import SCRATCH, data, numbers, scratch
 from .jit import inline, kernel
+from .objects import data_of
 from .structs import Object
+from .vectors import SCRATCH, numbers, scratch
 
 
 @inline
@@ -15,8 +16,11 @@ def _standardize(
     kind: Any, arrays: tuple[int, ...], count: int, elements: int, eps: float, clip: Any
 ) -> None:
     """A tile has the statistics of several short steps in a row, so that its loop vectorizes."""
-    source, target = numbers(data(arrays[0]), kind), numbers(data(arrays[1]), kind)
-    mean, variance = numbers(data(arrays[2]), np.float64), numbers(data(arrays[3]), np.float64)
+    source, target = numbers(data_of(arrays[0]), kind), numbers(data_of(arrays[1]), kind)
+    mean, variance = (
+        numbers(data_of(arrays[2]), np.float64),
+        numbers(data_of(arrays[3]), np.float64),
+    )
     means, scales = scratch(kind), scratch(kind)
     period = min(elements * max(SCRATCH // elements, 1), count)
     for low in range(0, period, SCRATCH):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._util.trees import Path, walk
-from ..kernels import convert, objects
+from ..kernels import casting, objects
 from ..kernels.objects import Intake
 from ..kernels.plugins import address_of
 from ..kernels.write import LARGE
@@ -70,8 +70,8 @@ def converting(intake: Intake) -> Intake:
     """`intake`, but able to convert other dtypes and layouts, and tensors if torch is there."""
     if not intake.convert:
         room = LARGE if intake.many else min(intake.step_bytes + 8 * len(intake.values), LARGE)
-        scratch, view = np.empty(room, np.uint8), np.zeros(convert.VIEW, np.int64)
-        intake = intake.but(convert=address_of(convert.convert), scratch=scratch, layout=view)
+        scratch, view = np.empty(room, np.uint8), np.zeros(casting.VIEW, np.int64)
+        intake = intake.but(convert=address_of(casting.convert), scratch=scratch, layout=view)
     tensor: Any = getattr(sys.modules.get("torch"), "Tensor", None)
     if not intake.torch[0] and hasattr(tensor, "__dlpack_c_exchange_api__"):
         table = _capsule_pointer(tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api")

@@ -1,22 +1,11 @@
-"""Arrays of any shape and dtype as arguments, and scratch space that needs no allocation."""
+"""Loops over raw numbers that vectorize, and scratch space that needs no allocation."""
 
 from typing import Any
 
-import numpy as np
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from .jit import inline
-from .raw import int64, load
-
 SCRATCH = 512
-_DATA = object.__basicsize__  # the field that numpy's `PyArray_DATA` reads
-
-
-@inline
-def data(array: int) -> int:
-    """Where the bytes begin of a contiguous array that came as an `Object`."""
-    return load(int64(array) + _DATA, np.int64)
 
 
 @intrinsic
