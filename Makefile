@@ -53,16 +53,17 @@ CORE_TESTS := tests/traces/test_push.py tests/traces/test_prioritized.py tests/s
 	tests/checkpoints/test_round_trip.py tests/integrations/gymnasium/test_record.py
 TEST_TOOLS := $(shell grep -E '^(ipykernel|nbclient|pytest|safetensors)' requirements-dev.txt)
 
-# Every test, on the lowest version of everything that setup.cfg allows. Minari needs numpy 2, so
-# what uses it comes second.
-WITH_MINARI := minari or integrations.md or public_surface
+# Every test, on the lowest version of everything that setup.cfg allows. Minari, JAX and the pickled
+# fixtures need numpy 2, so the tests that use those, or a library that is no extra, come second.
+SECOND := minari or integrations.md or public_surface or released or jax or dataframe or any_mapping
 test-lowest:
 	$(PYTHON) -m venv --clear .venv-lowest
 	.venv-lowest/bin/pip install -q $(filter-out minari%,$(LOWEST)) $(TEST_TOOLS) -e .
-	.venv-lowest/bin/python -m pytest -n 2 --dist loadgroup -k "not ($(WITH_MINARI))" \
+	.venv-lowest/bin/python -m pytest -n 2 --dist loadgroup -k "not ($(SECOND))" \
 		--ignore tests/integrations/test_minari.py
-	.venv-lowest/bin/pip install -q --upgrade $(filter minari%,$(LOWEST)) numpy==2.0 h5py jax matplotlib
-	.venv-lowest/bin/python -m pytest -k "$(WITH_MINARI)"
+	.venv-lowest/bin/pip install -q --upgrade $(filter minari% torch%,$(LOWEST)) numpy==2.0 \
+		h5py jax matplotlib pandas tensordict
+	.venv-lowest/bin/python -m pytest -k "$(SECOND)"
 
 # The core's tests, on the lowest numba, numpy and Gymnasium. The rest is borrowed from .venv.
 test-lowest-core: .venv-lowest-core/done

@@ -44,7 +44,7 @@ def as_is(value):
 
 
 def as_float64(value):
-    return np.float64(value)
+    return np.asarray(value, np.float64)[()]
 
 
 def strided(value):

@@ -82,7 +82,8 @@ def assert_same_transitions(ours, theirs):
     assert ours.keys() == theirs.keys()
     for path, expected in theirs.items():
         if path[0] in ("rewards", "discounts") and ("discounts",) in theirs:  # summed in float64
-            np.testing.assert_allclose(ours[path], expected, atol=1e-6, strict=True)
+            assert (ours[path].dtype, ours[path].shape) == (expected.dtype, expected.shape)
+            np.testing.assert_allclose(ours[path], expected, atol=1e-6)
         else:
             assert_same(ours[path], expected, str(path))
 
