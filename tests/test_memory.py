@@ -17,6 +17,8 @@ from .helpers import play
 @pytest.fixture
 def traced():
     """A function that gives the bytes allocated since the test began: now, and at the peak."""
+    traces = play(tj.CircularTraces(9), range(3))
+    tj.BatchSampler(batch_size=1, stack=2).sample(traces)  # numba's own memory is not to count
     tracemalloc.start()
     yield tracemalloc.get_traced_memory
     tracemalloc.stop()

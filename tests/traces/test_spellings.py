@@ -308,6 +308,6 @@ def test_a_list_of_tuples_that_is_regular_is_an_array(part):
 
 
 def test_text_may_come_in_a_subclass_of_array():
-    traces = tj.CircularTraces(9, {"state": Trace(), "task": Trace((), "U4")})
+    traces = tj.CircularTraces(9, {"state": Trace(), "task": Trace((), "U8")})
     traces.extend(state=[0, 1], next_state=[1, 2], task=np.char.array(["up", "down"]))
     assert traces["task"].tolist() == ["up", "down"]
