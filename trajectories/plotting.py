@@ -1,6 +1,5 @@
 """Drawing a buffer: its streams, episodes and priorities, and a batch's windows."""
 
-import operator
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +9,7 @@ from numpy.typing import NDArray
 from ._util import checks
 from ._util.arrays import as_numpy
 from ._util.extras import needs
-from ._util.trees import map_leaves
+from ._util.trees import indexed
 from .batch import Batch
 from .kernels.tables import OPEN, STEP
 from .ragged import Ragged
@@ -133,7 +132,7 @@ class _Band:
                 "its label, such as labels=lambda state: state[0]."
             )
         states = {
-            row + later: map_leaves(operator.itemgetter(i), steps[name])
+            row + later: indexed(steps[name], i)
             for later, name in enumerate(("state", "next_state"))
             for i, row in enumerate(rows.tolist())
         }

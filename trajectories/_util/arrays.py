@@ -1,5 +1,6 @@
 """Telling tensors from arrays without importing torch."""
 
+import functools
 import sys
 from types import ModuleType
 from typing import Any
@@ -7,8 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .trees import children
+
 #: A numpy array or a torch tensor.
 Array = Any
+
+_FEW_BYTES = 1 << 16  # up to which copies compare faster than arrays; more would take fresh pages
 
 
 def is_tensor(value: Any) -> bool:
@@ -80,3 +85,19 @@ def is_plain(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return all(map(is_plain, value))
     return type(value) in (float, int, bool)
+
+
+def differs(one: Any, other: Any, axes: int = 1) -> Any:
+    """For each entry on the first `axes`, whether two observations differ. A NaN equals a NaN.
+
+    They are numpy arrays, or dicts and tuples of them.
+    """
+    if isinstance(one, (dict, tuple)):
+        parts = [differs(x, children(other)[key], axes) for key, x in children(one).items()]
+        return functools.reduce(np.logical_or, parts, np.False_)
+    if one.nbytes <= _FEW_BYTES and one.dtype == other.dtype and one.tobytes() == other.tobytes():
+        return np.zeros(one.shape[:axes], bool)
+    unequal = one != other
+    if one.dtype.kind == "f":
+        unequal = unequal & ~(np.isnan(one) & np.isnan(other))
+    return unequal.any(axis=tuple(range(axes, unequal.ndim)))

@@ -58,6 +58,11 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     return walk(lambda _, leaf: function(leaf), tree)
 
 
+def indexed(tree: Any, index: Any) -> Any:
+    """`tree` with `leaf[index]` for each leaf."""
+    return walk(lambda _, leaf: leaf[index], tree)
+
+
 def leaves(tree: Any, path: Path = ()) -> list[tuple[Path, Any]]:
     """Each leaf of `tree` with its path, in order."""
     found: list[tuple[Path, Any]] = []

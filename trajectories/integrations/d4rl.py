@@ -7,19 +7,19 @@ import os
 import zipfile
 from collections.abc import Iterator, Mapping
 from functools import partial
-from operator import itemgetter
 from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy
 
+from .._util.arrays import differs
 from .._util.extras import needs
-from .._util.trees import Path, label, leaves, map_leaves, walk
+from .._util.trees import Path, indexed, label, leaves, map_leaves, walk
 from ..errors import NotEnoughData, SchemaError
 from ..traces.circular import CircularTraces, store_of
 from ..traces.schema import Trace
 from ..traces.steps import convert, numbers
-from ..traces.stream import Stream
+from ..traces.stream import owner_of
 
 __all__ = ["load_dataset"]
 
@@ -74,7 +74,7 @@ def load_dataset(source: str | os.PathLike[str] | Mapping[str, Any], into: Any =
 
 def _trial_for(into: Any) -> CircularTraces:
     """Small traces that refuse whatever `into` would."""
-    owner = into.owner if isinstance(into, Stream) else into
+    owner = owner_of(into)
     traces = getattr(owner, "traces", owner)
     one_stream = isinstance(traces, CircularTraces) and (owner is not into or not traces.num_envs)
     if not one_stream or not hasattr(into, "extend"):
@@ -189,7 +189,7 @@ def _steps(arrays: Arrays) -> Iterator[Arrays]:
     for piece, later in itertools.pairwise(itertools.chain(_pieces(arrays), [None])):
         assert piece is not None
         # For each row, the one after it. The very last has only itself.
-        edge = _rows(piece, slice(-1, None)) if later is None else _rows(later, slice(1))
+        edge = indexed(piece, slice(-1, None)) if later is None else indexed(later, slice(1))
         after = _combine(lambda rows, last: np.concatenate([rows[1:], last]), piece, edge)
         last = np.arange(len(piece["terminals"])) == len(piece["terminals"]) - (later is None)
         steps = {"state": piece["observations"], "action": piece["actions"]}
@@ -201,7 +201,7 @@ def _steps(arrays: Arrays) -> Iterator[Arrays]:
         if "timeouts" in piece:
             yield steps | {"truncated": piece["timeouts"]}
         else:
-            jumps = _differ(steps["next_state"], after["observations"])
+            jumps = differs(steps["next_state"], after["observations"])
             yield steps | {"truncated": jumps & ~piece["terminals"] & ~last}
 
 
@@ -214,22 +214,9 @@ def _with_next_rows(steps: Arrays, piece: Arrays, after: Arrays, last: Any) -> A
 
     steps["next_state"] = _combine(next_state, after["observations"], piece["observations"])
     steps["truncated"] = np.where(terminal, timeout, after["timeouts"] & ~after["terminals"])
-    return _rows(steps, terminal | ~(timeout | last))
-
-
-def _rows(tree: Any, index: Any) -> Any:
-    return map_leaves(itemgetter(index), tree)
+    return indexed(steps, terminal | ~(timeout | last))
 
 
 def _combine(function: Any, one: Any, other: Any) -> Any:
     others = dict(leaves(other))
     return walk(lambda path, array: function(array, others[path]), one)
-
-
-def _differ(one: Any, other: Any) -> Any:
-    """For each row, whether two observations differ. A NaN equals a NaN."""
-
-    def unequal(a: Any, b: Any) -> Any:
-        return ((a != b) & ((a == a) | (b == b))).reshape(len(a), -1).any(1)
-
-    return np.any([rows for _, rows in leaves(_combine(unequal, one, other))], axis=0)

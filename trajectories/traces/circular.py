@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from .._util.trees import map_leaves
+from .._util.trees import indexed, map_leaves
 from ..batch import Batch
 from ..checkpoints import container
 from . import address, display, saving
@@ -151,7 +151,7 @@ class CircularTraces:
             if isinstance(name, numbers.Integral):
                 if not -len(keys) <= int(name) < len(keys):
                     raise IndexError(f"index {name} is out of range for {len(keys)} steps.")
-                return map_leaves(lambda array: array[0], read(store, keys[[int(name)]]))
+                return indexed(read(store, keys[[int(name)]]), 0)
             if isinstance(name, str) and name == "key":
                 return keys
             if isinstance(name, str) and name == "priority" and store.priorities:

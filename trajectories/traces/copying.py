@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._util.trees import leaves, map_leaves
+from .._util.trees import indexed, leaves
 from ..errors import SchemaError
 from ..kernels.tables import JOINED, OPEN
 from . import address, columns
@@ -109,4 +109,4 @@ def _copy(source: Store, keys: NDArray[np.int64], stream: Writer, oldest: int | 
         if joined[piece.start]:
             stream.join_stacks(None)
         given = None if priorities is None else priorities[piece]
-        stream.add(map_leaves(lambda x: x[piece], steps), None, given, True)  # noqa: B023
+        stream.add(indexed(steps, piece), None, given, True)

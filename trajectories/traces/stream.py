@@ -40,6 +40,11 @@ class Stream:
         return f"{self.owner!r}.stream({self.index})"
 
 
+def owner_of(into: Any) -> Any:
+    """What `into` is a stream of, or else itself."""
+    return into.owner if isinstance(into, Stream) else into
+
+
 def check_stream(store: Store, index: Any) -> int:
     index = checks.integer("a stream's index", index, least=-(2**62))
     if not 0 <= index < store.streams:

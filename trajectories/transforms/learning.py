@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._util.parts import inner_of, is_built_in
-from .._util.trees import Path, leaves, map_leaves
+from .._util.trees import Path, indexed, leaves, map_leaves
 from ..batch import Batch
 from ..kernels import moments as kernels
 from ..kernels.jit import entry
@@ -200,7 +200,7 @@ def _selected(steps: Steps) -> Iterator[Batch]:
     flat = map_leaves(lambda array: array.reshape(count, *array.shape[axes:]), steps.values)
     chosen = np.arange(count) if steps.where is None else np.flatnonzero(steps.where)
     for part in _pieces(chosen, sum(array[:1].nbytes for _, array in leaves(flat))):
-        yield Batch(map_leaves(lambda array: array[part], flat))  # noqa: B023
+        yield Batch(indexed(flat, part))
 
 
 def _stored(store: Store) -> Iterator[Batch]:

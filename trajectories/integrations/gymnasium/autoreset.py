@@ -3,7 +3,6 @@
 import copy
 import sys
 from collections.abc import Mapping
-from operator import itemgetter
 from typing import Any
 
 import gymnasium as gym
@@ -11,7 +10,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from numpy.typing import NDArray
 
-from ..._util.trees import map_leaves
+from ..._util.trees import indexed
 
 _LIFE_LOSS = (
     "Record cannot follow life_loss_info=True, which reports `terminated` without a reset. "
@@ -73,7 +72,7 @@ def final_observations(info: Any, ended: NDArray[np.bool_]) -> dict[int, Any]:
     elif (batched := info.get("final_obs")) is None:
         finals = {}
     else:
-        finals = {stream: map_leaves(itemgetter(stream), batched) for stream in streams}
+        finals = {stream: indexed(batched, stream) for stream in streams}
     return {stream: final for stream, final in finals.items() if final is not None}
 
 

@@ -8,14 +8,13 @@ from gymnasium.error import ResetNeeded
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv, VectorWrapper
 from numpy.typing import NDArray
 
-from ..._util.arrays import as_numpy
+from ..._util.arrays import as_numpy, differs
 from ..._util.trees import leaves, map_leaves
 from ...errors import warn
-from ...traces.stream import Stream
+from ...traces.stream import owner_of
 from ...trajectory import Trajectory
 from . import autoreset
 from .recorder import Into, Recorder
-from .spaces import differs
 from .transformed import check_not_twice
 
 if TYPE_CHECKING:
@@ -60,7 +59,7 @@ class Record:
     def __init__(self, env: Any, into: Into, *, stacked: bool = False) -> None:
         if not isinstance(env, gym.Env | VectorEnv):
             raise TypeError(f"env must be a Gymnasium Env or VectorEnv, but got {env!r}.")
-        owner = into.owner if isinstance(into, Stream) else into
+        owner = owner_of(into)
         if isinstance(owner, Trajectory) and owner.transform is not None:
             check_not_twice(env, owner.transform)
         super().__init__(env)  # type: ignore[call-arg]
@@ -174,7 +173,7 @@ class RecordMany(Record):
         if mask is not None and before is not None:
             # Some environments, such as CartPole's own vector one, reset all despite the mask.
             asked = _flags(mask)
-            fresh = asked | differs(before, state, recorder.lead)
+            fresh = asked | differs(before, state)
         if self._mode is AutoresetMode.NEXT_STEP:
             certain = asked & (not autoreset.may_reset_twice(self.env))
             self._doubtful = (self._doubtful | (self._ended & fresh)) & ~certain
@@ -270,7 +269,7 @@ class RecordMany(Record):
         if self._check_reuse:  # once is enough: a reused array shows at the end of every episode
             self._check_reuse = False
             pair = [tuple(x for _, x in leaves(tree) if x.ndim > 1) for tree in (result, shown)]
-            if pair[0] and not differs(pair[0], pair[1], self._recorder.lead).any():
+            if pair[0] and not differs(pair[0], pair[1]).any():
                 warn(
                     "info['final_obs'] equals the next episode's first observation. If the "
                     "environment reuses one array, AsyncVectorEnv's same-step autoreset overwrites "

@@ -12,7 +12,7 @@ from ...traces.circular import CircularTraces, store_of
 from ...traces.priorities import parse_priority
 from ...traces.schema import FLAGS, Schema, Trace
 from ...traces.steps import Lead, Mask, infer
-from ...traces.stream import Stream
+from ...traces.stream import Stream, owner_of
 from ...traces.writer import Writer
 from ...trajectory import Trajectory
 from .spaces import check_declared, copier, snapshot, trace_of
@@ -48,7 +48,7 @@ class Recorder:
         num_envs: int | None,
         stacked: bool,
     ) -> None:
-        owner = into.owner if isinstance(into, Stream) else into
+        owner = owner_of(into)
         traces = owner if isinstance(owner, CircularTraces) else getattr(owner, "traces", None)
         if not isinstance(traces, CircularTraces) or not hasattr(into, "push"):
             raise TypeError(
@@ -93,7 +93,7 @@ class Recorder:
         """Note that episodes begin with `observation`, after `before` if that is known."""
         if self._stacks:
             into = self.into
-            owner = into.owner if isinstance(into, Stream) else into
+            owner = owner_of(into)
             joined = self._stacks.start(before, observation, where, getattr(owner, "sampler", None))
             if not joined.any():
                 return

@@ -102,14 +102,3 @@ def _leaf_copier(trace: Trace, path: Path, lead: Lead) -> Copier:
         return snapshot(value, trace, path, lead, where)
 
     return copy_leaf
-
-
-def differs(one: Any, other: Any, lead: Lead) -> Any:
-    """For each stream, whether two snapshots differ. A NaN equals a NaN."""
-    result = np.zeros(lead, bool)
-    for (_, a), (_, b) in zip(leaves(one), leaves(other), strict=True):
-        unequal = a != b
-        if a.dtype.kind == "f":
-            unequal = unequal & ~(np.isnan(a) & np.isnan(b))
-        result |= unequal.any(axis=tuple(range(len(lead), unequal.ndim)))
-    return result

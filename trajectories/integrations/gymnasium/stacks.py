@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from ..._util.arrays import differs
 from ..._util.parts import members_of
-from ..._util.trees import label, leaves, map_leaves
+from ..._util.trees import indexed, label, leaves, map_leaves
 from ...errors import SchemaError, warn
 from ...samplers.base import WindowSampler
 from ...traces.schema import Trace
 from ...traces.steps import Lead, Mask
-from .spaces import differs
 
 
 class Stacks:
@@ -63,7 +63,7 @@ class Stacks:
             "repeat": self._frames(stack, slice(-1, None)),
             "zero": map_leaves(np.zeros_like, older),
         }
-        unlike = {name: differs(older, fill, self._lead) for name, fill in fills.items()}
+        unlike = {name: differs(older, fill, len(self._lead)) for name, fill in fills.items()}
         joined = unlike["repeat"] & unlike["zero"] & (True if where is None else where)
         joined = joined & (before is not None and ~self._jumps(before, stack))
         fits = [name for name, x in unlike.items() if not _any(x & ~joined, where)]
@@ -87,11 +87,11 @@ class Stacks:
 
     def _jumps(self, before: Any, after: Any) -> Any:
         kept, moved = self._frames(before, slice(1, None)), self._frames(after, slice(-1))
-        return differs(kept, moved, self._lead)
+        return differs(kept, moved, len(self._lead))
 
     def _frames(self, stack: Any, which: int | slice) -> Any:
         index = (slice(None),) * len(self._lead) + (which,)
-        return map_leaves(lambda array: array[index], stack)
+        return indexed(stack, index)
 
 
 def _gives_states(sampler: Any) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..._util.padding import join_offsets
 from ..._util.trees import leaves, map_leaves
 from ...batch import Batch
 from ...ragged import Ragged, trusted
@@ -21,8 +22,8 @@ def mix(parts: Sequence[Batch], picks: NDArray[np.int64]) -> list[Batch]:
 def _join(pieces: list[Any]) -> Any:
     if not isinstance(pieces[0], Ragged):
         return np.concatenate(pieces)
-    lengths = np.concatenate([piece.lengths for piece in pieces])
-    return trusted(np.concatenate([piece.values for piece in pieces]), _offsets(lengths))
+    offsets = join_offsets([piece.offsets for piece in pieces])
+    return trusted(np.concatenate([piece.values for piece in pieces]), offsets)
 
 
 def _take(structure: Batch, joined: list[Any], samples: NDArray[np.int64]) -> Batch:
@@ -33,14 +34,10 @@ def _take(structure: Batch, joined: list[Any], samples: NDArray[np.int64]) -> Ba
             continue
         if offsets is None:  # all traces of a batch share them
             lengths = leaf.lengths[samples]
-            offsets = _offsets(lengths)
+            offsets = np.concatenate([[0], lengths.cumsum()])
             steps = np.arange(offsets[-1]) + (leaf.offsets[samples] - offsets[:-1]).repeat(lengths)
         taken.append(trusted(leaf.values.take(steps, 0), offsets))
     return Batch(map_leaves(lambda _: taken.pop(0), structure))
-
-
-def _offsets(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
-    return np.concatenate([[0], lengths.cumsum()])
 
 
 def weigh(batch: Batch, beta: float) -> Batch:

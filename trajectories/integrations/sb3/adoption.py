@@ -2,20 +2,20 @@
 
 import itertools
 from collections.abc import Iterator
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
-from ..._util.trees import leaves, map_leaves
+from ..._util.arrays import differs
+from ..._util.trees import indexed, leaves
 from ...errors import SchemaError
 from ...samplers.episodes import EpisodesSampler
 from ...traces.circular import CircularTraces, store_of
 from . import models
 from .buffer import ReplayBuffer, resized
-from .frames import Frames, differs, frames_of, observation_of
+from .frames import Frames, frames_of, observation_of
 from .slots import steps_at
 
 _PIECE_BYTES = 1 << 24
@@ -123,7 +123,7 @@ def _as_traces(old: Any, new: ReplayBuffer) -> CircularTraces:
                 stream.extend(**piece)
             else:
                 _extend_with_frames(stream, frames, piece, last)
-                last = _rows(piece, slice(-1, None))
+                last = indexed(piece, slice(-1, None))
     return traces
 
 
@@ -131,26 +131,22 @@ def _extend_with_frames(stream: Any, frames: Frames, piece: Piece, last: Piece |
     """Store the newest frames of `piece`, which comes after the step `last`."""
     frames.check_steps(piece["state"], piece["next_state"], _done(piece))
     cuts = np.zeros(len(piece["reward"]), bool)
-    pairs = [(_rows(piece, slice(-1)), slice(1, None))]
+    pairs = [(indexed(piece, slice(-1)), slice(1, None))]
     if last is not None:
         pairs.append((last, slice(1)))
     for before, rows in pairs:
-        states = _rows(piece["state"], rows)
+        states = indexed(piece["state"], rows)
         frames.unpadded(states, _done(before))
         cuts[rows] = differs(before["next_state"], states)
     piece = piece | {name: frames.newest(piece[name]) for name in ("state", "next_state")}
     for low, high in itertools.pairwise(sorted({0, *np.flatnonzero(cuts), len(cuts)})):
         if cuts[low]:
             stream.end_episode()
-        stream.extend(**_rows(piece, slice(low, high)))
+        stream.extend(**indexed(piece, slice(low, high)))
 
 
 def _done(piece: Any) -> Any:
     return piece["terminated"] | piece["truncated"]
-
-
-def _rows(tree: Any, index: Any) -> Any:
-    return map_leaves(itemgetter(index), tree)
 
 
 def _our_pieces(old: ReplayBuffer, env: int, length: int) -> Iterator[Piece]:
@@ -169,10 +165,10 @@ def _pieces(old: Any, env: int, length: int) -> Iterator[Piece]:
         rows = order[low : low + length]
         truncated = old.timeouts[rows, env] != 0
         yield {
-            "state": _rows(old.observations, (rows, env)),
-            "next_state": _rows(old.observations, ((rows + 1) % old.buffer_size, env))
+            "state": indexed(old.observations, (rows, env)),
+            "next_state": indexed(old.observations, ((rows + 1) % old.buffer_size, env))
             if shared
-            else _rows(old.next_observations, (rows, env)),
+            else indexed(old.next_observations, (rows, env)),
             "action": old.actions[rows, env],
             "reward": old.rewards[rows, env],
             "terminated": (old.dones[rows, env] != 0) > truncated,

@@ -10,6 +10,7 @@ from stable_baselines3.common import buffers
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 
 from ..._util import checks
+from ..._util.arrays import differs
 from ..._util.trees import map_leaves
 from ...errors import NotEnoughData, SchemaError, warn
 from ...kernels.write import EPISODES
@@ -20,7 +21,7 @@ from ...traces.prioritized import traces_over
 from ...traces.schema import Trace
 from ...traces.writer import Writer
 from . import models
-from .frames import Frames, differs, frames_of, observation_of
+from .frames import Frames, frames_of, observation_of
 from .slots import Slots, as_dones, frozen, steps_at
 
 _TIMEOUT = "TimeLimit.truncated"

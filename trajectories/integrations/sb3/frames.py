@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..._util.arrays import differs
 from ..._util.trees import label, map_leaves, walk
 from ...errors import SchemaError
 from ...traces.schema import Trace
@@ -103,15 +104,3 @@ def observation_of(buffer: Any) -> Any:
 
 def frames_of(buffer: Any) -> Frames | None:
     return Frames(observation_of(buffer), buffer.stack) if buffer.stack else None
-
-
-def differs(one: Any, other: Any) -> Flags:
-    """For each entry on axis 0, whether two observations differ. A NaN equals a NaN."""
-    if type(one) is dict:
-        return np.logical_or.reduce([differs(x, other[key]) for key, x in one.items()])
-    if one.dtype == other.dtype and one.tobytes() == other.tobytes():  # the usual case, quickly
-        return np.zeros(len(one), bool)
-    unequal = one != other
-    if one.dtype.kind == "f":
-        unequal &= ~(np.isnan(one) & np.isnan(other))
-    return unequal.any(axis=tuple(range(1, unequal.ndim)))
