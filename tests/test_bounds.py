@@ -4,8 +4,8 @@ from .helpers import python
 
 OVERRUN = """
 import numpy as np
-from trajectories.kernels import raw
-from trajectories.kernels.jit import entry, kernel
+from trajectories.kernels.native import raw
+from trajectories.kernels.native.jit import entry, kernel
 from trajectories.kernels.tables import Bytes
 
 def copy_eight(memory: Bytes, offset: int) -> None:

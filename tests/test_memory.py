@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import trajectories as tj
-from trajectories.traces import memory
+from trajectories.traces.storage import memory
 
 from .helpers import play
 

@@ -76,7 +76,7 @@ def check_imports(package):
                 assert rest[0] == its_rest[0], f"{module} imports {other}"
     for path in package.rglob("*.py"):
         tops = {name.split(".")[0] for name in imports(path, package.parent)}
-        assert "numba" not in tops or path.parent.name == "kernels", f"{path} imports numba"
+        assert "numba" not in tops or "kernels" in path.parts, f"{path} imports numba"
 
 
 def test_imports_point_one_way():

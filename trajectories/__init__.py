@@ -19,7 +19,7 @@ from .samplers.sequences import SequenceSampler
 from .samplers.windows import BatchSampler, MultiStepSampler, NStepBatchSampler
 from .traces.circular import CircularTraces
 from .traces.prioritized import CircularPrioritizedTraces
-from .traces.schema import Trace
+from .traces.storage.schema import Trace
 from .trajectory import Trajectory
 from .transforms import (
     Cast,

@@ -14,10 +14,11 @@ from ._util.trees import label, leaves
 from .checkpoints import container
 from .plotting import plot
 from .samplers.episodes import EpisodesSampler
-from .traces import columns, saving
 from .traces.circular import CircularTraces, store_of
 from .traces.prioritized import traces_over
-from .traces.schema import Trace, name_of
+from .traces.saving import checkpoint
+from .traces.storage import layout
+from .traces.storage.schema import Trace, name_of
 
 _STEPS_AT_ONCE = 1 << 20
 
@@ -41,7 +42,7 @@ def compression(traces: CircularTraces) -> float | None:
     widths = [leaf.width for leaf in store.schema.leaves if leaf.compressed] if store.ring else []
     if not (widths and len(traces)):
         return None
-    rows, pages = int(columns.used(store.ring).sum()), store.ring.pages
+    rows, pages = int(layout.used(store.ring).sum()), store.ring.pages
     return rows * sum(widths) / (pages.nbytes - pages.logs.latest.nbytes + 8 * rows * len(widths))
 
 
@@ -116,7 +117,7 @@ def main() -> None:
     args = parser.parse_args()
     try:
         with container.reading(args.path) as reader:
-            traces = traces_over(saving.read(reader, mapped=True))
+            traces = traces_over(checkpoint.read(reader, mapped=True))
             holds = "traces" if reader.manifest["trajectory"] is None else "a trajectory"
         returns = episode_returns(traces)
         summary = {"holds": holds, "bytes": reader.nbytes} | summarize(traces, returns)

@@ -7,6 +7,7 @@ from typing import Any
 
 from ._util.extras import needs
 from .samplers.windows import BatchSampler, MultiStepSampler, NStepBatchSampler
+from .traces.storage.schema import Trace
 from .transforms.cast import Cast
 
 _MOVED: dict[str, Any] = {
@@ -15,6 +16,7 @@ _MOVED: dict[str, Any] = {
     "samplers.nstep": NStepBatchSampler,
     "samplers.single": BatchSampler,
     "traces.reader": namedtuple("Request", "form size names stack zero_padding weighted"),
+    "traces.schema": Trace,
     "transforms.dtypes": Cast,
     "transforms.normalize": namedtuple("Moments", "steps mean variance"),
 }

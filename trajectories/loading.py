@@ -4,8 +4,8 @@ from typing import Any
 
 from .checkpoints import container, records
 from .samplers.base import Sampler
-from .traces import reopening, saving
 from .traces.prioritized import traces_over
+from .traces.saving import checkpoint, reopening
 from .trajectory import Trajectory
 from .transforms import Transform
 
@@ -50,7 +50,7 @@ def load(
                 transform = records.build_transform(saved["transform"], transform, Transform)
             elif sampler is not None or transform is not None:
                 raise records.NeedsPart("traces alone take no sampler or transform.")
-            traces = traces_over(saving.read(reader, mmap, directory, progress))
+            traces = traces_over(checkpoint.read(reader, mmap, directory, progress))
             if mmap:
                 reopening.remember(traces, reader)
             if saved is None:

@@ -14,8 +14,8 @@ from .batch import Batch
 from .kernels.tables import OPEN, STEP
 from .ragged import Ragged
 from .samplers.windows import BatchSampler
-from .traces import columns
 from .traces.circular import CircularTraces, store_of
+from .traces.storage import layout
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -106,12 +106,12 @@ class _Band:
 
     def __init__(self, traces: CircularTraces, index: int, most: int) -> None:
         ring = store_of(traces).ring
-        stream, used = ring.streams[index], int(columns.used(ring)[index])
+        stream, used = ring.streams[index], int(layout.used(ring)[index])
         self.index, self.clipped = index, used > most
         self.first = int(stream["end"]) - min(used, most)
         self.keys = np.arange(self.first, stream["end"]) * len(ring.streams) + index
-        rows = columns.rows_at(ring, self.keys)
-        marks, self.episodes, *views = (view[rows] for view in columns.views(ring))
+        rows = layout.rows_at(ring, self.keys)
+        marks, self.episodes, *views = (view[rows] for view in layout.views(ring))
         self.masses = views.pop() if len(ring.levels) else np.zeros(0)
         self.steps = marks & STEP > 0
 

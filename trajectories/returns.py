@@ -17,7 +17,7 @@ from ._util import checks
 from ._util.arrays import Array, as_numpy, is_tensor, library, like
 from ._util.padding import checked_offsets, longest_window
 from .kernels import targets as kernels
-from .kernels.jit import entry
+from .kernels.native.jit import entry
 from .ragged import Ragged, beside, trusted
 
 __all__ = ["lambda_returns", "retrace"]

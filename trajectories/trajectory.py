@@ -12,10 +12,10 @@ from .errors import NotEnoughData, warn
 from .pacing.blocking import Gate
 from .pacing.prefetch import Prefetcher
 from .samplers.base import Sampler, check_sampler
-from .traces import saving
 from .traces.circular import HOW_TO_SAMPLE, CircularTraces, check_traces
+from .traces.saving import checkpoint
 from .traces.stream import Stream, check_stream
-from .traces.writer import Writer
+from .traces.writing.writer import Writer
 from .transforms.base import ArrayTransform, Transform, check_stage
 from .transforms.compose import Compose
 from .transforms.delivery import Delivery
@@ -225,7 +225,7 @@ class Trajectory(Generic[Traces_co, Batch_co]):
                 "transform": records.describe_transform(self._transform),
                 "prefetch": self._prefetch,
             }
-            saving.write(file, self._store, described, progress)
+            checkpoint.write(file, self._store, described, progress)
 
     def __getstate__(self) -> dict[str, Any]:
         """Threads, and what was prefetched, stay behind."""

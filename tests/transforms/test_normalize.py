@@ -191,7 +191,7 @@ def test_a_refused_step_is_not_learnt_though_a_shared_controller_counts_another(
         other.push(state=0, next_state=1)  # as another thread might
         raise MemoryError
 
-    monkeypatch.setattr("trajectories.traces.columns.grown", refuse)
+    monkeypatch.setattr("trajectories.traces.storage.layout.grown", refuse)
     with pytest.raises(MemoryError):
         mine.extend(**lone([5.0] * 9))
     mine.push(state=1.0, next_state=2.0)

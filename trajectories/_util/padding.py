@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..kernels import padding as kernels
-from ..kernels.jit import entry
+from ..kernels.native.jit import entry
 from . import checks
 from .arrays import Array, indexable, is_tensor, library
 

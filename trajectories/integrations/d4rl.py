@@ -17,9 +17,9 @@ from .._util.extras import needs
 from .._util.trees import Path, indexed, label, leaves, map_leaves, walk
 from ..errors import NotEnoughData, SchemaError
 from ..traces.circular import CircularTraces, store_of
-from ..traces.schema import Trace
-from ..traces.steps import convert, numbers
+from ..traces.storage.schema import Trace
 from ..traces.stream import owner_of
+from ..traces.writing.values import convert, numbers
 
 __all__ = ["load_dataset"]
 

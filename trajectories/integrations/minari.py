@@ -16,8 +16,8 @@ from ..errors import NotEnoughData, SchemaError
 from ..samplers.episodes import EpisodesSampler
 from ..samplers.windows import MultiStepSampler
 from ..traces.circular import CircularTraces, store_of
-from ..traces.schema import FLAGS, Trace
-from ..traces.steps import convert, numbers
+from ..traces.storage.schema import FLAGS, Trace
+from ..traces.writing.values import convert, numbers
 
 with needs("minari"):
     import minari

@@ -4,11 +4,11 @@ Each kernel returns -1, or changes nothing stored and returns the index of a key
 a step.
 """
 
-from .jit import inline, kernel, kernel_with_gil
-from .objects import data_of, tuple_item
-from .raw import at, copy, int64, prefetch, prefetch_line
+from .native.jit import inline, kernel, kernel_with_gil
+from .native.objects import data_of, tuple_item
+from .native.raw import at, copy, int64, prefetch, prefetch_line
+from .native.structs import Object
 from .ring import episode_span, key_of, oldest, row_of, split_key
-from .structs import Object
 from .tables import STEP, Ints, Ring
 
 

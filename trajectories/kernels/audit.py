@@ -1,6 +1,6 @@
 """Checking that a ring which came from a file is one that pushes could have made."""
 
-from .jit import inline, kernel
+from .native.jit import inline, kernel
 from .ring import Stream, oldest, row_of
 from .tables import CLOSED, FIRST, JOINED, JOINING, STEP, Ring
 from .tree import MOST_MASS

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from .gather import Outputs
-from .jit import inline, kernel
-from .raw import at, int64, load, memcpy, prefetch, store, within
+from .native.jit import inline, kernel
+from .native.raw import at, int64, load, memcpy, prefetch, store, within
 from .ring import following, latest_frame, log_of, oldest, position_of, row_of, walk_back
 from .tables import Bytes, Ints, Ring, Windows
 

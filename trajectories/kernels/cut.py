@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .jit import kernel
+from .native.jit import kernel
 from .ring import episode_span, following, position_of, row_of, walk_forward
 from .tables import Ring, Windows
 

@@ -1,6 +1,6 @@
 """Finding whole episodes."""
 
-from .jit import inline, kernel
+from .native.jit import inline, kernel
 from .ring import (
     episode_span,
     first_eligible,

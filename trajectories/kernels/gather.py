@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .jit import inline, kernel
-from .raw import (
+from .native.jit import inline, kernel
+from .native.raw import (
     at,
     copy,
     int64,
@@ -21,8 +21,8 @@ from .raw import (
     read_number,
     store,
 )
+from .native.structs import Struct
 from .ring import following, walk_back
-from .structs import Struct
 from .tables import FIRST, FLOAT32, FLOAT64, Bytes, Ints, Ring, Windows, rows_of, table
 
 #: A column to gather, into the output block at `target`. `row` is START, LAST or AFTER.

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from .jit import inline, kernel
-from .objects import data_of
-from .raw import copy, load, store
-from .structs import Object
-from .vectors import memmove, numbers
+from .native.jit import inline, kernel
+from .native.objects import data_of
+from .native.raw import copy, load, store
+from .native.structs import Object
+from .native.vectors import memmove, numbers
 
 
 @inline

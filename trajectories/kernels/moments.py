@@ -13,10 +13,10 @@ from typing import Annotated, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .jit import inline, kernel, kernel_with_gil
-from .objects import THE_STEP, WHERE, Intake, given
-from .raw import int64, itemsize, load, read_number, store
-from .structs import Struct
+from .native.jit import inline, kernel, kernel_with_gil
+from .native.objects import THE_STEP, WHERE, Intake, given
+from .native.raw import int64, itemsize, load, read_number, store
+from .native.structs import Struct
 from .tables import FLOAT32, Floats, Ints, rows_of, table
 
 #: The addresses of moments and of their sums, and the index of their array in an `Intake`.

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from .jit import kernel
-from .objects import data_of
-from .raw import memcpy, store
-from .structs import Object
+from .native.jit import kernel
+from .native.objects import data_of
+from .native.raw import memcpy, store
+from .native.structs import Object
 from .tables import Ints
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .jit import inline, kernel
+from .native.jit import inline, kernel
 from .tables import Ints, Random
 
 

@@ -15,8 +15,8 @@ back past a FIRST row: that row is JOINED too.
 
 from typing import Any
 
-from .jit import inline
-from .raw import at
+from .native.jit import inline
+from .native.raw import at
 from .tables import FIRST, JOINED, STEP, Ints, Ring
 
 Stream = Any  # one record of `Ring.streams`

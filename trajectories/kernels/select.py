@@ -5,9 +5,9 @@ Each kernel fills `owner`, `key` and `start` of the first `count` windows.
 
 import numpy as np
 
-from .jit import inline, kernel
+from .native.jit import inline, kernel
+from .native.raw import at, prefetch_line
 from .random import below, uniform
-from .raw import at, prefetch_line
 from .ring import first_eligible, key_of, oldest, position_of, row_of, split_key, stream_at
 from .tables import RESIZES, STEP, WRITES, Draw, Ints, Random, Ring, Windows
 from .tree import descend, swap_ineligible, total_mass

@@ -1,6 +1,7 @@
 """Sequences of one length: which starts are eligible, and the row of each place."""
 
-from .jit import inline, kernel
+from .native.jit import inline, kernel
+from .native.structs import Struct
 from .ring import (
     Stream,
     episode_span,
@@ -12,7 +13,6 @@ from .ring import (
     split_key,
     walk_forward,
 )
-from .structs import Struct
 from .tables import FIRST, STEP, Ints, Ring, Windows
 from .tree import mass_between
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from .jit import inline, kernel
-from .objects import data_of
-from .structs import Object
-from .vectors import SCRATCH, numbers, scratch
+from .native.jit import inline, kernel
+from .native.objects import data_of
+from .native.structs import Object
+from .native.vectors import SCRATCH, numbers, scratch
 
 
 @inline

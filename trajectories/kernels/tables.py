@@ -6,7 +6,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from .structs import Struct
+from .native.structs import Struct
 
 Bytes = Annotated[NDArray[np.uint8], numba.uint8[::1]]
 Ints = Annotated[NDArray[np.int64], numba.int64[::1]]

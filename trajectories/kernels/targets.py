@@ -6,7 +6,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from .jit import inline, kernel
+from .native.jit import inline, kernel
 from .tables import Ints
 
 Flags = Annotated[NDArray[np.bool_], numba.boolean[::1]]

@@ -7,8 +7,8 @@ always recomputed from its children, never adjusted, so rounding errors cannot b
 import numpy as np
 
 from .address import find_rows
-from .jit import inline, kernel
-from .raw import prefetch_line
+from .native.jit import inline, kernel
+from .native.raw import prefetch_line
 from .ring import first_eligible, oldest, row_of
 from .tables import ALPHA, EPS, LARGEST, LIMIT, STEP, Floats, Ints, Ring
 

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 from numba.core import types
 
-from .jit import inline, kernel_with_gil
-from .objects import PRIORITY, WHERE, Intake, find, given
-from .plugins import call
-from .raw import at, copy, int64, load, magnitude, prefetch, same, store
+from .native.jit import inline, kernel_with_gil
+from .native.objects import PRIORITY, WHERE, Intake, find, given
+from .native.plugins import call
+from .native.raw import at, copy, int64, load, magnitude, prefetch, same, store
+from .native.structs import Object, Struct
 from .ring import first_slot, following, latest_frame, preceding, row_of
-from .structs import Object, Struct
 from .tables import (
     FIRST,
     FLAGGED,

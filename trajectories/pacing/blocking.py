@@ -7,7 +7,7 @@ from typing import Any
 
 from ..controllers import AsyncInsertSampleRatioController
 from ..errors import TrajectoryClosed
-from ..traces.store import Store
+from ..traces.storage.store import Store
 
 _LONGEST_NAP = 0.1  # seconds, so that a wake-up that a Ctrl-C swallowed is soon made up for
 

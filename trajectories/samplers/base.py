@@ -7,17 +7,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._util import checks
+from .._util.keys import convert_keys
 from .._util.parts import Seeded, show
 from ..batch import Batch
 from ..errors import NotEnoughData
 from ..kernels.cut import cut_windows
-from ..kernels.jit import entry
+from ..kernels.native.jit import entry
 from ..kernels.tables import Windows
 from ..traces.circular import CircularTraces, check_traces, store_of
-from ..traces.gather import Request, gatherer, rounded
-from ..traces.selection import Selection, selection
-from ..traces.steps import convert_keys
-from ..traces.store import Store
+from ..traces.reading.reader import Request, gatherer, rounded
+from ..traces.reading.selectors import Selection, selection
+from ..traces.storage.store import Store
 
 Names = str | Iterable[str | Sequence[str | int]] | None
 Padding = Literal["repeat", "zero"]

@@ -11,11 +11,11 @@ from .._util.parts import built_in
 from ..batch import Batch
 from ..errors import NotEnoughData
 from ..kernels import episodes, random
-from ..kernels.jit import entry
+from ..kernels.native.jit import entry
 from ..kernels.tables import Windows
 from ..traces.circular import CircularTraces, check_traces
-from ..traces.gather import Request
-from ..traces.store import Store
+from ..traces.reading.reader import Request
+from ..traces.storage.store import Store
 from .base import Names, Padding, WindowSampler
 
 

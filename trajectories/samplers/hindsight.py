@@ -14,8 +14,8 @@ from .._util.trees import children, map_leaves
 from ..batch import Batch, adopt
 from ..errors import SchemaError
 from ..traces.circular import CircularTraces, check_traces
-from ..traces.schema import Trace
-from ..traces.steps import convert
+from ..traces.storage.schema import Trace
+from ..traces.writing.values import convert
 from .windows import BatchSampler
 
 Strategy = Literal["future", "final", "episode"]

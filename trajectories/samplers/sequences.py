@@ -11,12 +11,12 @@ from .._util.parts import built_in
 from ..batch import Batch
 from ..errors import NotEnoughData
 from ..kernels import random, sequences
-from ..kernels.jit import entry
+from ..kernels.native.jit import entry
 from ..kernels.tables import Windows
 from ..traces import address
 from ..traces.circular import CircularTraces, check_traces
-from ..traces.gather import Request, Sequence, gatherer, shape_of
-from ..traces.store import Store
+from ..traces.reading.reader import Request, Sequence, gatherer, shape_of
+from ..traces.storage.store import Store
 from .base import Names, Padding, WindowSampler
 
 Ends = Literal["inside", "pad", "cross"]

@@ -2,7 +2,7 @@
 
 from .._util import checks
 from .._util.parts import built_in
-from ..traces.gather import Request
+from ..traces.reading.reader import Request
 from .base import Names, Padding, SettableLength, WindowSampler
 
 

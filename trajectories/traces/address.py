@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .._util.keys import integers
 from .._util.trees import Path
 from ..errors import SchemaError
 from ..kernels import address
-from ..kernels.jit import entry
-from .schema import FLAGS, Trace
-from .steps import conform, convert, integers
-from .store import Store
+from ..kernels.native.jit import entry
+from .storage.schema import FLAGS, Trace
+from .storage.store import Store
+from .writing.values import conform, convert
 
 
 class Location(NamedTuple):

@@ -13,13 +13,14 @@ from numpy.typing import NDArray
 from .._util.trees import indexed, map_leaves
 from ..batch import Batch
 from ..checkpoints import container
-from . import address, display, saving
+from . import address, display
 from .address import Location
 from .copying import copy_steps
-from .gather import read
-from .store import Store
+from .reading.reader import read
+from .saving import checkpoint
+from .storage.store import Store
 from .stream import Stream, check_stream
-from .writer import Writer
+from .writing.writer import Writer
 
 HOW_TO_SAMPLE = (
     "The sampler has the batch_size, and the call is sampler.sample(traces) or trajectory.sample()."
@@ -250,17 +251,19 @@ class CircularTraces:
         `progress` shows a bar, which needs the `progress` extra.
         """
         with container.creating(path) as file:
-            saving.write(file, self._store, None, progress)
+            checkpoint.write(file, self._store, None, progress)
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds a checkpoint, so it does not depend on how the rows lie in memory."""
         public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
-        return public | {"_checkpoint": saving.dumps(self._store)}
+        return public | {"_checkpoint": checkpoint.dumps(self._store)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """It takes a pickle's state, or that with the store which a checkpoint gave."""
         vars(self).update(state)
-        self._attach(state.get("_store") or saving.loads(vars(self).pop("_checkpoint"), "traces"))
+        self._attach(
+            state.get("_store") or checkpoint.loads(vars(self).pop("_checkpoint"), "traces")
+        )
 
 
 #: The package's one way from traces to what stands behind them.

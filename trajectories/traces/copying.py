@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 from .._util.trees import indexed, leaves
 from ..errors import SchemaError
 from ..kernels.tables import JOINED, OPEN
-from . import address, columns
-from .gather import read
-from .memory import PIECE_BYTES
-from .schema import twin
-from .store import Store
-from .writer import Writer
+from . import address
+from .reading.reader import read
+from .storage import layout
+from .storage.memory import PIECE_BYTES
+from .storage.schema import twin
+from .storage.store import Store
+from .writing.writer import Writer
 
 
 def copy_steps(source: Store, writer: Writer) -> None:
@@ -99,7 +100,7 @@ def _copy(source: Store, keys: NDArray[np.int64], stream: Writer, oldest: int | 
     """
     steps, priorities = _read(source, keys, stream.store)
     begins = address.locate(source, keys).before == 0
-    joined = source.ring.marks[columns.rows_at(source.ring, keys)] & JOINED > 0
+    joined = source.ring.marks[layout.rows_at(source.ring, keys)] & JOINED > 0
     joined &= oldest is not None and keys != oldest
     flagged = np.append(False, (steps["terminated"] | steps["truncated"])[:-1])
     parts = sorted({0, *np.flatnonzero(begins & (joined | ~flagged)).tolist(), len(keys)})

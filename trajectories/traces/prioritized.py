@@ -6,8 +6,9 @@ from typing import Any
 
 from .._util import checks
 from .circular import CircularTraces
-from .priorities import Priorities, convert_update
-from .store import Store
+from .storage.priorities import Priorities
+from .storage.store import Store
+from .writing.priorities import convert_update
 
 
 class CircularPrioritizedTraces(CircularTraces):

@@ -5,7 +5,7 @@ from operator import methodcaller
 from typing import Any
 
 from .._util import checks
-from .store import Store
+from .storage.store import Store
 
 
 class Stream:

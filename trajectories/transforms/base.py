@@ -14,7 +14,7 @@ from .._util.trees import Path, children, label, map_leaves, walk
 from ..batch import Batch, MissingAttribute, MissingKey, adopt
 from ..errors import SchemaError
 from ..ragged import Ragged
-from ..traces.schema import BATCH_FIELDS
+from ..traces.storage.schema import BATCH_FIELDS
 from . import naming
 from .naming import MISSING, Names, Plan
 from .values import plain_array

@@ -17,7 +17,7 @@ from typing import Any
 
 from .._util.parts import is_built_in, members_of
 from ..batch import Batch, adopt
-from ..traces import outputs
+from ..traces.reading import outputs
 from .base import FRESH, Stage
 from .compose import Compose
 from .device import ToDevice

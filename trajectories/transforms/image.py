@@ -20,8 +20,8 @@ from .._util.parts import Seeded, built_in
 from .._util.trees import label
 from ..kernels import images as kernels
 from ..kernels import threads
-from ..kernels.jit import entry
-from ..traces.outputs import empty
+from ..kernels.native.jit import entry
+from ..traces.reading.outputs import empty
 from .base import ArrayTransform, Origin, Transform, check_fields
 from .naming import Names
 from .values import dtype_of

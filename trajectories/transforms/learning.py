@@ -13,15 +13,15 @@ from .._util.parts import inner_of, is_built_in
 from .._util.trees import Path, indexed, leaves, map_leaves
 from ..batch import Batch
 from ..kernels import moments as kernels
-from ..kernels.jit import entry
+from ..kernels.native.jit import entry
 from ..kernels.tables import DTYPES
 from ..traces.circular import CircularTraces, store_of
-from ..traces.gather import read
-from ..traces.intake import value_indices
-from ..traces.memory import PIECE_BYTES
-from ..traces.steps import Steps
-from ..traces.store import Store
-from ..traces.writer import Writer
+from ..traces.reading.reader import read
+from ..traces.storage.memory import PIECE_BYTES
+from ..traces.storage.store import Store
+from ..traces.writing.intake import value_indices
+from ..traces.writing.steps import Steps
+from ..traces.writing.writer import Writer
 from .base import ArrayTransform, Mode, Stage, Transform, revision, run
 from .naming import is_group
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from .._util.trees import Path, children, label, rebuild
 from ..batch import Batch
 from ..errors import SchemaError
-from ..traces.schema import twin
+from ..traces.storage.schema import twin
 
 #: One name, or a list of names and nested paths. An integer is a place in a tuple.
 Names = str | int | Sequence[str | int | Sequence[str | int]] | None

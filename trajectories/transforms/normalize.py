@@ -14,8 +14,8 @@ from .._util.parts import built_in
 from .._util.trees import Path, label
 from ..errors import warn
 from ..kernels import standardize
-from ..kernels.jit import entry
-from ..traces.outputs import empty
+from ..kernels.native.jit import entry
+from ..traces.reading.outputs import empty
 from . import naming
 from .base import EVALUATION, TRAINING, Origin, check_fields, revision
 from .learning import Learner, Lesson, RunningMoments

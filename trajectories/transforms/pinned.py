@@ -16,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 
 from .._util.arrays import Array, is_tensor, on_device
-from ..traces.memory import round_up
+from ..traces.storage.memory import round_up
 from .values import map_arrays, shareable
 
 _LARGE = 1 << 19  # bytes, from which torch's threads copy faster than numpy

@@ -14,7 +14,7 @@ from .._util.trees import Path, is_branch, walk
 from ..errors import SchemaError
 from ..kernels.tables import DTYPES
 from ..ragged import Ragged, trusted
-from ..traces.schema import Trace
+from ..traces.storage.schema import Trace
 
 _NUMERIC = "?bBhHiIlLqQefdFD"  # the dtypes that both libraries have
 

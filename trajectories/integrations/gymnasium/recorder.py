@@ -9,11 +9,12 @@ from ..._util import checks
 from ..._util.trees import leaves
 from ...errors import SchemaError
 from ...traces.circular import CircularTraces, store_of
-from ...traces.priorities import parse_priority
-from ...traces.schema import FLAGS, Schema, Trace
-from ...traces.steps import Lead, Mask, infer
+from ...traces.storage.schema import FLAGS, Schema, Trace
 from ...traces.stream import Stream, owner_of
-from ...traces.writer import Writer
+from ...traces.writing.inference import infer
+from ...traces.writing.priorities import parse_priority
+from ...traces.writing.values import Lead, Mask
+from ...traces.writing.writer import Writer
 from ...trajectory import Trajectory
 from .spaces import check_declared, copier, snapshot, trace_of
 from .stacks import Stacks

@@ -9,8 +9,8 @@ from gymnasium import spaces
 
 from ..._util.trees import Path, children, label, leaves
 from ...errors import SchemaError
-from ...traces.schema import Trace
-from ...traces.steps import Lead, Mask, conform, convert, numbers
+from ...traces.storage.schema import Trace
+from ...traces.writing.values import Lead, Mask, conform, convert, numbers
 
 #: Takes a value, and optionally the streams where it counts. Gives a checked copy.
 Copier = Callable[..., Any]

@@ -9,8 +9,8 @@ from ..._util.parts import members_of
 from ..._util.trees import indexed, label, leaves, map_leaves
 from ...errors import SchemaError, warn
 from ...samplers.base import WindowSampler
-from ...traces.schema import Trace
-from ...traces.steps import Lead, Mask
+from ...traces.storage.schema import Trace
+from ...traces.writing.values import Lead, Mask
 
 
 class Stacks:

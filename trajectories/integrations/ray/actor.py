@@ -6,7 +6,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from ...traces import memory
+from ...traces.storage import memory
 from .cluster import connected
 from .messages import RETRY_SECONDS, Blueprint, NotBack
 from .shard import Shard

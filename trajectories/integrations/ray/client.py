@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from ...errors import warn
 from ...kernels.write import STEPS
 from ...traces.circular import store_of
-from ...traces.gather import read
-from ...traces.priorities import parse_priority
-from ...traces.schema import twin
-from ...traces.steps import parse_where
-from ...traces.writer import Writer
+from ...traces.reading.reader import read
+from ...traces.storage.schema import twin
+from ...traces.writing.priorities import parse_priority
+from ...traces.writing.steps import parse_where
+from ...traces.writing.writer import Writer
 from .cluster import connected
 from .messages import RETRY_SECONDS, Blueprint, Chunk, NotBack, ShardWarning, cause_of
 

@@ -18,8 +18,8 @@ from ...samplers.base import WindowSampler
 from ...samplers.sequences import SequenceSampler
 from ...samplers.windows import BatchSampler, MultiStepSampler, NStepBatchSampler
 from ...traces.circular import CircularTraces, store_of
-from ...traces.priorities import convert_update
 from ...traces.prioritized import CircularPrioritizedTraces
+from ...traces.writing.priorities import convert_update
 from .actor import ShardActor
 from .client import Client
 from .cluster import connected

@@ -14,8 +14,8 @@ from ...loading import load
 from ...samplers.base import WindowSampler
 from ...samplers.sequences import SequenceSampler
 from ...traces.circular import store_of
-from ...traces.schema import twin
-from ...traces.writer import Writer
+from ...traces.storage.schema import twin
+from ...traces.writing.writer import Writer
 from .messages import LIFE_SHIFT, Blueprint, Chunk, Status
 
 # The journal is a few integers on disk, rewritten after every chunk. It outlives the shard, which

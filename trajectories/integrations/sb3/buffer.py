@@ -15,11 +15,11 @@ from ..._util.trees import map_leaves
 from ...errors import NotEnoughData, SchemaError, warn
 from ...kernels.write import EPISODES
 from ...samplers.windows import MultiStepSampler, NStepBatchSampler
-from ...traces import saving
 from ...traces.circular import CircularTraces, store_of
 from ...traces.prioritized import traces_over
-from ...traces.schema import Trace
-from ...traces.writer import Writer
+from ...traces.saving import checkpoint
+from ...traces.storage.schema import Trace
+from ...traces.writing.writer import Writer
 from . import models
 from .frames import Frames, frames_of, observation_of
 from .slots import Slots, as_dones, frozen, steps_at
@@ -304,11 +304,11 @@ class ReplayBuffer(buffers.ReplayBuffer):
     def __getstate__(self) -> dict[str, Any]:
         """SB3's attributes and a checkpoint: a pickle names nothing of ours but this class."""
         kept = {name: value for name, value in vars(self).items() if name not in _REBUILT}
-        return kept | {"traces": saving.dumps(store_of(self._traces))}
+        return kept | {"traces": checkpoint.dumps(store_of(self._traces))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self.traces = traces_over(saving.loads(vars(self).pop("traces"), "replay buffer"))
+        self.traces = traces_over(checkpoint.loads(vars(self).pop("traces"), "replay buffer"))
 
 
 def resized(buffer: ReplayBuffer, source: CircularTraces, capacity: int | None) -> CircularTraces:

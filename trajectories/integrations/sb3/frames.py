@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ..._util.arrays import differs
 from ..._util.trees import label, map_leaves, walk
 from ...errors import SchemaError
-from ...traces.schema import Trace
+from ...traces.storage.schema import Trace
 
 Flags = NDArray[np.bool_]
 

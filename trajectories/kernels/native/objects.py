@@ -13,11 +13,11 @@ import numpy as np
 from numba.core import types
 from numpy.typing import NDArray
 
+from ..tables import DTYPES, FLOAT32, FLOAT64, TEXT, Bytes, Ints, rows_of, table
 from .jit import inline
 from .plugins import call
 from .raw import copy, int64, itemsize, load, store
 from .structs import Struct
-from .tables import DTYPES, FLOAT32, FLOAT64, TEXT, Bytes, Ints, rows_of, table
 
 #: A dict, tuple or array that a push should hold. Each comes after the one that holds it.
 VALUE = table(

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from .._util.trees import leaves
-from ..errors import warn
+from ..._util.trees import leaves
+from ...errors import warn
 
 _USUAL_NAMES = {
     "terminated": r"(is_?|next_|not_?)?(done|term|terminal|terminated?|termination)s?"

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._util import checks
-from ..errors import NotEnoughData
-from ..kernels import episodes, select, tree
-from ..kernels.jit import entry
-from ..kernels.tables import Ring
-from . import columns, forks
-from .outputs import Cache
+from ..._util import checks
+from ...errors import NotEnoughData
+from ...kernels import episodes, select, tree
+from ...kernels.native.jit import entry
+from ...kernels.tables import Ring
+from . import forks, layout
+from .cache import Cache
 from .priorities import Priorities
 from .schema import Schema, check_shifted
 
@@ -76,7 +76,7 @@ class Store:
 
     def allocate(self, schema: Schema) -> None:
         sizes = self.size or np.full(self.streams, 2)
-        ring = columns.allocate(schema, self.streams, sizes, self.tree_settings(), self.directory)
+        ring = layout.allocate(schema, self.streams, sizes, self.tree_settings(), self.directory)
         self.schema, self.ring = schema, ring
 
     def make_room(self, owners: slice, times: int) -> None:
@@ -86,14 +86,14 @@ class Store:
             self.ring.grows
             and (streams["end"] - streams["start"] + 2 * times > streams["size"]).any()
         ):
-            self.ring = columns.grown(self.ring, self.schema, owners, times, self.directory)
+            self.ring = layout.grown(self.ring, self.schema, owners, times, self.directory)
         self.ring.pages.make_room(self.ring, range(owners.start, owners.stop), times)
 
     def clear(self) -> None:
         with self.lock:
             if self.ring is not None:
                 self.clears += 1
-                self.ring = columns.cleared(self.ring)
+                self.ring = layout.cleared(self.ring)
 
     def held(self) -> bool:
         """Whether this thread holds the lock, and so must not wait for another that needs it."""
@@ -143,7 +143,7 @@ class Store:
         """That of each of these stored steps."""
         if self.priorities is None or len(keys) == 0:
             return np.ones(len(keys))
-        return self.ring.sums[columns.rows_at(self.ring, keys)]
+        return self.ring.sums[layout.rows_at(self.ring, keys)]
 
     def call_on_keys(self, kernel: Any, keys: NDArray[np.int64], *arguments: Any) -> bool:
         """Call a kernel that gives the index of a bad key or -1. False: there is no ring yet."""

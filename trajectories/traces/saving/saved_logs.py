@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._util import checks
-from .._util.trees import label
-from ..checkpoints.container import Reader, Tensor, Writer
-from ..kernels.coder import first_damaged
-from ..kernels.jit import entry
-from ..kernels.tables import Ring
-from . import columns, memory
-from .memory import PIECE_BYTES
-from .pages import Page, new_page
-from .schema import Schema
+from ..._util import checks
+from ..._util.trees import label
+from ...checkpoints.container import Reader, Tensor, Writer
+from ...kernels.coder import first_damaged
+from ...kernels.native.jit import entry
+from ...kernels.tables import Ring
+from ..storage import layout, memory
+from ..storage.memory import PIECE_BYTES
+from ..storage.pages import Page, new_page
+from ..storage.schema import Schema
 
 
 def _coded(schema: Schema) -> list[tuple[int, str, str]]:
@@ -33,16 +33,16 @@ class Saving:
 
     Attributes:
         tensors: the further ones that it needs.
-        views: `columns.views`, with the references as the file has them.
+        views: `layout.views`, with the references as the file has them.
     """
 
     def __init__(self, schema: Schema, ring: Ring) -> None:
         self.tensors: dict[str, Tensor] = {}
-        self.views, self._pieces = columns.views(ring), list[tuple[str, NDArray[Any]]]()
+        self.views, self._pieces = layout.views(ring), list[tuple[str, NDArray[Any]]]()
         for index, sizes_name, bytes_name in _coded(schema):
             column, sizes = ring.columns[index], np.zeros(len(ring.streams), np.int64)
             references = self.views[2 + index] = self.views[2 + index].copy()
-            for owner, run in enumerate(columns.runs(ring)):
+            for owner, run in enumerate(layout.runs(ring)):
                 if live := ring.pages.live(ring, column, owner):
                     starts, lengths = np.array([(x.ctypes.data, len(x)) for x in live]).T
                     starts -= ring.logs.table["base"][column["log"] + owner]
@@ -97,8 +97,8 @@ def check(schema: Schema, ring: Ring, sizes: dict[int, NDArray[np.int64]]) -> No
                 f"the compressed bytes of trace {path} in stream {stream} are damaged."
             )
         if ring.memory.flags.writeable:
-            references = columns.views(ring)[2 + index]
+            references = layout.views(ring)[2 + index]
             bases = ring.logs.table["base"][ring.columns["log"][index] :]
-            for owner, run in enumerate(columns.runs(ring)):
+            for owner, run in enumerate(layout.runs(ring)):
                 references[run] += bases[owner] << 8
                 bases[owner] = 0

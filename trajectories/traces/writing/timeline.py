@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from .._util.arrays import as_numpy
-from .._util.trees import Path, children, is_branch, label
-from ..errors import SchemaError, warn
-from .schema import FLAGS, Schema, Trace, check_depth
+from ..._util.arrays import as_numpy
+from ..._util.trees import Path, children, is_branch, label
+from ...errors import SchemaError, warn
+from ..storage.schema import FLAGS, Schema, Trace, check_depth
 
 
 def by_time(steps: Mapping[str, Any], schema: Schema | None) -> tuple[dict[str, Any], int]:

@@ -5,17 +5,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._util.trees import label
-from ..errors import warn
-from ..kernels.jit import entry
-from ..kernels.tables import CLOSED, JOINING, OPEN
-from ..kernels.write import CUT, DECLINED, EPISODES, SAW_RESET, UNREADY, Destination, write
+from ..._util.trees import label
+from ...errors import warn
+from ...kernels.native.jit import entry
+from ...kernels.tables import CLOSED, JOINING, OPEN
+from ...kernels.write import CUT, DECLINED, EPISODES, SAW_RESET, UNREADY, Destination, write
+from ..storage.schema import twin
+from ..storage.store import Store
 from .advice import check_flag_names
 from .intake import converting, describe
 from .priorities import parse_priority
-from .schema import twin
-from .steps import Lead, Steps, parse, parse_where
-from .store import Store
+from .steps import Steps, parse, parse_where
+from .values import Lead
 
 
 class Writer:

@@ -3,12 +3,13 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from ..kernels import select
-from ..kernels.cut import cut_windows
-from ..kernels.jit import entry
-from ..kernels.tables import WINDOW_BYTES, Draw, Windows, make_windows
-from .outputs import Reusable, require
-from .store import Store
+from ...kernels import select
+from ...kernels.cut import cut_windows
+from ...kernels.native.jit import entry
+from ...kernels.tables import WINDOW_BYTES, Draw, Windows, make_windows
+from ..storage.cache import Reusable
+from ..storage.store import Store
+from .outputs import require
 
 
 class Selection(Reusable):

@@ -1,38 +1,16 @@
-"""The settings of prioritized draws, and the checks on priorities."""
+"""Checking the priorities that come with a push or an update."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .._util import checks
-from ..errors import SchemaError
-from ..kernels.tree import MOST_MASS
-from ..ragged import Ragged
-from .steps import PRIORITY, Lead, Mask, convert, integers, numbers
-
-
-class Priorities:
-    """As `CircularPrioritizedTraces` takes them. Once there is a ring, it has the `largest`."""
-
-    def __init__(self, alpha: float, beta: float, eps: float, largest: float = 1.0) -> None:
-        self.alpha = checks.number("alpha", alpha, high=100)
-        self.eps = checks.number("eps", eps, high=1)
-        self.beta = checks.number("beta", beta)
-        self.limit = MOST_MASS ** (1 / max(self.alpha, 1.0)) - self.eps
-        self.largest = checks.number("largest", largest, 1, self.limit)
-
-    def of_masses(self, masses: NDArray[np.float64]) -> NDArray[np.float64]:
-        """|p|, as nearly as each mass tells it. With alpha 0 it tells only 0 from the rest."""
-        return np.maximum(masses ** (1 / self.alpha) - self.eps, 0) if self.alpha else masses
-
-    def check(self, priorities: NDArray[np.float64]) -> None:
-        good = np.abs(priorities) < self.limit
-        if not good.all():
-            raise SchemaError(
-                f"a priority must be finite and below {self.limit:.0e} in size, but got "
-                f"{priorities[~good][0]}. Nothing was changed."
-            )
+from ..._util.keys import integers
+from ...errors import SchemaError
+from ...ragged import Ragged
+from ..storage.priorities import Priorities
+from .steps import PRIORITY
+from .values import Lead, Mask, convert, numbers
 
 
 def parse_priority(

@@ -6,19 +6,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._util.trees import Path, leaves, nester
-from ..batch import Batch, adopt
-from ..errors import SchemaError
-from ..kernels import coder, gather, sequences, threads
-from ..kernels.cut import cut_windows, unroll
-from ..kernels.jit import entry
-from ..kernels.tables import AFTER, LAST, START, WINDOW_BYTES, Windows, make_windows
-from ..ragged import trusted
-from .memory import round_up
+from ..._util.trees import Path, leaves, nester
+from ...batch import Batch, adopt
+from ...errors import SchemaError
+from ...kernels import coder, gather, sequences, threads
+from ...kernels.cut import cut_windows, unroll
+from ...kernels.native.jit import entry
+from ...kernels.tables import AFTER, LAST, START, WINDOW_BYTES, Windows, make_windows
+from ...ragged import trusted
+from ..storage.memory import round_up
+from ..storage.schema import FLAGS, Schema, Trace
+from ..storage.store import Store
 from .outputs import OutputPool, Slot
-from .schema import FLAGS, Schema, Trace
-from .selection import Selection
-from .store import Store
+from .selectors import Selection
 
 _CHUNK_BYTES = 3 << 10  # of output: about what the processor can be fetching at once
 _INDEX, _FACTOR = Trace((), "int64"), Trace((), "float32")

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from .._util.trees import Path, walk
-from ..kernels import casting, objects
-from ..kernels.objects import Intake
-from ..kernels.plugins import address_of
-from ..kernels.write import LARGE
-from .schema import FLAGS, Schema, Trace, code_of, twin
-from .steps import PRIORITY, WHERE, Lead
+from ..._util.trees import Path, walk
+from ...kernels.native import casting, objects
+from ...kernels.native.objects import Intake
+from ...kernels.native.plugins import address_of
+from ...kernels.write import LARGE
+from ..storage.schema import FLAGS, Schema, Trace, code_of, twin
+from .steps import PRIORITY, WHERE
+from .values import Lead
 
 _KNOWN = np.array([id(each) for each in objects.KNOWN], np.int64)
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(

@@ -11,6 +11,7 @@ from llvmlite import ir
 from numba.core import types
 from numba.extending import intrinsic
 
+from ..tables import BOOL, DTYPES, FLOAT16, FLOAT32, FLOAT64, INT8, UINT8
 from .jit import inline, kernel_with_gil
 from .objects import (
     BODY,
@@ -33,7 +34,6 @@ from .objects import (
     size_of,
 )
 from .raw import at, copy, int64, itemsize, load, read_number, store
-from .tables import BOOL, DTYPES, FLOAT16, FLOAT32, FLOAT64, INT8, UINT8
 
 #: `Intake.layout` has a shape, strides in bytes and an index of so many axes each, then a DLTensor.
 AXES = 32

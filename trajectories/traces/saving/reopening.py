@@ -9,11 +9,11 @@ import weakref
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
-from ..checkpoints import container
-from . import saving
-from .circular import CircularTraces, store_of
-from .prioritized import traces_over
-from .store import Store
+from ...checkpoints import container
+from ..circular import CircularTraces, store_of
+from ..prioritized import traces_over
+from ..storage.store import Store
+from . import checkpoint
 
 
 class _Source(NamedTuple):
@@ -62,7 +62,7 @@ def _reduce(traces: CircularTraces) -> Any:
 def _reopen(source: _Source, arrays: Any, priorities: Any, public: Any) -> CircularTraces:
     with container.reading(source.path) as reader:
         _check(reader, source)
-        store = saving.read(reader, mapped=True)
+        store = checkpoint.read(reader, mapped=True)
         remember(traces := traces_over(store), reader)
     for name, array in arrays.items():
         getattr(store.ring, name)[...] = array

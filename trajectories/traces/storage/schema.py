@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._util import checks
-from .._util.trees import Path, children, label, leaves, plain, walk
-from ..errors import SchemaError
-from ..kernels.tables import DTYPES, TEXT
+from ..._util import checks
+from ..._util.trees import Path, children, label, leaves, plain, walk
+from ...errors import SchemaError
+from ...kernels.tables import DTYPES, TEXT
 
 FLAGS = ("terminated", "truncated")
 BATCH_FIELDS = ("key", "steps", "discount", "weight")

@@ -14,8 +14,8 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 
+from ..threads import aside
 from .structs import numba_type
-from .threads import aside
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -26,7 +26,8 @@ CHECKED = bool(_CONFIG.BOUNDSCHECK)
 
 
 def _fingerprint() -> str:
-    files = sorted(resources.files(__package__).iterdir(), key=lambda file: file.name)
+    folders = resources.files(__package__.rpartition(".")[0]), resources.files(__package__)
+    files = sorted((file for folder in folders for file in folder.iterdir()), key=str)
     sources = b"".join(file.read_bytes() for file in files if file.name.endswith(".py"))
     settings = f"{CHECKED} {numba.__version__} {np.__version__}"
     return hashlib.sha256(sources + settings.encode()).hexdigest()[:12]

@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..kernels import tree
-from ..kernels.episodes import index_episodes
-from ..kernels.jit import entry
-from ..kernels.tables import CLOSED, COLUMN, STREAM, Ring
+from ...kernels import tree
+from ...kernels.episodes import index_episodes
+from ...kernels.native.jit import entry
+from ...kernels.tables import CLOSED, COLUMN, STREAM, Ring
 from . import memory
 from .pages import Pages
 from .schema import Schema, code_of

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..kernels import coder
-from ..kernels.plugins import address_of
-from ..kernels.tables import LOG, Logs, Ring
+from ...kernels import coder
+from ...kernels.native.plugins import address_of
+from ...kernels.tables import LOG, Logs, Ring
 from . import memory
 
 _LARGEST_PAGE = 1 << 20  # but for one that a single extend needs

@@ -13,7 +13,7 @@ from typing import IO
 import numpy as np
 from numpy.typing import NDArray
 
-from ..kernels.raw import CACHE_LINE
+from ...kernels.native.raw import CACHE_LINE
 
 #: Whether this process is ended by a kill, as a Ray actor is, and so cannot remove its files.
 ends_by_kill = False

@@ -8,9 +8,9 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from . import tables
+from .. import tables
+from ..tables import Bytes
 from .jit import CHECKED, inline
-from .tables import Bytes
 
 CACHE_LINE = 64
 _POINTER = ir.IntType(8).as_pointer()

@@ -5,8 +5,8 @@ from typing import Any
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
+from ..threads import aside
 from .jit import entry
-from .threads import aside
 
 
 def address_of(kernel: Any) -> int:

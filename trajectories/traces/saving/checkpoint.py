@@ -14,20 +14,21 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from .._util import checks
-from .._util.extras import needs
-from .._util.trees import walk
-from ..checkpoints import container
-from ..checkpoints.container import Tensor
-from ..kernels.audit import first_unsound
-from ..kernels.jit import entry
-from ..kernels.tables import LARGEST, Ring
-from . import columns, saved_logs
-from .columns import COUNTERS
-from .memory import PIECE_BYTES
-from .priorities import Priorities
-from .schema import Schema, Trace, name_of
-from .store import Store
+from ..._util import checks
+from ..._util.extras import needs
+from ..._util.trees import walk
+from ...checkpoints import container
+from ...checkpoints.container import Tensor
+from ...kernels.audit import first_unsound
+from ...kernels.native.jit import entry
+from ...kernels.tables import LARGEST, Ring
+from ..storage import layout
+from ..storage.layout import COUNTERS
+from ..storage.memory import PIECE_BYTES
+from ..storage.priorities import Priorities
+from ..storage.schema import Schema, Trace, name_of
+from ..storage.store import Store
+from . import saved_logs
 
 _INT64 = np.dtype(np.int64)
 
@@ -49,7 +50,7 @@ def _decode_schema(node: Any) -> Any:
 
 
 def _tensors(schema: Schema, rows: int, prioritized: bool) -> dict[str, Tensor]:
-    """A tensor for each of `columns.views`."""
+    """A tensor for each of `layout.views`."""
     tensors = {"marks": Tensor((rows,), np.dtype(np.uint8)), "episodes": Tensor((rows,), _INT64)}
     for path, trace, _, compressed in schema.leaves:
         shape, dtype = ((), _INT64) if compressed else (trace.shape, trace.dtype)
@@ -73,7 +74,7 @@ def _transfer(
 
     It gets them as a slice, or as an index if they lie in several streams.
     """
-    row_bytes, used = sum(view.itemsize for view in views.values()), columns.used(ring)
+    row_bytes, used = sum(view.itemsize for view in views.values()), layout.used(ring)
     step, ends = max(PIECE_BYTES // row_bytes, 1), np.cumsum(used)
     total, gaps = int(ends[-1]), ring.streams["base"] - (ends - used)
     with contextlib.ExitStack() as stack:
@@ -110,7 +111,7 @@ def write(file: BinaryIO, store: Store, trajectory: Any, progress: bool) -> None
         if ring is None:
             container.Writer(file, manifest, {}).finish()
             return
-        tensors = _tensors(store.schema, int(columns.used(ring).sum()), bool(priorities))
+        tensors = _tensors(store.schema, int(layout.used(ring).sum()), bool(priorities))
         logs = saved_logs.Saving(store.schema, ring)
         writer = container.Writer(
             file, manifest, _with_streams(tensors, store.streams) | logs.tensors
@@ -138,8 +139,8 @@ def read(
     """The store of a checkpoint. Its rows go to RAM or under `directory`, or stay if `mapped`."""
     saved = reader.manifest["traces"]
     priorities = None if saved["priorities"] is None else Priorities(**saved["priorities"])
-    layout = saved["capacity"], saved["num_envs"], saved["shifted"]
-    store = Store(*layout, directory, priorities, saved.get("compressed"))
+    settings = saved["capacity"], saved["num_envs"], saved["shifted"]
+    store = Store(*settings, directory, priorities, saved.get("compressed"))
     if saved["schema"] is None:
         reader.expect({})
         return store
@@ -153,9 +154,9 @@ def read(
         block = np.frombuffer(mmap.mmap(reader.file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
         widths = [1, 8, *(leaf.row_bytes for leaf in schema.leaves)]
         places = [(reader.offsets[name], width) for name, width in zip(tensors, widths)]  # noqa: B905
-        ring = columns.ring_over(block, schema, places, count, used, store.tree_settings())
+        ring = layout.ring_over(block, schema, places, count, used, store.tree_settings())
     else:
-        ring = columns.allocate(
+        ring = layout.allocate(
             schema, count, store.size or used + 2, store.tree_settings(), store.directory
         )
     ring.streams["end"] = used
@@ -167,11 +168,11 @@ def read(
         if view.flags.writeable and not direct:
             view[rows] = buffer
 
-    views = dict(zip(tensors, columns.views(ring), strict=True))
+    views = dict(zip(tensors, layout.views(ring), strict=True))
     _transfer(ring, views, fill, "loading" if progress else None)
     sizes = saved_logs.read(reader, schema, ring)
     reader.verify()
-    columns.adopt(ring, counters)
+    layout.adopt(ring, counters)
     if (stream := entry(first_unsound)(ring)) >= 0:
         raise ValueError(f"the episode marks or priorities of stream {stream} are impossible.")
     saved_logs.check(schema, ring, sizes)

@@ -1,13 +1,11 @@
-"""Output memory that is used again once the user has let go of it, under one budget.
+"""Output memory that is used again once the user has let go of it.
 
 Fresh pages cost more than filling them. So a batch's arrays are views of one block, and a block
 is free again when nothing refers to it: every view, however derived, refers to the block itself,
 and every tensor to a view.
 """
 
-import itertools
 import math
-import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from sys import getrefcount
@@ -16,61 +14,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from . import memory
+from ..storage import memory
+from ..storage.cache import BUDGET, Cache, Reusable
 
-#: What the process keeps for later batches, unless the newest needs over a sixth of it.
-BUDGET = 1 << 28
 _MOST_BLOCKS = 32  # of one layout
-_MOST_LAYOUTS = 32  # of one store
 _SMALL = 1 << 17  # bytes, below which the system's allocator reuses memory by itself
 
 #: Where it is set, batches are gathered into the bytes that it gives, and it sees to their reuse.
 allocator: ContextVar[Callable[[int], NDArray[np.uint8]] | None] = ContextVar(
     "allocator", default=None
 )
-
-_caches: weakref.WeakValueDictionary[int, "Cache"] = weakref.WeakValueDictionary()
-_clock = itertools.count()
-_unchecked = 0  # bytes claimed since the budget was last checked
-
-
-class Reusable:
-    """Memory that a `Cache` keeps, and may forget."""
-
-    nbytes = 0
-    _grown = 0
-
-    def claim(self, more: int) -> None:
-        """Having grown by `more` bytes, make room by forgetting what grew longest ago."""
-        global _unchecked
-        self._grown, _unchecked = next(_clock), _unchecked + more
-        if _unchecked < BUDGET // 64:
-            return
-        _unchecked = 0
-        caches = [cache for ref in _caches.valuerefs() if (cache := ref())]
-        kept = [(each, cache, key) for cache in caches for key, each in cache.copy().items()]
-        total = 0
-        for each, cache, key in sorted(kept, key=lambda entry: entry[0].age()):
-            total += each.nbytes
-            if total > max(BUDGET, 6 * more) and each is not self:
-                cache.pop(key, None)
-
-    def age(self) -> int:
-        return -self._grown
-
-
-class Cache(dict[Any, Any]):
-    """One store's `Reusable`s."""
-
-    def __init__(self) -> None:
-        _caches[id(self)] = self
-
-    def keep(self, key: Any, reusable: Any) -> Any:
-        for old in list(self)[:-_MOST_LAYOUTS]:
-            self.pop(old, None)
-        self[key] = reusable
-        reusable.claim(reusable.nbytes)
-        return reusable
 
 
 class Slot(NamedTuple):

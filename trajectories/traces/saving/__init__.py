@@ -1,0 +1,1 @@
+"""Traces as a checkpoint, and back."""

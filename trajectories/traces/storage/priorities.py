@@ -1,0 +1,31 @@
+"""The settings of prioritized draws."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..._util import checks
+from ...errors import SchemaError
+from ...kernels.tree import MOST_MASS
+
+
+class Priorities:
+    """As `CircularPrioritizedTraces` takes them. Once there is a ring, it has the `largest`."""
+
+    def __init__(self, alpha: float, beta: float, eps: float, largest: float = 1.0) -> None:
+        self.alpha = checks.number("alpha", alpha, high=100)
+        self.eps = checks.number("eps", eps, high=1)
+        self.beta = checks.number("beta", beta)
+        self.limit = MOST_MASS ** (1 / max(self.alpha, 1.0)) - self.eps
+        self.largest = checks.number("largest", largest, 1, self.limit)
+
+    def of_masses(self, masses: NDArray[np.float64]) -> NDArray[np.float64]:
+        """|p|, as nearly as each mass tells it. With alpha 0 it tells only 0 from the rest."""
+        return np.maximum(masses ** (1 / self.alpha) - self.eps, 0) if self.alpha else masses
+
+    def check(self, priorities: NDArray[np.float64]) -> None:
+        good = np.abs(priorities) < self.limit
+        if not good.all():
+            raise SchemaError(
+                f"a priority must be finite and below {self.limit:.0e} in size, but got "
+                f"{priorities[~good][0]}. Nothing was changed."
+            )

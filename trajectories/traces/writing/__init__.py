@@ -1,0 +1,1 @@
+"""The way in: parsing what users push, and the one writer."""

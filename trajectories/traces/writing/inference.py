@@ -1,0 +1,56 @@
+"""The schema that a first push fixes."""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from ..._util.arrays import is_plain
+from ..._util.trees import Path, children, is_branch, label, plain, walk
+from ...errors import SchemaError
+from ..storage.schema import FLAGS, Schema, Trace, check_depth, twin
+from .values import Lead, numbers
+
+
+def infer(
+    step: Mapping[str, Any], shifted: tuple[str, ...], lead: Lead, compressed: tuple[Any, ...] = ()
+) -> Schema:
+    """The schema that a first step implies."""
+
+    def opens(path: Path, value: Any) -> bool:
+        check_depth(path)
+        if is_branch(path, value) and not list(children(value).keys()):
+            raise SchemaError(
+                f"trace {label(path)} is an empty {type(value).__name__}, so there is nothing to "
+                "store. Leave out an environment's info, which reset() returns too."
+            )
+        return is_branch(path, value)
+
+    def trace_of(path: Path, value: Any) -> Trace:
+        array = numbers(value, path)
+        if array.shape[: len(lead)] != lead:
+            raise SchemaError(
+                f"trace {label(path)} takes a shape that begins with {lead}, one entry a step, "
+                f"but got shape {array.shape}."
+            )
+        if array.dtype.kind != "f" and path[0] in shifted:  # `[0, 0]` may go on as `[0.5, 0]`
+            with contextlib.suppress(LookupError, TypeError, SchemaError):
+                later = functools.reduce(operator.getitem, path[1:], step[twin(str(path[0]))])
+                other = numbers(later, path)
+                wider = "biuf".index(other.dtype.kind) > "biuf".index(array.dtype.kind)
+                if wider and other.shape == array.shape and (is_plain(value) or (other % 1).any()):
+                    value, array = later, other
+        plain_float = array.dtype.kind == "f" and is_plain(value)
+        try:
+            return Trace(array.shape[len(lead) :], "float32" if plain_float else array.dtype)
+        except SchemaError as error:
+            raise SchemaError(f"trace {label(path)} cannot be stored: {error}") from None
+
+    implied = {*FLAGS, *map(twin, shifted)}
+    declared = {
+        name: Trace() if name == "reward" else walk(trace_of, value, (name,), opens, plain)
+        for name, value in step.items()
+        if name not in implied
+    }
+    return Schema(declared, shifted, compressed)
