@@ -200,17 +200,18 @@ def plain(value):
     return np.array(tj.to_numpy(value))
 
 
-def write(folder):
+def write(folder, pickled, saved, further):
     with zipfile.ZipFile(folder / "pickles.zip", "x", zipfile.ZIP_DEFLATED) as archive:
-        for name, thing in picklable().items():
+        for name, thing in pickled.items():
             use(thing) if name in samplers() | transforms() else None
             archive.writestr(name, pickle.dumps(thing))
-            archive.writestr(f"{name}.follows", pickle.dumps(plain(use(thing))))
-    for name, thing in savable().items():
+            archive.writestr(f"{name}.follows", pickle.dumps(plain(further(thing, name))))
+    for name, thing in saved.items():
         thing.save(folder / f"{name}.safetensors")
 
 
 if __name__ == "__main__":
     from tests.checkpoints import releases  # so that the pickles name this module, not __main__
 
-    releases.write(Path(sys.argv[1]))
+    things = releases.picklable(), releases.savable()
+    releases.write(Path(sys.argv[1]), *things, lambda thing, name: releases.use(thing))

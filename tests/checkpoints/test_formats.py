@@ -1,5 +1,6 @@
 """What earlier releases saved still opens, whole. These files are never written again."""
 
+import json
 import pickle
 import zipfile
 from fractions import Fraction
@@ -11,7 +12,7 @@ import pytest
 import trajectories as tj
 
 from ..helpers import assert_same
-from . import releases
+from . import releases, second_release
 from .common import assert_same_traces, feed, filled
 
 HERE = Path(__file__).parent
@@ -61,27 +62,41 @@ def test_format_2(mmap):
     )
 
 
-RELEASED = HERE / "released_1"
-PICKLES = zipfile.Path(RELEASED / "pickles.zip")
+PICKLES = {x: zipfile.Path(HERE / x / "pickles.zip") for x in ("released_1", "released_2")}
 
 
-def assert_goes_on_as_it_did(thing, name):
-    expected = pickle.loads((PICKLES / f"{name}.follows").read_bytes())
-    assert_same(releases.plain(releases.use(thing)), expected)
+def assert_goes_on_as_it_did(thing, release, name):
+    expected = pickle.loads((PICKLES[release] / f"{name}.follows").read_bytes())
+    assert_same(releases.plain(second_release.use(thing, name)), expected)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:")
-@pytest.mark.parametrize("name", [x.name for x in PICKLES.iterdir() if "." not in x.name])
-def test_a_released_pickle_goes_on_with_the_same_batches(name):
-    assert_goes_on_as_it_did(pickle.loads((PICKLES / name).read_bytes()), name)
+@pytest.mark.parametrize(
+    ("release", "name"),
+    [(x, file.name) for x in PICKLES for file in PICKLES[x].iterdir() if "." not in file.name],
+)
+def test_a_released_pickle_goes_on_with_the_same_batches(release, name):
+    assert_goes_on_as_it_did(pickle.loads((PICKLES[release] / name).read_bytes()), release, name)
 
 
-@pytest.mark.parametrize("name", sorted(x.stem for x in RELEASED.glob("*.safetensors")))
-def test_a_released_checkpoint_goes_on_with_the_same_batches(name):
-    own = releases.own_parts() if name == "own_code" else {}
-    assert_goes_on_as_it_did(tj.load(RELEASED / f"{name}.safetensors", **own), name)
+@pytest.mark.parametrize(
+    ("release", "name"),
+    sorted((x.parent.name, x.stem) for x in HERE.glob("released_*/*.safetensors")),
+)
+def test_a_released_checkpoint_goes_on_with_the_same_batches(release, name):
+    thing = tj.load(HERE / release / f"{name}.safetensors", **second_release.own_parts(name))
+    assert_goes_on_as_it_did(thing, release, name)
 
 
-def test_the_same_seeds_and_pushes_give_the_released_batches():
-    for name, thing in releases.savable().items():
-        assert_goes_on_as_it_did(thing, name)
+@pytest.mark.parametrize(
+    ("release", "maker"), [("released_1", releases), ("released_2", second_release)]
+)
+def test_the_same_seeds_and_pushes_give_the_released_batches(release, maker):
+    for name, thing in maker.savable().items():
+        assert_goes_on_as_it_did(thing, release, name)
+
+
+@pytest.mark.parametrize("store", second_release.STORES)
+def test_every_sampler_and_random_transform_draws_as_released(store):
+    expected = json.loads((HERE / "released_2" / "digests.json").read_text())
+    assert second_release.digests(store) == expected[store]
