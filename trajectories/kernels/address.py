@@ -7,7 +7,7 @@ a step.
 from .native.jit import inline, kernel, kernel_with_gil
 from .native.objects import data_of, tuple_item
 from .native.raw import at, copy, int64, prefetch, prefetch_line
-from .native.structs import Object
+from .native.structs import ContiguousEach
 from .ring import episode_span, key_of, oldest, row_of, split_key
 from .tables import STEP, Ints, Ring
 
@@ -60,7 +60,7 @@ def advance(ring: Ring, keys: Ints, steps: Ints, out: Ints) -> int:
 
 
 @kernel_with_gil
-def overwrite(ring: Ring, keys: Ints, rows: Ints, columns: Ints, arrays: Object) -> int:
+def overwrite(ring: Ring, keys: Ints, rows: Ints, columns: Ints, arrays: ContiguousEach) -> int:
     """For each of `columns`, a tuple has a contiguous array with a value for each key."""
     bad = find_rows(ring, keys, rows)
     for index in range(len(columns) if bad < 0 else 0):

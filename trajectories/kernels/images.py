@@ -5,7 +5,7 @@ import numpy as np
 from .native.jit import inline, kernel
 from .native.objects import data_of
 from .native.raw import copy, load, store
-from .native.structs import Object
+from .native.structs import Contiguous
 from .native.vectors import memmove, numbers
 
 
@@ -33,9 +33,9 @@ def _overlap(corner: int, window: int, image: int) -> tuple[int, int, int]:
 
 @kernel
 def copy_windows(
-    images: Object,
-    windows: Object,
-    corners: Object,
+    images: Contiguous,
+    windows: Contiguous,
+    corners: Contiguous,
     frames: int,
     height: int,
     width: int,
@@ -75,7 +75,7 @@ def copy_windows(
 
 
 @kernel
-def scale_bytes(images: Object, scaled: Object, low: int, high: int) -> None:
+def scale_bytes(images: Contiguous, scaled: Contiguous, low: int, high: int) -> None:
     """scaled[i] = images[i] / 255 as float32, for i from `low` to `high`."""
     source, target = numbers(data_of(images), np.uint8), numbers(data_of(scaled), np.float32)
     for i in range(low, high):

@@ -5,7 +5,7 @@ import numpy as np
 from .native.jit import kernel
 from .native.objects import data_of
 from .native.raw import memcpy, store
-from .native.structs import Object
+from .native.structs import Contiguous
 from .tables import Ints
 
 
@@ -23,7 +23,7 @@ def longest(offsets: Ints) -> int:
 
 
 @kernel
-def mark_steps(offsets: Ints, length: int, mask: Object) -> None:
+def mark_steps(offsets: Ints, length: int, mask: Contiguous) -> None:
     """Set the places of `mask[window]` that hold a step."""
     begin = data_of(mask)
     for i in range(len(offsets) - 1):
@@ -32,7 +32,7 @@ def mark_steps(offsets: Ints, length: int, mask: Object) -> None:
 
 
 @kernel
-def spread(offsets: Ints, length: int, width: int, values: Object, padded: Object) -> None:
+def spread(offsets: Ints, length: int, width: int, values: Contiguous, padded: Contiguous) -> None:
     """Copy each window's steps, of `width` bytes each, to the beginning of `padded[window]`."""
     for i in range(len(offsets) - 1):
         size = (offsets[i + 1] - offsets[i]) * width

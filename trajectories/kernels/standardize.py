@@ -7,7 +7,7 @@ import numpy as np
 
 from .native.jit import inline, kernel
 from .native.objects import data_of
-from .native.structs import Object
+from .native.structs import Contiguous
 from .native.vectors import SCRATCH, numbers, scratch
 
 
@@ -39,10 +39,10 @@ def _standardize(
 
 @kernel
 def in_float32(
-    values: Object,
-    result: Object,
-    mean: Object,
-    variance: Object,
+    values: Contiguous,
+    result: Contiguous,
+    mean: Contiguous,
+    variance: Contiguous,
     count: int,
     elements: int,
     eps: float,
@@ -55,10 +55,10 @@ def in_float32(
 
 @kernel
 def in_float64(
-    values: Object,
-    result: Object,
-    mean: Object,
-    variance: Object,
+    values: Contiguous,
+    result: Contiguous,
+    mean: Contiguous,
+    variance: Contiguous,
     count: int,
     elements: int,
     eps: float,

@@ -15,7 +15,7 @@ import numba
 import numpy as np
 
 from ..threads import aside
-from .structs import numba_type
+from .structs import check, numba_type
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -100,6 +100,7 @@ def entry(kernel: Any) -> Callable[..., Any]:
 
     numba's own dispatch spends over a microsecond a call on finding those types, which is
     more than a push costs. This skips it, so the arguments must match the annotations.
+    With NUMBA_BOUNDSCHECK=1, each call checks that they do.
     """
     if not hasattr(kernel, "py_func"):
         raise RuntimeError(
@@ -107,5 +108,13 @@ def entry(kernel: Any) -> Callable[..., Any]:
             "cannot run as plain Python. Unset it."
         )
     parameters = inspect.signature(kernel.py_func).parameters.values()
-    signature = tuple(numba_type(parameter.annotation) for parameter in parameters)
-    return aside(lambda: kernel.compile(signature))  # an interrupt in there would break numba
+    kinds = {parameter.name: numba_type(parameter.annotation) for parameter in parameters}
+    # An interrupt in there would break numba.
+    compiled = aside(lambda: kernel.compile(tuple(kinds.values())))
+
+    def checked(*arguments: Any) -> Any:
+        for (name, kind), value in zip(kinds.items(), arguments, strict=True):
+            check(kernel.__name__, name, kind, value)
+        return compiled(*arguments)
+
+    return checked if CHECKED else compiled

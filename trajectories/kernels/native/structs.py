@@ -4,6 +4,9 @@ numba unpacks each array of each call, which for a push would take longer than t
 packs its fields once, and a kernel gets only its address.
 """
 
+import functools
+import inspect
+import numbers
 import struct
 import typing
 from typing import Annotated, Any, Self, dataclass_transform
@@ -21,6 +24,7 @@ from numba.extending import (
     register_model,
     unbox,
 )
+from numba.np.numpy_support import as_dtype
 
 _WORD = ir.IntType(64)
 _FIELD_WORDS = 2  # a value, or an array's address and length
@@ -31,6 +35,10 @@ class _ObjectType(types.Integer):
 
 
 Object = Annotated[Any, _ObjectType("object_address", 64, True)]
+#: An `Object` whose bytes the kernel takes with `data_of`: a C-contiguous array of any shape.
+Contiguous = Annotated[Any, _ObjectType("array_address", 64, True)]
+#: A tuple of those.
+ContiguousEach = Annotated[Any, _ObjectType("arrays_address", 64, True)]
 
 
 class _StructType(types.Type):
@@ -46,6 +54,39 @@ def numba_type(annotation: Any) -> Any:
     return plain.get(annotation) or annotation.numba_type
 
 
+_dtype_of = functools.cache(as_dtype)
+
+
+def check(owner: str, name: str, kind: Any, value: Any) -> None:
+    """Raise unless machine code that expects the numba type `kind` can be given `value`."""
+    if isinstance(kind, types.Array):
+        dtype = _dtype_of(kind.dtype)
+        if _is_contiguous(value) and value.ndim == kind.ndim and value.dtype == dtype:
+            return
+        right, rule = False, f"a contiguous {kind.ndim}-d array of {dtype}"
+    elif isinstance(kind, _StructType):
+        right, rule = getattr(value, "numba_type", None) is kind, f"a {kind.name}"
+    elif not isinstance(kind, _ObjectType):
+        wanted = numbers.Real if isinstance(kind, types.Float) else numbers.Integral
+        right, rule = isinstance(value, (int, wanted, np.bool_)), f"a number that {kind.name} holds"
+    elif kind is numba_type(Contiguous):
+        right, rule = _is_contiguous(value), "a contiguous array"
+    elif kind is numba_type(ContiguousEach):
+        right = isinstance(value, tuple) and all(map(_is_contiguous, value))
+        rule = "a tuple of contiguous arrays"
+    else:
+        return
+    if not right:
+        came = f"a {type(value).__name__}"
+        if isinstance(value, np.ndarray):
+            came = f"an array of {value.dtype}, of shape {value.shape} and strides {value.strides}"
+        raise TypeError(f"{name!r} of {owner} must be {rule}, but is {came}.")
+
+
+def _is_contiguous(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.flags.c_contiguous
+
+
 @dataclass_transform(kw_only_default=True, frozen_default=True)
 class Struct(bytearray):
     """Named numbers, arrays with one axis, and other structs, which it keeps alive.
@@ -57,12 +98,16 @@ class Struct(bytearray):
 
     def __init_subclass__(cls) -> None:
         fields = {
-            name: numba_type(kind) for name, kind in cls.__annotations__.items() if kind is not Any
+            name: numba_type(kind)
+            for name, kind in inspect.get_annotations(cls).items()
+            if kind is not Any
         }
         cls.numba_type = _StructType(cls.__name__, fields)
 
     def __init__(self, **values: Any) -> None:
         fields = self.numba_type.fields.items()
+        for name, kind in fields:
+            check(type(self).__name__, name, kind, values[name])
         super().__init__(b"".join(_pack(kind, values[name]) for name, kind in fields))
         vars(self).update(values)
 
