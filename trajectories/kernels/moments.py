@@ -17,15 +17,20 @@ from .native.jit import inline, kernel, kernel_with_gil
 from .native.objects import THE_STEP, WHERE, Intake, given
 from .native.raw import int64, itemsize, load, read_number, store
 from .native.structs import Struct
-from .tables import FLOAT32, Floats, Ints, rows_of, table
+from .tables import FLOAT32, Floats, rows_of, table
 
-#: The addresses of moments and of their sums, and the index of their array in an `Intake`.
+#: The addresses of moments and of their sums, and the index of their array in an `Intake`, or -1
+#: if it has been added up already.
 LESSON = table("elements", "moments", "sums", "value")
 
 
 class Lessons(Struct):
     table: Annotated[NDArray[Any], rows_of(LESSON)]
-    stored: Ints  # nothing is learnt unless this count of steps has moved on from `before`
+    learn: int  # the address of the kernel that a write calls once it has stored steps, or 0
+    kept: Any  # what the table has the addresses of
+
+
+NO_LESSONS = Lessons(table=np.zeros(0, LESSON), learn=0, kept=None)
 
 
 @inline
@@ -81,20 +86,21 @@ def add_steps(sums: Floats, values: int, dtype: int, steps: int) -> None:
 
 
 @kernel_with_gil
-def merge(lessons: Lessons, before: int) -> None:
+def merge(lessons: Lessons) -> None:
     """Learn what has been added up."""
-    for index in range(len(lessons.table) if lessons.stored[0] != before else 0):
+    for index in range(len(lessons.table)):
         _merge(lessons.table[index])
 
 
 @kernel_with_gil
-def learn_written(lessons: Lessons, before: int, intake: Intake) -> None:
-    """Learn from the very arrays that were just written."""
+def learn_written(lessons: Lessons, intake: Intake) -> int:
+    """Learn from the very arrays that are being written, while the write still holds them."""
     items = intake.values[THE_STEP].number * intake.streams
-    for index in range(len(lessons.table) if lessons.stored[0] != before else 0):
+    for index in range(len(lessons.table)):
         lesson = lessons.table[index]
         value = intake.values[lesson.value]
-        for item in range(items):
+        for item in range(items if lesson.value >= 0 else 0):
             if load(given(intake.values[WHERE], item), np.int8):
                 _add_step(lesson.sums, lesson.elements, given(value, item), value.dtype)
         _merge(lesson)
+    return 0

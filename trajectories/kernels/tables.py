@@ -27,6 +27,12 @@ DTYPES = tuple(np.dtype(code) for code in "f2 f4 f8 i1 i2 i4 i8 u1 u2 u4 u8 ?".s
 FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64 = range(11)
 BOOL, TEXT = 11, 12  # text, of any width, is only compared and copied
 
+
+def code_of(dtype: np.dtype[Any]) -> int:
+    """What the tables call it."""
+    return TEXT if dtype.kind == "U" else DTYPES.index(dtype)
+
+
 STREAM = table(
     "base",  # the first of this stream's rows in the ring
     "size",  # how many rows it owns

@@ -3,10 +3,10 @@
 from typing import Any
 
 import numpy as np
-from numba.core import types
 
+from .moments import Lessons
 from .native.jit import inline, kernel_with_gil
-from .native.objects import PRIORITY, WHERE, Intake, find, given
+from .native.objects import PRIORITY, WHERE, Intake, find, given, release, release_gil, take_gil
 from .native.plugins import call
 from .native.raw import at, copy, int64, load, magnitude, prefetch, same, store
 from .native.structs import Object, Struct
@@ -27,12 +27,10 @@ from .tables import (
 )
 from .tree import mass_of, refresh
 
-DECLINED, UNREADY = -1, -2  # Python must parse the step; or only keep it, or make room
+DECLINED, UNREADY = -1, -2  # Python must parse the step, or make room
 SAW_RESET, CUT = 1, 2
 
-#: From so many bytes on, other threads run during a write. They could free or change the objects
-#: that it found, so it takes those only from Python's parser, which keeps them.
-LARGE = 1 << 22
+_LARGE = 1 << 22  # bytes, from which other threads run during a write
 
 STEPS, EPISODES = range(2)
 
@@ -40,11 +38,6 @@ STEPS, EPISODES = range(2)
 class Destination(Struct):
     first: int  # the first stream that is written
     tally: Ints  # the steps and the ended episodes so far, which other buffers may add to as well
-    stored: Ints  # the steps that this buffer has taken
-
-
-_release_gil: Any = types.ExternalFunction("PyEval_SaveThread", types.int64())
-_take_gil: Any = types.ExternalFunction("PyEval_RestoreThread", types.void(types.int64))
 
 
 @inline
@@ -123,28 +116,9 @@ def _priorities_fit(ring: Ring, intake: Intake, times: int) -> bool:
     return True
 
 
-@kernel_with_gil
-def write(
-    ring: Ring,
-    intake: Intake,
-    to: Destination,
-    step: Object,
-    where: Object,
-    priority: Object,
-    parsed: bool,
-) -> int:
-    """Append steps to each of the destination's streams that `where` selects.
-
-    Returns a negative number, with nothing changed, or the sum of SAW_RESET if a step suggests a
-    mishandled autoreset, and CUT times one more than the column that caused the first cut.
-    """
-    times = find(intake, int64(step), int64(where), int64(priority))
-    large = times * intake.step_bytes >= LARGE
-    if times < 0 or not _priorities_fit(ring, intake, times):
-        return DECLINED
-    if (large and not parsed) or not _has_room(ring, to.first, intake.streams, times):
-        return UNREADY
-    thread = _release_gil() if large else 0
+@inline
+def _append_all(ring: Ring, intake: Intake, to: Destination, times: int) -> tuple[int, int, int]:
+    """Returns the steps, the ended episodes, and the outcome."""
     values, inputs = intake.values, intake.inputs
     default_mass = mass_of(ring, ring.settings[LARGEST]) if len(ring.levels) else 0.0
     terminated, truncated = values[inputs[-2].now], values[inputs[-1].now]
@@ -186,8 +160,8 @@ def write(
 
             if len(ring.levels):
                 ring.sums[row], ring.sums[after] = default_mass, 0.0
-                if values[PRIORITY].stride:
-                    chosen = load(given(values[PRIORITY], item), np.float64)
+                chosen = load(given(values[PRIORITY], item), np.float64)
+                if values[PRIORITY].stride and abs(chosen) < ring.settings[LIMIT]:  # even in a race
                     ring.sums[row] = mass_of(ring, chosen)
                     ring.settings[LARGEST] = max(ring.settings[LARGEST], abs(chosen))
                 if after > row:
@@ -195,10 +169,38 @@ def write(
                 else:
                     refresh(ring, row, row)
                     refresh(ring, after, after)
-    if large:
-        _take_gil(thread)
-    ring.changes[WRITES] += 1
-    to.stored[0] += steps
-    to.tally[STEPS] += steps
-    to.tally[EPISODES] += episodes
-    return SAW_RESET * saw_reset + CUT * (cut + 1)
+    return steps, episodes, SAW_RESET * saw_reset + CUT * (cut + 1)
+
+
+@kernel_with_gil
+def write(
+    ring: Ring,
+    intake: Intake,
+    to: Destination,
+    lessons: Lessons,
+    step: Object,
+    where: Object,
+    priority: Object,
+) -> int:
+    """Append steps to each of the destination's streams that `where` selects, and learn from them.
+
+    Returns a negative number, with nothing changed, or the sum of SAW_RESET if a step suggests a
+    mishandled autoreset, and CUT times one more than the column that caused the first cut.
+    """
+    times = find(intake, int64(step), int64(where), int64(priority))
+    if times < 0 or not _priorities_fit(ring, intake, times):
+        outcome = DECLINED
+    elif not _has_room(ring, to.first, intake.streams, times):
+        outcome = UNREADY
+    else:
+        thread = release_gil() if times * intake.step_bytes >= _LARGE else 0
+        steps, episodes, outcome = _append_all(ring, intake, to, times)
+        if thread:
+            take_gil(thread)
+        ring.changes[WRITES] += 1
+        to.tally[STEPS] += steps
+        to.tally[EPISODES] += episodes
+        if lessons.learn and steps:
+            call(lessons.learn, (lessons, intake))
+    release(intake)
+    return outcome

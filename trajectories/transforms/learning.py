@@ -4,7 +4,7 @@ import contextlib
 import math
 import operator
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ from .._util.trees import Path, indexed, leaves, map_leaves
 from ..batch import Batch
 from ..kernels import moments as kernels
 from ..kernels.native.jit import entry
+from ..kernels.native.plugins import address_of
 from ..kernels.tables import DTYPES
 from ..traces.circular import CircularTraces, store_of
 from ..traces.reading.reader import read
@@ -66,7 +67,7 @@ class Teacher:
 
     def __init__(self, transform: Transform, store: Store) -> None:
         self._transform, self._store, self._revision = transform, store, -1
-        self._direct: _Studied | None = None
+        self._direct: kernels.Lessons | None = None
 
     def has_learners(self) -> bool:
         if self._revision != revision[0]:
@@ -85,30 +86,20 @@ class Teacher:
     def add(
         self, writer: Writer, admit: Any, step: Any, where: Any, priority: Any, many: bool
     ) -> None:
-        """`writer.add`, and learn. If there is an `admit`, that calls the writing."""
-        if (direct := self._direct) is None or (intake := writer.intakes[many]) is None:
-            return self._study(writer, admit, step, where, priority, many)
-        if admit is not None:
-            return admit(self.add, writer, None, step, where, priority, many)
-        store = self._store
-        with store.lock:
-            before = store.stored.item()
-            try:
-                outcome = writer.kernel(store.ring, intake, writer.to, step, where, priority, False)
-            finally:
-                direct.learn_written(direct.lessons, before, intake)
-            if outcome and not writer.settle(outcome, where, many):
-                self._study(writer, None, step, where, priority, many)
-        return None
+        """`writer.add`, and learn. If there is an `admit`, that calls the writing.
 
-    def _study(self, writer: Writer, admit: Any, *arguments: Any) -> None:
-        """Run the steps through the stages. If those change nothing, later steps skip them."""
-        seen, steps = self._revision, writer.parse(*arguments)
+        The steps are run through the stages. If those change nothing, later steps skip them.
+        """
+        admit = admit or operator.call
+        if self._direct is not None:
+            return admit(writer.add, step, where, priority, many, self._direct)
+        seen, steps = self._revision, writer.parse(step, where, priority, many)
         self.catch_up()
-        studied = _Studied(self._stages, self._learners, _selected(steps), self._store.stored)
-        (admit or operator.call)(studied.learn_with, writer, steps)
-        if self._direct is None and seen == revision[0] and studied.sources:
-            self._direct = studied.direct(value_indices(self._store.schema))
+        studied = _Studied(self._stages, self._learners, _selected(steps))
+        admit(writer.write, steps, studied.lessons())
+        if seen == revision[0] and studied.sources and steps.schema:
+            self._direct = studied.lessons(value_indices(steps.schema))
+        return None
 
 
 def teach(transform: Transform, steps: Any) -> None:
@@ -131,7 +122,6 @@ class _Studied:
         stages: list[Stage],
         learners: list[Learner],
         chunks: Iterable[Any],
-        stored: Any = None,
     ) -> None:
         mode = Mode(random=False, partial=True, on_host=all(map(is_built_in, stages)))
         self._sums: dict[RunningMoments, NDArray[np.float64]] = {}
@@ -145,17 +135,10 @@ class _Studied:
                 steps = run(stage, steps, mode)
             for lesson in lessons:
                 self._add(*lesson)
-            if stored is not None and all(map(is_built_in, stages[:place])):
-                pushed = {_identity(array): path for path, array in leaves(chunk)}
+            if all(map(is_built_in, stages[:place])):
+                pushed = {_identity(x): path for path, x in leaves(chunk) if type(x) is np.ndarray}
                 paths = [pushed.get(_identity(values), ()) for _, values in lessons]
                 self.sources = paths if all(paths) and len(paths) == len(self._sums) else []
-        rows = [
-            (x.mean.size, x.numbers.ctypes.data, sums.ctypes.data, 0)
-            for x, sums in self._sums.items()
-        ]
-        stored = np.ones(1, np.int64) if stored is None else stored
-        self.lessons = kernels.Lessons(table=np.array(rows, kernels.LESSON), stored=stored)
-        self._merge = entry(kernels.merge)
 
     def _add(self, moments: RunningMoments, values: NDArray[Any]) -> None:
         sums = self._sums.setdefault(moments, np.zeros(4 * moments.mean.size))
@@ -163,22 +146,17 @@ class _Studied:
         entry(kernels.add_steps)(sums, values.ctypes.data, DTYPES.index(values.dtype), len(values))
 
     def learn(self) -> None:
-        self._merge(self.lessons, 0)
+        entry(kernels.merge)(self.lessons())
 
-    def learn_with(self, writer: Writer, steps: Steps) -> None:
-        """Store `steps`, and learn if and only if that happened."""
-        with writer.store.lock:
-            before = writer.store.stored.item()
-            try:
-                writer.write(steps)
-            finally:  # Python raises no Ctrl-C on the way into C, so nothing can come between
-                self._merge(self.lessons, before)
-
-    def direct(self, indices: dict[Path, int]) -> Self:
-        """Get ready to learn from later steps where the write kernel has found them."""
-        self.lessons.table["value"] = [indices[path] for path in self.sources]
-        self.learn_written = entry(kernels.learn_written)
-        return self
+    def lessons(self, indices: dict[Path, int] | None = None) -> kernels.Lessons:
+        """These sums, or with the `indices` of a push's values, the steps of any later write."""
+        values = [indices[path] for path in self.sources] if indices else [-1] * len(self._sums)
+        rows = [
+            (x.mean.size, x.numbers.ctypes.data, sums.ctypes.data, value)
+            for (x, sums), value in zip(self._sums.items(), values, strict=True)
+        ]
+        table, learn = np.array(rows, kernels.LESSON), address_of(kernels.learn_written)
+        return kernels.Lessons(table=table, learn=learn, kept=self._sums)
 
 
 def _identity(array: NDArray[Any]) -> tuple[Any, ...]:

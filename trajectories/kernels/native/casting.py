@@ -19,7 +19,6 @@ from .objects import (
     DTYPE,
     FALSE,
     FLOAT,
-    INTERRUPT,
     LARGEST_FLOAT32,
     LIST,
     NDARRAY,
@@ -30,6 +29,8 @@ from .objects import (
     THE_STEP,
     Intake,
     data_of,
+    forget_error,
+    let_go,
     put_number,
     size_of,
 )
@@ -45,12 +46,8 @@ _LARGEST_FLOAT16 = 65504.0
 _TYPES = len(DTYPES)
 
 _word = types.int64
-_list_item: Any = types.ExternalFunction("PyList_GetItem", _word(_word, _word))
+_hold_item: Any = types.ExternalFunction("PySequence_GetItem", _word(_word, _word))
 _call_object: Any = types.ExternalFunction("PyObject_Vectorcall", _word(*[_word] * 4))
-_let_go: Any = types.ExternalFunction("Py_DecRef", types.void(_word))
-_error: Any = types.ExternalFunction("PyErr_Occurred", _word())
-_interrupt: Any = types.ExternalFunction("PyErr_SetInterrupt", types.void())
-_clear_error: Any = types.ExternalFunction("PyErr_Clear", types.void())
 
 
 @intrinsic
@@ -80,11 +77,9 @@ def _view_tensor(intake: Intake, tensor: int) -> tuple[int, int, int]:
     described = int64(view.ctypes.data) + 8 * 3 * AXES
     store(described, tensor)
     negated = _call_object(intake.torch[TENSOR_IS_NEG], described, 1, 0)  # DLPack cannot say so
-    _let_go(negated)
+    let_go(negated)
     if negated != intake.known[FALSE] or _call_c(intake.torch[TENSOR_VIEW], tensor, described):
-        if _error() == intake.known[INTERRUPT]:  # a mode of torch's runs Python in `is_neg`
-            _interrupt()
-        _clear_error()
+        forget_error(intake)  # a mode of torch's runs Python in `is_neg`
         return 0, -1, 0
     data, ndim = load(described, np.int64), int64(load(described + 16, np.int32))
     code, size = load(described + 20, np.uint8), int64(load(described + 21, np.uint8)) >> 3
@@ -190,8 +185,15 @@ def convert(intake: Intake, index: int, found: int, times: int) -> int:
             return -1
         value.address = _take_scratch(intake, size * count)
         for i in range(count):
-            target = value.address + size * i
-            if not (value.address and put_number(intake, value, _list_item(found, i), target)):
+            number = _hold_item(found, i)
+            if number == 0:  # another thread has shortened the list
+                forget_error(intake)
+                return -1
+            fits = value.address != 0 and put_number(
+                intake, value, number, value.address + size * i
+            )
+            let_go(number)
+            if not fits:
                 return -1
         return times
 

@@ -3,6 +3,10 @@
 In Python that costs more than the push. It uses functions of Python's stable ABI, and the fields
 of an array that numpy's own `PyArray_DATA` and its kin read. Whatever it is not sure of, it
 declines, and Python parses the step.
+
+Other threads run meanwhile, since a tensor's methods let go of the GIL. So `find` takes a reference
+to whatever it gets from a user's dict, and keeps it until `release`. Only the step's own dict,
+which must be the caller's alone, and tuples, which cannot change, are trusted to keep their items.
 """
 
 import sys
@@ -30,7 +34,9 @@ VALUE = table(
     "width",  # bytes for one step of one stream
     "low",  # with `high`, the integers that the dtype surely holds
     "high",
+    "text",  # the address of a text dtype, since only that very one is known to have its width
     # The rest is set by `find`.
+    "held",  # the object, if `find` took a reference to it, or 0
     "address",  # of the object, or of an array's bytes
     "stride",  # from one step of one stream to the next; 0 if they all have the same value
     "number",  # eight bytes for a number that came in no array; of the step, the length of time
@@ -62,6 +68,7 @@ class Intake(Struct):
     """What a push or an extend should hold, and where `find` found it."""
 
     values: Annotated[NDArray[Any], rows_of(VALUE)]
+    nodes: Any  # the names and dtypes that those have the addresses of
     shapes: Ints
     known: Ints
     many: bool  # whether arrays have time on axis 0
@@ -80,6 +87,13 @@ class Intake(Struct):
 
 _word = types.int64
 _dict_item: Any = types.ExternalFunction("PyDict_GetItem", _word(_word, _word))
+_hold_item: Any = types.ExternalFunction("PyObject_GetItem", _word(_word, _word))
+let_go: Any = types.ExternalFunction("Py_DecRef", types.void(_word))
+_error: Any = types.ExternalFunction("PyErr_Occurred", _word())
+_interrupt: Any = types.ExternalFunction("PyErr_SetInterrupt", types.void())
+_clear_error: Any = types.ExternalFunction("PyErr_Clear", types.void())
+release_gil: Any = types.ExternalFunction("PyEval_SaveThread", _word())
+take_gil: Any = types.ExternalFunction("PyEval_RestoreThread", types.void(_word))
 tuple_item: Any = types.ExternalFunction("PyTuple_GetItem", _word(_word, _word))
 size_of: Any = types.ExternalFunction("PyObject_Size", _word(_word))
 _as_float: Any = types.ExternalFunction("PyFloat_AsDouble", types.float64(_word))
@@ -107,11 +121,19 @@ def data_of(array: int) -> int:
 
 
 @inline
+def forget_error(intake: Intake) -> None:
+    """Python will meet it again when it parses the step. A Ctrl-C is raised there too."""
+    if _error() == intake.known[INTERRUPT]:
+        _interrupt()
+    _clear_error()
+
+
+@inline
 def _is_right(intake: Intake, value: Any, array: int, times: int) -> bool:
     """Whether `array` is contiguous, with the value's dtype and shape."""
     shape, dtype = load(array + SHAPE, np.int64), load(array + DTYPE, np.int64)
     right = load(dtype + _SCALAR_TYPE, np.int64) == intake.known[value.dtype]
-    right &= value.dtype != TEXT or dtype == value.low
+    right &= value.dtype != TEXT or dtype == value.text
     right &= load(dtype + BYTE_ORDER, np.int8) != SWAPPED
     right &= load(array + _FLAGS, np.int32) & _C_CONTIGUOUS != 0
     for axis in range(value.length):
@@ -153,7 +175,10 @@ def put_number(intake: Intake, value: Any, number: int, target: int) -> bool:
 
 @inline
 def find(intake: Intake, step: int, where: int, priority: int) -> int:
-    """Point each of `intake.values` at its bytes. Returns the length of time, or -1 to decline."""
+    """Point each of `intake.values` at its bytes. Returns the length of time, or -1 to decline.
+
+    Either way, call `release` afterwards.
+    """
     values, known = intake.values, intake.known
     values[THE_STEP].address, values[THE_STEP].width = step, 0
     times, named = -1 if intake.many else 1, 0
@@ -164,9 +189,13 @@ def find(intake: Intake, step: int, where: int, priority: int) -> int:
         if index < THE_STEP:
             found = where if index == WHERE else priority
             found = 0 if found == known[_NONE] else found
+        elif value.parent == THE_STEP:
+            found = _dict_item(step, value.key)
+            named += found != 0
         elif values[value.parent].kind == DICT:
-            found = _dict_item(values[value.parent].address, value.key)
-            named += found != 0 and value.parent == THE_STEP
+            found = value.held = _hold_item(values[value.parent].address, value.key)
+            if found == 0:
+                forget_error(intake)
         else:
             found = tuple_item(values[value.parent].address, value.key)
         value.address = np.int64(values.ctypes.data) + index * _VALUE_BYTES + _NUMBER
@@ -201,3 +230,12 @@ def find(intake: Intake, step: int, where: int, priority: int) -> int:
             return -1
     values[THE_STEP].number = times
     return times if named == size_of(step) else -1
+
+
+@inline
+def release(intake: Intake) -> None:
+    """Let go of what `find` held. Its addresses mean nothing after this."""
+    for index in range(len(intake.values)):
+        held, intake.values[index].held = intake.values[index].held, 0
+        if held:
+            let_go(held)

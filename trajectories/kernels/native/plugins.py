@@ -1,5 +1,6 @@
 """Kernels that another calls by address, so that only those who use them wait for the compiler."""
 
+import functools
 from typing import Any
 
 from numba.core import cgutils, types
@@ -9,6 +10,7 @@ from ..threads import aside
 from .jit import entry
 
 
+@functools.cache
 def address_of(kernel: Any) -> int:
     """Where the machine code of a kernel begins. It must return an int."""
     entry(kernel)

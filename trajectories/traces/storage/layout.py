@@ -18,10 +18,10 @@ from numpy.typing import NDArray
 from ...kernels import tree
 from ...kernels.episodes import index_episodes
 from ...kernels.native.jit import entry
-from ...kernels.tables import CLOSED, COLUMN, STREAM, Ring
+from ...kernels.tables import CLOSED, COLUMN, STREAM, Ring, code_of
 from . import memory
 from .pages import Pages
-from .schema import Schema, code_of
+from .schema import Schema
 
 #: The fields of a stream that do not depend on where its rows lie.
 COUNTERS = ("start", "end", "episodes", "status", "cuts")

@@ -11,7 +11,7 @@ import numpy as np
 from ..._util import checks
 from ..._util.trees import Path, children, label, leaves, plain, walk
 from ...errors import SchemaError
-from ...kernels.tables import DTYPES, TEXT
+from ...kernels.tables import DTYPES
 
 FLAGS = ("terminated", "truncated")
 BATCH_FIELDS = ("key", "steps", "discount", "weight")
@@ -57,11 +57,6 @@ class Trace:
 
 def name_of(dtype: np.dtype[Any]) -> str:
     return f"U{dtype.itemsize // 4}" if dtype.kind == "U" else dtype.name
-
-
-def code_of(dtype: np.dtype[Any]) -> int:
-    """What the kernels' tables call it."""
-    return TEXT if dtype.kind == "U" else DTYPES.index(dtype)
 
 
 def _storable(dtype: Any) -> np.dtype[Any]:

@@ -31,7 +31,6 @@ class Store:
         intakes: what writers have worked out for it.
         warned: the kinds of `BoundaryWarning` that were given, or are not wanted.
         clears: how often it was cleared.
-        stored: one number, the steps that it has taken. The kernel that stores them adds to it.
     """
 
     def __init__(
@@ -64,7 +63,6 @@ class Store:
         self.intakes: dict[Any, Any] = {}
         self.warned: set[str] = set()
         self.clears = 0
-        self.stored = np.zeros(1, np.int64)
         forks.watch(self)
 
     def tree_settings(self) -> tuple[float, ...]:

@@ -7,13 +7,15 @@ from numpy.typing import NDArray
 
 from ..._util.trees import label
 from ...errors import warn
+from ...kernels.moments import NO_LESSONS, Lessons
+from ...kernels.native.intake import converting
 from ...kernels.native.jit import entry
 from ...kernels.tables import CLOSED, JOINING, OPEN
 from ...kernels.write import CUT, DECLINED, EPISODES, SAW_RESET, UNREADY, Destination, write
 from ..storage.schema import twin
 from ..storage.store import Store
 from .advice import check_flag_names
-from .intake import converting, describe
+from .intake import intake_of
 from .priorities import parse_priority
 from .steps import Steps, parse, parse_where
 from .values import Lead
@@ -40,9 +42,9 @@ class Writer:
         self.lead: Lead = () if num_envs is None else (num_envs,)
         self._streams = slice(first, first + (num_envs or 1))
         self.tally = np.zeros(2, np.int64) if tally is None else tally
-        self.to = Destination(first=first, tally=self.tally, stored=store.stored)
-        self.intakes: list[Any] = [None, None]  # of a push, and of an extend
-        self.kernel: Any = None
+        self._to = Destination(first=first, tally=self.tally)
+        self._intakes: list[Any] = [None, None]  # of a push, and of an extend
+        self._kernel: Any = None
         self._singles: dict[int, Writer] = {}
 
     def of_stream(self, index: int) -> "Writer":
@@ -51,24 +53,32 @@ class Writer:
             self._singles[index] = Writer(self.store, None, self._streams.start + index, self.tally)
         return self._singles[index]
 
-    def add(self, step: dict[str, Any], where: Any, priority: Any, many: bool) -> None:
-        """A push, or with `many` an extend. The kernel takes the usual ones without any parsing."""
+    def add(
+        self, step: Any, where: Any, priority: Any, many: bool, lessons: Lessons = NO_LESSONS
+    ) -> None:
+        """A push, or with `many` an extend. The kernel takes the usual ones without any parsing.
+
+        No other thread may have `step` itself. `lessons` are learnt if and only if it is stored.
+        """
         store = self.store
         with store.lock:
-            outcome, intake = UNREADY, self.intakes[many]
+            outcome, intake = UNREADY, self._intakes[many]
             if intake is not None:
-                outcome = self.kernel(store.ring, intake, self.to, step, where, priority, False)
-            if outcome and not self.settle(outcome, where, many):
-                self.write(self.parse(step, where, priority, many))
+                outcome = self._kernel(store.ring, intake, self._to, lessons, step, where, priority)
+            if not outcome:
+                return
+            if outcome == DECLINED:
+                key = self.lead, many
+                self._intakes[many] = store.intakes[key] = converting(store.intakes[key])
+            if outcome < 0:
+                self._write(self.parse(step, where, priority, many), lessons)
+            else:
+                self._warn(outcome, where)
 
-    def settle(self, outcome: int, where: Any, many: bool) -> bool:
-        """Act on what the kernel returned, and say whether it stored the steps."""
-        if outcome == DECLINED:
-            key = self.lead, many
-            self.intakes[many] = self.store.intakes[key] = converting(self.store.intakes[key])
-        elif outcome > 0:
-            self._warn(outcome, where)
-        return outcome >= 0
+    def write(self, steps: Steps, lessons: Lessons) -> None:
+        """Store what `parse` gave."""
+        with self.store.lock:
+            self._write(steps, lessons)
 
     def parse(self, step: dict[str, Any], where: Any, priority: Any, many: bool) -> Steps:
         """Check and convert the arguments of `add`. Nothing changes."""
@@ -82,8 +92,7 @@ class Writer:
         checked = parse_priority(self.store.priorities, priority, steps.lead, steps.where)
         return steps._replace(priority=checked)
 
-    def write(self, steps: Steps) -> None:
-        """Store parsed steps, all or nothing. The caller holds the lock."""
+    def _write(self, steps: Steps, lessons: Lessons) -> None:
         store, many = self.store, len(steps.lead) > len(self.lead)
         if steps.schema is None:
             return
@@ -92,17 +101,24 @@ class Writer:
         elif store.schema is not steps.schema:  # another thread's first push came in between
             steps = self.parse(steps.values, steps.where, steps.priority, many)
         store.check_writable()
-        if self.intakes[many] is None:
-            self.kernel = entry(write)
+        if self._intakes[many] is None:
+            self._kernel = entry(write)
             if (key := (self.lead, many)) not in store.intakes:
-                store.intakes[key] = describe(store.schema, *key, bool(store.priorities))
-            self.intakes[many] = store.intakes[key]
-        arguments = self.intakes[many], self.to, steps.values, steps.where, steps.priority, True
-        if (outcome := self.kernel(store.ring, *arguments)) == UNREADY:
+                store.intakes[key] = intake_of(store.schema, *key, bool(store.priorities))
+            self._intakes[many] = store.intakes[key]
+        arguments = (
+            self._intakes[many],
+            self._to,
+            lessons,
+            steps.values,
+            steps.where,
+            steps.priority,
+        )
+        if (outcome := self._kernel(store.ring, *arguments)) == UNREADY:
             store.make_room(self._streams, steps.lead[0] if many else 1)
-            outcome = self.kernel(store.ring, *arguments)
+            outcome = self._kernel(store.ring, *arguments)
         assert outcome >= 0, "the kernel takes whatever has been parsed"
-        self.settle(outcome, steps.where, many)
+        self._warn(outcome, steps.where)
 
     def open_episodes(self, where: Any = None) -> NDArray[np.bool_]:
         """For each stream, whether `where` selects it and its episode is open."""
