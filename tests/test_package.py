@@ -17,7 +17,7 @@ PACKAGE = ROOT / "trajectories"
 #: Each part may import only those before it.
 ORDER = """
 kernels _util errors ragged batch joining checkpoints traces samplers transforms controllers pacing
-trajectory loading plotting returns testing _legacy __init__ integrations examples __main__
+trajectory loading plotting returns testing _legacy __init__ integrations examples commands __main__
 """.split()  # noqa: SIM905
 
 #: How parts talk to the rest of the package. docs/architecture.md says that these are no promise.

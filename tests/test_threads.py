@@ -1,12 +1,15 @@
 import multiprocessing
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from numba.core.compiler_lock import global_compiler_lock
 
 import trajectories as tj
+from trajectories.kernels.threads import aside
 
 from .helpers import assert_same, play, python
 
@@ -133,6 +136,26 @@ def test_a_forked_child_is_kept_from_its_parents_mapped_rows(tmp_path):
 
     assert in_a_fork(push) == 0
     assert_same(traces["state"], np.array([1]))
+
+
+def test_a_forked_child_may_close_a_prefetching_trajectory_of_mapped_rows(tmp_path):
+    traces = tj.CircularTraces(9, directory=tmp_path)
+    with play(tj.Trajectory(traces, tj.BatchSampler(batch_size=1), prefetch=2), [1, 2]) as parent:
+        assert len(list(parent)) == 1
+        assert in_a_fork(parent.close) == 0
+
+
+def test_a_child_that_is_forked_while_a_kernel_is_compiled_can_compile_its_own(pool):
+    def compile_slowly():
+        with global_compiler_lock:
+            begun.set()
+            time.sleep(0.3)
+
+    begun = threading.Event()
+    busy = pool.submit(aside, compile_slowly)
+    begun.wait()
+    assert in_a_fork(aside, global_compiler_lock(int)) == 0
+    busy.result()
 
 
 def blocking(sampler=None, num_envs=None, **settings):

@@ -1,135 +1,41 @@
-"""`python -m trajectories info PATH` describes a checkpoint, without reading it into memory."""
+"""The command line: `python -m trajectories info PATH` and `python -m trajectories check`."""
 
 import argparse
-import json
-import math
 import sys
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from ._util.trees import label, leaves
-from .checkpoints import container
-from .plotting import plot
-from .samplers.episodes import EpisodesSampler
-from .traces.circular import CircularTraces, store_of
-from .traces.prioritized import traces_over
-from .traces.saving import checkpoint
-from .traces.storage import layout
-from .traces.storage.schema import Trace, name_of
-
-_STEPS_AT_ONCE = 1 << 20
-
-
-def episode_returns(traces: CircularTraces) -> NDArray[np.float64]:
-    """The undiscounted return of each episode that is stored whole, if rewards are scalars."""
-    reward = (traces.schema or {}).get("reward")
-    if not isinstance(reward, Trace) or reward.shape or reward.dtype.kind == "U":
-        return np.zeros(0)
-    sampler = EpisodesSampler(names="reward")
-    returns = [np.zeros(0)]
-    for keys in np.array_split(sampler.eligible(traces), 1 + len(traces) // _STEPS_AT_ONCE):
-        rewards = sampler.gather(traces, keys).reward
-        returns.append(np.add.reduceat(rewards.values, rewards.offsets[:-1], dtype=np.float64))
-    return np.concatenate(returns)
-
-
-def compression(traces: CircularTraces) -> float | None:
-    """How many times as many bytes the compressed traces would take raw, if there are any."""
-    store = store_of(traces)
-    widths = [leaf.width for leaf in store.schema.leaves if leaf.compressed] if store.ring else []
-    if not (widths and len(traces)):
-        return None
-    rows, pages = int(layout.used(store.ring).sum()), store.ring.pages
-    return rows * sum(widths) / (pages.nbytes - pages.logs.latest.nbytes + 8 * rows * len(widths))
-
-
-def summarize(traces: CircularTraces, returns: NDArray[np.float64]) -> dict[str, Any]:
-    with np.errstate(all="ignore"):
-        functions = {"mean": np.mean, "std": np.std, "min": np.min, "max": np.max}
-        figures = {name: float(f(returns)) for name, f in functions.items() if len(returns)}  # type: ignore[operator]
-    return {
-        "kind": type(traces).__name__,
-        "steps": len(traces),
-        "capacity": traces.capacity,
-        "full": traces.full,
-        "streams": traces.num_envs or 1,
-        "episodes": len(EpisodesSampler(partial=True).eligible(traces)),
-        "whole_episodes": len(EpisodesSampler().eligible(traces)),
-        "cuts": traces.cuts,
-        "returns": {k: v if math.isfinite(v) else None for k, v in figures.items()} or None,
-        "schema": [
-            {"path": path, "shape": trace.shape, "dtype": name_of(trace.dtype)}
-            for path, trace in leaves(traces.schema or {})
-        ],
-        "shifted": traces.shifted,
-        "compression": compression(traces),
-    }
-
-
-def as_text(summary: dict[str, Any]) -> str:
-    returns = (summary["returns"] or {}).items()
-    shown = summary | {
-        "capacity": summary["capacity"] or "unbounded",
-        "returns": ", ".join(f"{k} {math.nan if v is None else v:g}" for k, v in returns) or "none",
-        "shifted": ", ".join(map(repr, summary["shifted"])),
-        "compression": f"{ratio:.1f} to 1" if (ratio := summary["compression"]) else "none",
-        "schema": ("\n" + " " * 16).join(
-            f"{label(leaf['path'])}: {leaf['dtype']} {leaf['shape']}" for leaf in summary["schema"]
-        ),
-    }
-    return "\n".join(
-        f"{name.replace('_', ' '):16}{format(value, ',' if type(value) is int else '')}"
-        for name, value in shown.items()
-    )
-
-
-def save_picture(traces: CircularTraces, returns: NDArray[np.float64], path: Path) -> None:
-    figure: Any = plot(traces)
-    if len(returns):
-        figure.set_figheight(figure.get_figheight() + 2.5)
-        grid = figure.add_gridspec(2, 1)
-        figure.axes[0].set_subplotspec(grid[0])
-        axes = figure.add_subplot(
-            grid[1], xlabel="whole episode, stream after stream", ylabel="return"
-        )
-        axes.plot(returns, ".")
-    figure.savefig(path)
+from .commands import check, info
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m trajectories")
-    info = parser.add_subparsers(required=True, metavar="COMMAND").add_parser(
-        "info", help="describe a checkpoint"
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    command = commands.add_parser("info", help="describe a checkpoint")
+    command.set_defaults(run=info.run)
+    command.add_argument("path", type=Path, help="the checkpoint")
+    command.add_argument(
+        "--json", action="store_true", dest="as_json", help="print JSON rather than text"
     )
-    info.add_argument("path", type=Path, help="the checkpoint")
-    info.add_argument("--json", action="store_true", help="print JSON rather than text")
-    info.add_argument(
+    command.add_argument(
         "--plot",
         nargs="?",
         const=True,
         type=Path,
+        dest="picture",
         metavar="IMAGE",
         help="draw the streams and the returns, by default to the checkpoint's name plus .png",
     )
-    args = parser.parse_args()
+
+    command = commands.add_parser("check", help="hold this installation's results to plain numpy")
+    command.set_defaults(run=check.run)
+    command.add_argument("--device", default="auto", help="such as cuda:1; by default, auto")
+
+    arguments = vars(parser.parse_args())
     try:
-        with container.reading(args.path) as reader:
-            traces = traces_over(checkpoint.read(reader, mapped=True))
-            holds = "traces" if reader.manifest["trajectory"] is None else "a trajectory"
-        returns = episode_returns(traces)
-        summary = {"holds": holds, "bytes": reader.nbytes} | summarize(traces, returns)
-        if args.plot:
-            image = Path(f"{args.path}.png") if args.plot is True else args.plot
-            if image.exists() and image.samefile(args.path):
-                raise FileExistsError(f"{image} is the checkpoint itself. Name another image.")
-            save_picture(traces, returns, image)
-            summary["plot"] = str(image)
+        arguments.pop("run")(**arguments)
     except (ValueError, OSError, MemoryError, ModuleNotFoundError) as error:
         sys.exit(f"error: {error}")
-    print(json.dumps(summary, indent=2) if args.json else as_text(summary))
 
 
 if __name__ == "__main__":

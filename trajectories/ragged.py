@@ -1,5 +1,6 @@
 """Windows of different lengths, in one flat array."""
 
+import math
 import operator
 import reprlib
 import weakref
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ._util.arrays import Array, as_numpy, is_tensor, is_text, library, like
+from ._util.arrays import Array, as_numpy, is_tensor, is_text, library, like, refuse_masked
 from ._util.padding import keep_longest, padder
 from ._util.trees import map_leaves
 
@@ -32,6 +33,7 @@ class Ragged(Sequence[Array]):
         if offsets is None:
             self.values, self.offsets = _joined(values)
             return
+        refuse_masked(values)
         values = values if is_tensor(values) else np.asarray(values)
         bounds = as_numpy(offsets)
         if not (
@@ -158,8 +160,14 @@ def pin(leaf: Any, offsets: dict[int, Any]) -> Any:
 
 
 def holds(values: Array, fill: float) -> bool:
-    if fill == 0 or "float" in (name := str(values.dtype).removeprefix("torch.")):
+    """Whether `fill` is a value of that dtype, or rounds to one."""
+    if fill == 0:
         return True
+    if "float" in (name := str(values.dtype).removeprefix("torch.")):
+        if is_tensor(values):
+            return not library(values).finfo(values.dtype).max < abs(fill) < math.inf
+        largest = float(np.finfo(values.dtype if values.dtype.kind == "f" else np.float32).max)
+        return not largest < abs(fill) < math.inf
     if is_text(values):
         return False
     low, high = (0, 1) if name == "bool" else (np.iinfo(name).min, np.iinfo(name).max)

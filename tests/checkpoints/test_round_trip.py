@@ -1,10 +1,12 @@
 import copy
+import errno
 import gc
+import os
 import pickle
+import stat
 
 import numpy as np
 import pytest
-import safetensors.numpy
 
 import trajectories as tj
 
@@ -77,7 +79,8 @@ def test_large_leaves_and_long_streams_cross_the_chunks(tmp_path):
 def test_only_stored_rows_are_written_and_safetensors_reads_them(tmp_path):
     play(tj.CircularTraces(10**6), [5, 6, 7]).save(tmp_path / "replay")
     assert (tmp_path / "replay").stat().st_size < 2000
-    assert safetensors.numpy.load_file(tmp_path / "replay")['["state"]'].tolist() == [5, 6, 7]
+    theirs = pytest.importorskip("safetensors.numpy")  # it has no free-threaded build
+    assert theirs.load_file(tmp_path / "replay")['["state"]'].tolist() == [5, 6, 7]
 
 
 @pytest.mark.parametrize(
@@ -114,3 +117,14 @@ def test_rows_that_cannot_fit_on_the_disk_are_refused(tmp_path):
     with pytest.raises(MemoryError, match="bytes of disk"):
         tj.CircularTraces(10**9, {"state": tj.Trace(10**7)}, directory=tmp_path)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_save_succeeds_where_a_directory_cannot_be_synced(tmp_path, monkeypatch):
+    def fsync(descriptor, real=os.fsync):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+        real(descriptor)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    play(tj.CircularTraces(9), [1, 2, 3]).save(tmp_path / "replay")
+    assert tj.load(tmp_path / "replay")["state"].tolist() == [1, 2]

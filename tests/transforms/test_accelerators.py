@@ -269,10 +269,15 @@ def test_normalize_makes_no_float64_of_wide_integers_on_mps(simulated):
 
 
 def test_the_benchmark_reports_on_cuda(simulated, monkeypatch, capsys):
-    monkeypatch.setattr(benchmark, "seconds", lambda call, *_: [call(), 1.0][1])
+    times = iter([1e-6, 2e-6, 7e-6, 4e-6, 6e-6])  # pinned, then twice ours and the plain way
+    monkeypatch.setattr(benchmark, "seconds", lambda call, *_: [call(), next(times)][1])
     traces, sampler = benchmark.filled((3,), "f4"), tj.BatchSampler(batch_size=4)
     benchmark.transfer("vectors", traces, sampler, torch.device("cuda:0"), 1)
-    assert capsys.readouterr().out.count("(1.0×), 100% of pinned bandwidth") == 2
+    assert capsys.readouterr().out.splitlines() == [
+        "vectors: ToDevice 2.0 µs, per trace 7.0 µs (3.5×), 50% of pinned bandwidth",
+        "vectors, with the sampling: ToDevice 4.0 µs, per trace 6.0 µs (1.5×), 25% of pinned "
+        "bandwidth",
+    ]
 
 
 @pytest.mark.parametrize("prefetch", [0, 2])

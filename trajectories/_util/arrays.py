@@ -1,7 +1,9 @@
 """Telling tensors from arrays without importing torch."""
 
+import contextlib
 import functools
 import sys
+from collections import deque
 from types import ModuleType
 from typing import Any
 
@@ -13,6 +15,10 @@ from .trees import children
 #: A numpy array or a torch tensor.
 Array = Any
 
+#: What numpy reads item by item.
+LISTS = (list, tuple, deque)
+
+_NEVER_MASKED = frozenset({np.ndarray, *np.ScalarType})
 _FEW_BYTES = 1 << 16  # up to which copies compare faster than arrays; more would take fresh pages
 
 
@@ -27,21 +33,42 @@ def library(array: Array) -> ModuleType:
     return sys.modules["torch"] if is_tensor(array) else np
 
 
-def as_numpy(value: Any) -> NDArray[Any]:
+def as_numpy(value: Any, borrow: bool = False) -> NDArray[Any]:
     """An array from a tensor on any device, with or without grad, or from a list of such.
 
     The narrow floats that numpy lacks, such as the bfloat16 of torch and JAX, become float32.
+    torch never again resizes a tensor whose memory it has shared. With `borrow` it still does, so
+    the array must not outlive the user's call.
     """
     if is_tensor(value):
         if value.dtype is library(value).bfloat16 or (
             value.itemsize == 1 and value.is_floating_point()
         ):
             value = value.float()
-        return np.asarray(value.numpy(force=True))
+        return _borrowed(value) if borrow and value.is_cpu else np.asarray(value.numpy(force=True))
+    refuse_masked(value)
     if isinstance(value, list | tuple) and _holds_tensors(value):
-        return np.asarray([as_numpy(item) for item in value])
+        return np.asarray([as_numpy(item, borrow) for item in value])
     array = np.asarray(value)
     return array.astype(np.float32) if array.dtype.type.__module__ == "ml_dtypes" else array
+
+
+def _borrowed(tensor: Any) -> NDArray[Any]:
+    tensor = tensor.detach().resolve_neg()
+    with contextlib.suppress(BufferError, RuntimeError, TypeError):  # torch's own words follow
+        if type(tensor) is library(tensor).Tensor and tensor.data_ptr():
+            return np.from_dlpack(tensor)
+    return np.asarray(tensor.clone().numpy(force=True))
+
+
+def refuse_masked(value: Any) -> None:
+    """`np.asarray` would drop a mask, and show whatever lies under it."""
+    if isinstance(value, LISTS):
+        if not _NEVER_MASKED.issuperset(map(type, value)):
+            for item in value:
+                refuse_masked(item)
+    elif isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):  # type: ignore[no-untyped-call, unused-ignore]
+        raise ValueError("it has masked entries. Say what they stand for, with .filled(value).")
 
 
 def _holds_tensors(items: list[Any] | tuple[Any, ...]) -> bool:

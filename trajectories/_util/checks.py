@@ -10,6 +10,7 @@ import numpy as np
 def integer(name: str, value: Any, least: int = 1, most: int = 2**62) -> int:
     """`value` as an int, if it is an integer from `least` to `most`. Kernels count in int64."""
     rule = "a positive integer" if least == 1 else f"an integer of at least {least}"
+    value = _unwrapped(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be {rule}, but got {value!r}.")
     if not least <= int(value) <= most:
@@ -21,11 +22,18 @@ def integer(name: str, value: Any, least: int = 1, most: int = 2**62) -> int:
 def number(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> float:
     """`value` as a float, if it is a finite number in [low, high]."""
     rule = f"in [{low:g}, {high:g}]" if high < math.inf else f"finite and at least {low:g}"
+    value = _unwrapped(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, {rule}, but got {value!r}.")
     if not (low <= float(value) <= high and math.isfinite(value)):
         raise ValueError(f"{name} must be {rule}, but got {value!r}.")
     return float(value)
+
+
+def _unwrapped(value: Any) -> Any:
+    """The number in an array or a tensor with no axes, as a schedule may give it."""
+    is_wrapped = getattr(value, "ndim", None) == 0 and not isinstance(value, np.generic)
+    return value.tolist() if is_wrapped else value
 
 
 def seed(value: Any) -> int | None:

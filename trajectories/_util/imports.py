@@ -1,6 +1,7 @@
 """Acting on a library once the user has imported it, without importing it for them."""
 
 import importlib.util
+import logging
 import sys
 import threading
 from collections.abc import Callable
@@ -10,11 +11,21 @@ from typing import Any
 
 
 def when_imported(name: str, action: Callable[[], None]) -> None:
-    """Call `action` now if the package `name` is imported, or else at the end of its import."""
+    """Call `action` now if the package `name` is imported, or else at the end of its import.
+
+    A fault in it is only logged. Even a warning could be raised, and fail the user's import.
+    """
+
+    def attempt() -> None:
+        try:
+            action()
+        except Exception as error:
+            logging.getLogger("trajectories").warning("could not register with %s: %r", name, error)
+
     if sys.modules.get(name) is not None:
-        action()
+        attempt()
     else:
-        sys.meta_path.insert(0, _Finder(name, action))
+        sys.meta_path.insert(0, _Finder(name, attempt))
 
 
 class _Finder:
@@ -29,9 +40,11 @@ class _Finder:
         try:
             self._thread.asking = True
             spec = importlib.util.find_spec(name)
+        except Exception:  # the import goes on as if this finder were not there
+            return None
         finally:
             self._thread.asking = False
-        if spec is not None and spec.loader is not None:
+        if spec is not None and hasattr(spec.loader, "exec_module"):
             spec.loader = _Loader(spec.loader, self._action)  # type: ignore[assignment]
         return spec
 

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from ..kernels import padding as kernels
 from ..kernels.native.jit import entry
+from ..kernels.native.tensors import version_of
 from . import checks
 from .arrays import Array, indexable, is_tensor, library
 
@@ -23,7 +24,7 @@ def checked_offsets(offsets: Array, steps: int) -> tuple[NDArray[np.int64], int]
 def keep_longest(offsets: Array, moved: Array) -> Array:
     """`moved`. If it is `offsets` sent from the host to a device, it notes the longest window."""
     if is_tensor(moved) and not moved.is_cpu and getattr(offsets, "is_cpu", True):
-        moved.longest_window = _version(moved), int(np.diff(np.asarray(offsets)).max(initial=0))
+        moved.longest_window = version_of(moved), int(np.diff(np.asarray(offsets)).max(initial=0))
     return moved
 
 
@@ -33,7 +34,7 @@ def join_offsets(pieces: list[Array]) -> Array:
     joined = library(pieces[0]).concatenate(lengths).cumsum(0)
     noted = [longest for piece in pieces if (longest := _noted(piece)) is not None]
     if len(noted) == len(pieces):
-        joined.longest_window = _version(joined), max(noted)
+        joined.longest_window = version_of(joined), max(noted)
     return joined
 
 
@@ -47,12 +48,7 @@ def longest_window(offsets: Any) -> int:
 
 def _noted(offsets: Array) -> int | None:
     version, longest = getattr(offsets, "longest_window", (None, None))
-    return longest if version is not None and version == _version(offsets) else None
-
-
-def _version(tensor: Any) -> int:
-    """It grows when the tensor is changed in place."""
-    return 0 if tensor.is_inference() else tensor._version  # noqa: SLF001 (it has no other name)
+    return longest if version is not None and version == version_of(offsets) else None
 
 
 def padder(offsets: Array, steps: int, length: int | None) -> "ArrayPadder | TensorPadder":

@@ -36,9 +36,9 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             raise
     finally:
         temporary.unlink(missing_ok=True)
-    if os.name == "posix":
-        with _opened(folder) as descriptor:
-            os.fsync(descriptor)
+    # The file is saved by now. Windows, and some shared folders, cannot sync a directory.
+    with contextlib.suppress(OSError), _opened(folder) as descriptor:
+        os.fsync(descriptor)
 
 
 def _open_unnamed(folder: Path) -> int | None:

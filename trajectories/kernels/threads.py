@@ -12,6 +12,7 @@ import functools
 import os
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
@@ -96,8 +97,15 @@ def _serve(jobs: "SimpleQueue[Job | None]") -> None:
 
 
 _workers: weakref.WeakValueDictionary[int, Worker] = weakref.WeakValueDictionary()
-# A thread that is still inside a library when the interpreter ends can abort the process.
-atexit.register(lambda: list(map(Worker.close, list(_workers.values()))))
+
+
+@atexit.register
+def _finish() -> None:
+    """A thread that is still inside a library when the interpreter ends can abort the process."""
+    for worker in list(_workers.values()):
+        worker.close()
+    with BUSY_ASIDE:
+        pass
 
 
 @functools.cache
@@ -105,9 +113,26 @@ def _helper(number: int, pid: int) -> Worker:
     return Worker(f"trajectories-{number}")
 
 
+#: Held during each call of `aside`, so that a fork or the interpreter's end can wait for it.
+BUSY_ASIDE = threading.RLock()
+
+
 def aside(function: Callable[[], Any]) -> Any:
-    """`function()`, on a thread where it goes on to its end if the caller is interrupted."""
-    return _helper(0, os.getpid()).submit(Job(function)).result()
+    """`function()`, on a thread where it goes on to its end if the caller is interrupted.
+
+    The thread is new, since at a breakpoint a debugger has suspended all that were there.
+    """
+
+    def alone() -> Any:
+        with BUSY_ASIDE:
+            return function()
+
+    job = Job(alone)
+    try:
+        _thread.start_new_thread(job.run, ())
+    except RuntimeError:  # at exit, no thread can start
+        job.run()
+    return job.result()
 
 
 def share(work: Callable[[int, int], None], count: int, nbytes: int) -> None:
@@ -116,10 +141,11 @@ def share(work: Callable[[int, int], None], count: int, nbytes: int) -> None:
     Each thread takes the next piece when it is ready, so one that starts late delays nobody.
     """
     size = max(count * WORTHWHILE // (4 * nbytes), 1)
-    lows = iter(range(0, count, size))
+    # An end for each thread. Without the GIL a deque is still atomic, but an iterator is not.
+    lows = deque([*range(0, count, size), *[None] * _SHARERS])
 
     def run() -> None:
-        for low in lows:
+        while (low := lows.popleft()) is not None:
             work(low, min(low + size, count))
 
     jobs = [Job(run) for _ in range(1, _SHARERS)]

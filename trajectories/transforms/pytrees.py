@@ -4,14 +4,15 @@ import importlib
 
 from .._util.imports import when_imported
 from ..batch import Batch
+from ..kernels.native import tensors
 from ..ragged import Ragged, trusted
 
 _PARTS = ("values", "offsets")
 
 
 def _register_with_torch() -> None:
-    from torch.utils import _pytree as pytree
-
+    tensors.torch_has_pytrees.require()  # `when_imported` logs that, and goes on
+    pytree = tensors.pytree()
     pytree.register_pytree_node(
         Batch,
         lambda batch: (list(batch.values()), list(batch)),

@@ -15,6 +15,7 @@ import numba
 import numpy as np
 
 from ..threads import aside
+from .layouts import machine_is_usual, objects_are_readable
 from .structs import check, numba_type
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -107,6 +108,8 @@ def entry(kernel: Any) -> Callable[..., Any]:
             "NUMBA_DISABLE_JIT is set, but the kernels of trajectories work on raw memory, and "
             "cannot run as plain Python. Unset it."
         )
+    machine_is_usual.require()
+    objects_are_readable.require()
     parameters = inspect.signature(kernel.py_func).parameters.values()
     kinds = {parameter.name: numba_type(parameter.annotation) for parameter in parameters}
     # An interrupt in there would break numba.

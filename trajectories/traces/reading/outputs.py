@@ -1,19 +1,18 @@
 """Output memory that is used again once the user has let go of it.
 
 Fresh pages cost more than filling them. So a batch's arrays are views of one block, and a block
-is free again when nothing refers to it: every view, however derived, refers to the block itself,
-and every tensor to a view.
+is free again when nothing refers to it.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from sys import getrefcount
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ...kernels.native.references import Watched, views_are_counted
 from ..storage import memory
 from ..storage.cache import BUDGET, Cache, Reusable
 
@@ -34,17 +33,16 @@ class Slot(NamedTuple):
     offset: int
 
 
-class Block:
-    __slots__ = ("arrays", "bytes", "idle", "owner")
+class Block(Watched):
+    __slots__ = ("arrays", "bytes")
 
     def __init__(self, room: NDArray[np.uint8], slots: Sequence[Slot]) -> None:
         self.bytes = room
-        self.owner = self.bytes.base
         #: Templates. Users get views of them, so that reshaping one in place harms no later batch.
         self.arrays: list[NDArray[Any]] = [
             np.ndarray(shape, dtype, self.bytes, offset) for shape, dtype, offset in slots
         ]
-        self.idle = getrefcount(self.owner)
+        super().__init__(room)
 
 
 class OutputPool(Reusable):
@@ -53,14 +51,14 @@ class OutputPool(Reusable):
     def __init__(self, size: int, slots: Sequence[Slot], scratch: int) -> None:
         require(size + scratch)
         self._size, self._slots, self.nbytes = size, slots, scratch
-        self._most = min(max(BUDGET // max(size, 1), 3), _MOST_BLOCKS)
+        self._most = min(max(BUDGET // max(size, 1), 3), _MOST_BLOCKS) if views_are_counted() else 0
         self._blocks: list[Block] = []
 
     def take(self) -> Block:
         if (allocate := allocator.get()) is not None:
             return Block(allocate(self._size), self._slots)
         for block in self._blocks:
-            if getrefcount(block.owner) == block.idle:
+            if block.users() == 0:
                 return block
         self._blocks.append(block := Block(memory.zeros(self._size), self._slots))
         if len(self._blocks) > self._most:  # the user keeps batches: forget the oldest
@@ -84,7 +82,7 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     block = pool.take()
     array = np.ndarray(shape, dtype, block.bytes)
     # Of two threads that took the same block, at least the later sees the other's array.
-    return array if getrefcount(block.owner) == block.idle + 1 else np.empty(shape, dtype)
+    return array if block.users() == 1 else np.empty(shape, dtype)
 
 
 def require(nbytes: int) -> None:

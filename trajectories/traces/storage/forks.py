@@ -6,6 +6,9 @@ import time
 import weakref
 from typing import Any
 
+from ...kernels.native.locks import Refusal
+from ...kernels.threads import BUSY_ASIDE
+
 _registering = threading.RLock()
 _alive: weakref.WeakSet[Any] = weakref.WeakSet()
 _held: list[Any] = []
@@ -16,35 +19,29 @@ def watch(store: Any) -> None:
         _alive.add(store)
 
 
-class _Refusal:
-    """Stands in for the lock of traces that this process must not touch."""
-
-    def __enter__(self) -> None:
-        raise RuntimeError(
-            "these traces keep their rows in a file that the parent process may be writing, so a "
-            "forked process cannot use them. Save them, and open that with load(path, mmap=True)."
-        )
-
-    def __exit__(self, *error: object) -> None: ...
+_REFUSAL = Refusal(
+    "these traces keep their rows in a file that the parent process may be writing, so a "
+    "forked process cannot use them. Save them, and open that with load(path, mmap=True)."
+)
 
 
 def _hold() -> None:
-    """Wait for every call in progress, so that the child sees no half-done one."""
+    """Wait for every call and compilation in progress, so that the child sees no half-done one."""
     _registering.acquire()
-    while not all(map(_take, list(_alive))):
+    while not all(map(_take, [BUSY_ASIDE, *(store.lock for store in _alive)])):
         _let_go()  # a thread that holds the next lock may be waiting for one of these
         time.sleep(0.001)
 
 
-def _take(store: Any) -> bool:
-    if taken := store.lock.acquire(timeout=0.1):
-        _held.append(store)
+def _take(lock: Any) -> bool:
+    if taken := lock.acquire(timeout=0.1):
+        _held.append(lock)
     return taken
 
 
 def _let_go() -> None:
     while _held:
-        _held.pop().lock.release()
+        _held.pop().release()
 
 
 def _release() -> None:
@@ -53,10 +50,10 @@ def _release() -> None:
 
 
 def _release_in_child() -> None:
-    shared = [store for store in _held if store.directory is not None]
+    shared = [store for store in _alive if store.directory is not None]
     _release()
     for store in shared:
-        store.lock = _Refusal()
+        store.lock = _REFUSAL
         _alive.discard(store)
 
 

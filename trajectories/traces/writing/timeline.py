@@ -105,7 +105,11 @@ def _is_nested_array(rows: Any) -> bool:
     """Whether it is a list of tuples that numpy reads as numbers in a regular shape."""
     with contextlib.suppress(TypeError, ValueError, RuntimeError):
         given = [row for row in rows if row is not None]
-        return bool(given) and isinstance(given[0], tuple) and as_numpy(given).dtype.kind in "biuf"
+        return (
+            bool(given)
+            and isinstance(given[0], tuple)
+            and as_numpy(given, borrow=True).dtype.kind in "biuf"
+        )
     return False
 
 

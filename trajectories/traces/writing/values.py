@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._util.arrays import as_numpy
+from ..._util.arrays import LISTS, as_numpy, is_plain, refuse_masked
 from ..._util.trees import Path, label
 from ...errors import SchemaError
 from ..storage.schema import FLAGS, Trace
@@ -16,6 +16,12 @@ from ..storage.schema import FLAGS, Trace
 #: The axes in front of a step's own shape: time for `extend`, then streams with `num_envs`.
 Lead = tuple[int, ...]
 Mask = NDArray[np.bool_] | None
+
+_OBJECT = np.dtype(object)
+_PAD = (
+    " If its shape varies from step to step, pad it to the largest: see "
+    '"Tokens and entity lists" in docs/recipes.md.'
+)
 
 
 def conform(
@@ -47,13 +53,25 @@ def conform(
 
 
 def numbers(value: Any, path: Path) -> NDArray[Any]:
-    """`value` as an array of real numbers."""
+    """`value` as an array of real numbers. Integers stay integers, of 64 bits if Python's own."""
+    array = _read(value, path)
+    if array.dtype == np.int32 and is_plain(value):  # numpy 1 on Windows
+        return array.astype(np.int64)
+    if _may_be_rounded(value, array):
+        exact = _exact(value, path)
+        if all(isinstance(x, int) for x in exact.flat):
+            dtype = np.dtype(np.int64 if exact.min() < 0 else np.uint64)
+            return _integers(exact, Trace(exact.shape, dtype), path, None)
+    return array
+
+
+def _read(value: Any, path: Path) -> NDArray[Any]:
     try:
-        array = as_numpy(value)
+        array = as_numpy(value, borrow=True)
         if array.dtype == object:  # as a dataframe has a column of vectors
-            array = as_numpy(array.tolist())
+            array = as_numpy(array.tolist(), borrow=True)
     except (TypeError, ValueError, RuntimeError) as error:
-        reason = str(error)
+        reason = str(error) + _PAD * ("inhomogeneous" in str(error))
     else:
         if array.dtype.kind in "biuf":
             return array
@@ -66,9 +84,41 @@ def numbers(value: Any, path: Path) -> NDArray[Any]:
     )
 
 
+def _may_be_rounded(value: Any, array: NDArray[Any]) -> bool:
+    """numpy makes floats of integers that stand beside floats, or beside ones of another sign."""
+    if array.dtype != np.float64 or getattr(value, "dtype", _OBJECT) is not _OBJECT:
+        return False
+    return type(value) is not float and bool(((abs(array) >= 2**53) & np.isfinite(array)).any())
+
+
+def _exact(value: Any, path: Path) -> NDArray[np.object_]:
+    """`value` as Python's own numbers, each read by itself."""
+
+    def each(part: Any) -> Any:
+        if isinstance(part, (*LISTS, range)):
+            return [each(item) for item in part]
+        if getattr(part, "dtype", None) is _OBJECT:
+            return each(part.tolist())
+        if hasattr(part, "dtypes") and part.ndim == 2:  # a dataframe, whose columns may differ
+            return each(list(part.itertuples(index=False)))
+        return _read(part, path).tolist()
+
+    return np.array(each(value), object)
+
+
+def _integers(exact: NDArray[Any], trace: Trace, path: Path, counts: Mask) -> NDArray[Any]:
+    low, high = np.iinfo(trace.dtype).min, np.iinfo(trace.dtype).max
+    fits = np.reshape([low <= x <= high and x % 1 == 0 for x in exact.flat], exact.shape)
+    if (mangled := ~fits if counts is None else ~fits & counts).any():
+        raise SchemaError(
+            f"trace {label(path)} holds {trace.dtype}, but got {exact[mangled].flat[0]}."
+        )
+    return np.where(fits, exact, 0).astype(trace.dtype)
+
+
 def convert(value: Any, trace: Trace, path: Path, lead: Lead, where: Mask = None) -> NDArray[Any]:
     """A contiguous array of shape `lead + trace.shape`. Steps outside `where` may be junk."""
-    array = _text(value, trace, path) if trace.dtype.kind == "U" else numbers(value, path)
+    array = _text(value, trace, path) if trace.dtype.kind == "U" else _read(value, path)
     shape = lead + trace.shape
     if array.shape != shape:
         scalar = not trace.shape and array.shape == (*lead, 1)
@@ -82,6 +132,9 @@ def convert(value: Any, trace: Trace, path: Path, lead: Lead, where: Mask = None
         return np.asarray(array, order="C").view(trace.dtype)
     if trace.dtype.kind == "U":
         return _narrowed(array, trace, path, where)
+    counts = None if where is None else where.reshape(lead + (1,) * len(trace.shape))
+    if trace.dtype.kind in "iu" and _may_be_rounded(value, array):
+        return _integers(_exact(value, path).reshape(shape), trace, path, counts)
     if array.dtype.kind == "b" or (trace.dtype == np.float64 and array.itemsize <= 8):
         return array.astype(trace.dtype, order="C")
     if trace.dtype == np.float32:
@@ -96,8 +149,11 @@ def convert(value: Any, trace: Trace, path: Path, lead: Lead, where: Mask = None
                 mangled = mangled & np.isfinite(array)
         else:
             mangled = (stored != array) | (stored.astype(array.dtype) != array)
-    if where is not None:
-        mangled = mangled & where.reshape(lead + (1,) * len(trace.shape))
+            if array.dtype.kind == "f" and trace.dtype.itemsize == 8:
+                # ARM gives the largest integer for a float beyond it, and the two compare equal.
+                mangled = mangled | (stored == np.iinfo(trace.dtype).max)
+    if counts is not None:
+        mangled = mangled & counts
     if mangled.any():
         fix = f" Declare a dtype that holds it, such as {Trace(trace.shape, _wider(array))}."
         raise SchemaError(
@@ -111,22 +167,29 @@ def _cure(path: Path, came: tuple[int, ...], lead: Lead, trace: Trace) -> str:
     if path == ("reward",) and not trace.shape and came[: len(lead)] == lead:
         return f" A vector reward must be declared in a schema, as {Trace(came[len(lead) :] or 1)}."
     many = len(came) > 0 and came[1:] == lead + trace.shape
-    return " Many steps need extend, and many environments num_envs." if many else ""
+    if many:
+        return " Many steps need extend, and many environments num_envs."
+    return _PAD * (len(came) == len(lead + trace.shape) and came[: len(lead)] == lead)
 
 
 def _text(value: Any, trace: Trace, path: Path) -> NDArray[Any]:
     """`value` as an array of strings, of the width that they need."""
+    try:
+        refuse_masked(value)
+    except ValueError as error:
+        raise SchemaError(f"trace {label(path)} takes text, but {error}") from None
     if isinstance(value, np.ndarray) and value.dtype.kind == "U":
         return np.asarray(value)
     items = np.array(value, object)
     for index, item in np.ndenumerate(items):
         with contextlib.suppress(UnicodeDecodeError):  # HDF5 gives its text as bytes
-            item = items[index] = item.decode() if isinstance(item, bytes) else item
+            item = item.decode() if isinstance(item, bytes) else item
         if not isinstance(item, str) or item.endswith("\0"):  # which numpy would drop
             raise SchemaError(
                 f"trace {label(path)} takes text that does not end in NUL, but got "
                 f"{reprlib.repr(item)}."
             )
+        items[index] = str.__str__(item)  # numpy would store an Enum's name for its value
     return items.astype(str)
 
 

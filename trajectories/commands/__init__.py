@@ -1,0 +1,1 @@
+"""What `python -m trajectories` can do, a file each."""
