@@ -1,3 +1,4 @@
+import copy
 from fractions import Fraction
 
 import numpy as np
@@ -33,6 +34,28 @@ def test_batches_follow_the_ratio_in_exact_fractions(ratio, exact, threshold):
             sampled += 1
         assert len(list(trajectory)) == sampled - before
     assert (trajectory.controller.inserted, trajectory.controller.sampled) == (199, sampled)
+
+
+@pytest.mark.parametrize(("ratio", "batches"), [(1, 80), (0.125, 10), (Fraction(1, 40), 2)])
+@pytest.mark.parametrize("resume", ["never", "copy", "checkpoint"])
+def test_a_new_ratio_applies_to_the_steps_to_come(ratio, batches, resume, tmp_path):
+    trajectory = play(make(tj.InsertSampleRatioController(0.25)), range(1001))
+    assert len(list(trajectory)) == 250
+    trajectory.controller.ratio = ratio
+    trajectory.save(tmp_path / "run")
+    others = {"copy": copy.deepcopy(trajectory), "checkpoint": tj.load(tmp_path / "run")}
+    trajectory = others.get(resume, trajectory)
+    assert list(trajectory) == []
+    assert len(list(play(trajectory, range(1000, 1081)))) == batches
+
+
+def test_a_schedule_of_ratios_keeps_what_each_step_earned():
+    trajectory, earned = make(tj.InsertSampleRatioController(threshold=10)), 0
+    for t in range(1, 300):
+        trajectory.controller.ratio = Fraction(50, t)
+        play(trajectory, [t, t + 1])
+        earned += Fraction(50, t) * (t > 10)
+    assert len(list(trajectory)) == int(earned) + 1
 
 
 def test_only_steps_that_were_stored_through_the_trajectory_count():

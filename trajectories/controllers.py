@@ -24,10 +24,11 @@ class Controller(Part):
     _counts = STEPS
 
     def __init__(self, ratio: float | Fraction = 1.0, threshold: int = 1) -> None:
-        self.ratio, self.threshold = ratio, threshold
         #: The steps and the ended episodes. The kernel that stores them adds to it.
         self.tally = np.zeros(2, np.int64)
-        self.sampled = 0
+        self.sampled, self.threshold = 0, threshold
+        self._set_rule(Fraction(0), Fraction(0))
+        self.ratio = ratio
 
     @property
     def inserted(self) -> int:
@@ -40,7 +41,10 @@ class Controller(Part):
 
     @property
     def ratio(self) -> float | Fraction:
-        """Batches for each insertion, taken as an exact fraction: 0.7 is 7/10."""
+        """Batches for each insertion, taken as an exact fraction: 0.7 is 7/10.
+
+        It can be set at any time, and then applies to the insertions to come.
+        """
         return self._ratio
 
     @ratio.setter
@@ -50,7 +54,19 @@ class Controller(Part):
         exact = Fraction(str(value))
         simple = exact.limit_denominator(10**6)  # so that 1 / 3 is a third
         exact = simple if isinstance(value, float) and float(simple) == value else exact
-        self._ratio, self._fraction = value, exact.as_integer_ratio()
+        before, carried = self._get_rule()
+        carried += max(self.inserted - self._threshold, 0) * (before - exact)
+        self._set_rule(exact, carried.limit_denominator(2**64))  # or a schedule would grow it
+        self._ratio = value
+
+    def _set_rule(self, ratio: Fraction, carried: Fraction) -> None:
+        """`carried` is what earlier ratios have earned beyond what this one would have."""
+        scale = ratio.denominator * carried.denominator
+        self._rule = int(ratio * scale), int(carried * scale), scale  # integers are quicker
+
+    def _get_rule(self) -> tuple[Fraction, Fraction]:
+        ratio, carried, scale = self._rule
+        return Fraction(ratio, scale), Fraction(carried, scale)
 
     @property
     def threshold(self) -> int:
@@ -66,22 +82,27 @@ class Controller(Part):
         beyond = self.tally.item(self._counts) - self._threshold
         if beyond < 0:
             return 0
-        numerator, denominator = self._fraction
-        return beyond * numerator // denominator + 1 - self.sampled
+        ratio, carried, scale = self._rule
+        return (beyond * ratio + carried) // scale + 1 - self.sampled
 
     def part_state(self) -> dict[str, Any]:
-        return {"inserted": self.inserted, "sampled": self.sampled}
+        counts, carried = {"inserted": self.inserted, "sampled": self.sampled}, self._get_rule()[1]
+        return counts | {"carried": carried.as_integer_ratio()} if carried else counts
 
     def load_part_state(self, record: dict[str, Any]) -> None:
         self.inserted = checks.integer("inserted", record["inserted"], least=0)
         self.sampled = checks.integer("sampled", record["sampled"], least=0)
+        numerator, denominator = record.get("carried", (0, 1))
+        self._set_rule(self._get_rule()[0], Fraction(numerator, denominator))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k != "tally"} | self.part_state()
+        return {k: v for k, v in vars(self).items() if k != "tally"} | {"inserted": self.inserted}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, tally=np.zeros(2, np.int64))
         self.inserted = vars(self).pop("inserted")
+        if "_fraction" in state:  # as released pickles have it
+            self._set_rule(Fraction(*vars(self).pop("_fraction")), Fraction(0))
 
     def __repr__(self) -> str:
         return show(self, self.part_arguments() | self.part_state())

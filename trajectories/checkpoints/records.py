@@ -26,7 +26,8 @@ def describe_controller(controller: Any) -> dict[str, Any]:
 
 
 def build_controller(saved: Any) -> Any:
-    arguments = {k: v for k, v in saved.items() if k not in ("type", "inserted", "sampled")}
+    others = ("type", "inserted", "sampled", "carried")
+    arguments = {k: v for k, v in saved.items() if k not in others}
     if isinstance(arguments["ratio"], list):
         numerator, denominator = arguments["ratio"]
         arguments["ratio"] = Fraction(numerator, denominator)
