@@ -57,3 +57,50 @@ def test_a_meta_samplers_batches_are_joined_name_by_name_without_keys():
     sampler = tj.MetaSampler(actor=tj.BatchSampler(batch_size=2, names="state"))
     batches = [sampler.sample(play(tj.CircularTraces(9), [x, 0])) for x in (1, 2)]
     assert_same(tj.concatenate(batches), {"actor": {"state": np.array([1, 1, 2, 2])}})
+
+
+@pytest.mark.parametrize("names", [("a", "b"), ("key", "weight")])
+def test_samplers_in_any_order_and_nesting_lose_their_keys_and_get_their_weights(names):
+    def meta(order):
+        one = tj.BatchSampler(batch_size=1, names="state")
+        inner = tj.MetaSampler(one=one, many=tj.MultiBatchSampler(one, 2))
+        return tj.MetaSampler(**dict([*zip(names, (one, inner), strict=True)][::order]))
+
+    offline, online = play(tj.CircularTraces(9), [1, 0]), tj.CircularPrioritizedTraces(9)
+    joined = tj.concatenate([meta(1).sample(offline), meta(-1).sample(play(online, [2, 0]))])
+    one = {"state": np.array([1, 2]), "weight": np.float32([1, 1])}
+    assert_same(joined, {names[0]: one, names[1]: {"one": one, "many": [one, one]}})
+
+
+def test_nested_traces_are_joined_whole_whatever_their_names():
+    def batch(x):
+        x = np.array([x])
+        valid = tj.Batch(action=x > 1, state={"wrist": x > 0})
+        return tj.Batch(state={"key": x, "pair": (x, -x)}, valid=valid, key=x)
+
+    both = np.array([1, 2])
+    valid = {"action": both > 1, "state": {"wrist": both > 0}}
+    expected = {"state": {"key": both, "pair": (both, -both)}, "valid": valid}
+    assert_same(tj.concatenate([batch(1), batch(2)]), expected)
+    with pytest.raises(tj.SchemaError, match=r"'state' is nested in batch 0, but int64"):
+        tj.concatenate([batch(1), tj.Batch(batch(2), state=both)])
+
+
+@pytest.mark.parametrize("form", [lambda x: x, lambda x: tj.Ragged(x, [0, 1])])
+def test_text_gets_the_widest_dtype(form):
+    tasks = np.array(["push"], "U14"), np.array(["stack the red cube on it"], "U64")
+    joined = tj.concatenate(tj.Batch(task=form(task)) for task in tasks).task
+    assert_same(getattr(joined, "values", joined), np.array([tasks[0][0], tasks[1][0]], "U64"))
+
+
+@pytest.mark.parametrize("form", [lambda x: x, tj.to_torch])
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("kind", [tj.MultiStepSampler, tj.SequenceSampler])
+def test_an_empty_batch_adds_nothing_but_its_weight(kind, order, form):
+    sampler = kind(n=2, batch_size=1)
+    empty = sampler.gather(play(tj.CircularPrioritizedTraces(9), [7, 8, 9]), [])
+    full = everything(sampler, play(tj.CircularTraces(9), [1, 2, 3, 4]))
+    expected = {k: x for k, x in full.items() if not k.endswith("key")}
+    expected["weight"] = np.ones(len(full.key), "f4")
+    assert_same(tj.concatenate([form(empty), form(full)][::order]), form(expected))
+    assert len(tj.concatenate([form(empty)] * 2).state) == 0

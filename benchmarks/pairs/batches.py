@@ -98,6 +98,17 @@ def from_streams(streams: int) -> Pair:
     return pair
 
 
+def joined() -> Pair:
+    (steps, traces), half, whole = vectors(), three_step(128), three_step(256)
+    pair = (
+        lambda: tj.concatenate([half.sample(traces), half.sample(traces)]),
+        lambda: whole.sample(traces),
+    )
+    for sample in pair:
+        work.check("nstep", 256, steps, ours.read(sample()))
+    return pair
+
+
 def padded() -> Pair:
     (steps, traces), sampler = vectors(), tj.MultiStepSampler(n=WINDOW, batch_size=64, seed=0)
     work.check("sequences", 64, steps, ours.read(sampler.sample(traces).padded()[0]))
