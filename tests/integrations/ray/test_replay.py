@@ -283,6 +283,7 @@ def test_a_killed_shard_comes_back_from_its_checkpoint_while_the_others_serve(ra
         replay.save()
         play(doomed, [3, *range(20, 26), 3]).flush()
         old = replay.sample()
+        replay.update_priorities(old.key.astype(np.int32), np.ones(500))  # these still fit
 
         kill(ray, replay, 0)
         play(doomed, range(3, 7))  # these take the positions of lost steps, and would follow on
@@ -303,6 +304,9 @@ def test_a_killed_shard_comes_back_from_its_checkpoint_while_the_others_serve(ra
         assert set(batch.next_state[batch.state < 3]) == {3}
         assert set(batch.key[batch.state < 100]).isdisjoint(old.key)
         assert (len(replay), replay.lost) == (8, 7)
+        for narrowed in (batch.key.astype(np.int32), torch.tensor(batch.key).int()):
+            with pytest.raises(TypeError, match=r"narrowed to int32, as jax\.jit"):
+                replay.update_priorities(narrowed, np.ones(500))
 
         # A chunk comes twice if its shard stored it and died before it could reply.
         sent, doomed._write = doomed._write, Twice(doomed._write)

@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from ..._util import checks
+from ..._util.arrays import as_numpy
 from ...batch import Batch
 from ...errors import NotEnoughData, SchemaError
 from ...kernels.threads import Job, Worker
@@ -79,6 +80,7 @@ class ShardedReplay:
         self._news: deque[Exception] = deque()  # for the user's thread to warn of or raise
         self._down: dict[int, str | None] = {}  # with the cause, if a restart has failed
         self._next: Job | None = None
+        self._largest_key = 0  # of those that `sample` has given
         # Every round of calls runs on this one thread, so none overlap.
         self._thread = Worker("trajectories-ray")
 
@@ -127,17 +129,26 @@ class ShardedReplay:
         finally:
             self._tell()
         batch = self._ready.popleft()
+        self._largest_key = int(batch.key.max(initial=self._largest_key))
         return weigh(batch, store_of(self._traces).priorities.beta) if "weight" in batch else batch
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:
         """`CircularPrioritizedTraces.update_priorities`, sent with the next round of calls.
 
         -1 is ignored, as are keys from before their shard's restart. If a key never named a step,
-        its shard ignores the update, and a later call raises `KeyError`.
+        its shard ignores the update, and a later call raises `KeyError`. Keys in a dtype too narrow
+        for those that `sample` has given are a `TypeError`.
         """
         self._check_open()
         if not isinstance(self._traces, CircularPrioritizedTraces):
             raise SchemaError("update_priorities needs CircularPrioritizedTraces.")
+        dtype = as_numpy(keys).dtype if hasattr(keys, "dtype") else np.dtype(np.int64)
+        if dtype.kind in "iu" and np.iinfo(dtype).max < self._largest_key:
+            raise TypeError(
+                f"keys of this replay reach {self._largest_key}, but these were narrowed to "
+                f"{dtype}, as jax.jit and jax.device_put do. Pass `batch.key` as sample() gave it: "
+                "keep it outside the jitted function."
+            )
         keys, values = convert_update(keys, priorities)
         keys, values = keys[keys != -1], values[keys != -1]
         store_of(self._traces).priorities.check(values)
