@@ -1,4 +1,7 @@
+import re
+import textwrap
 import tracemalloc
+import warnings
 import zipfile
 
 import h5py
@@ -142,6 +145,41 @@ def test_a_file_that_is_no_dataset_is_refused(tmp_path):
         load_dataset({name: array[:1] for name, array in dataset().items()})
 
 
+@pytest.mark.usefixtures("_pieces")
+@pytest.mark.parametrize("changes", [{}, {"next_observations": NEXT, "timeouts": None}])
+@pytest.mark.parametrize(("num_envs", "earlier"), [(1, 0), (1, 2), (3, 2)])
+def test_steps_that_do_not_fit_get_a_warning_with_the_least_capacity(changes, num_envs, earlier):
+    def load(capacity):
+        traces = tj.CircularTraces(capacity, num_envs=num_envs)
+        for t in range(earlier):
+            traces.stream(num_envs - 1).push(
+                state=[t, 0.0], action=0, reward=0, next_state=[t + 1, 0]
+            )
+        load_dataset(dataset(**changes), traces.stream(num_envs - 1))
+        return len(traces)
+
+    with pytest.warns(UserWarning, match=f"do not fit into traces of capacity {4 * num_envs}") as w:
+        load(4 * num_envs)
+    enough = int(re.search(r"capacity of (\d+)", str(w[0].message))[1])
+    with warnings.catch_warnings(action="error"):
+        assert load(enough) == (steps := earlier + len(load_dataset(dataset(**changes))))
+    with pytest.warns(UserWarning, match="do not fit"):
+        assert load(enough - num_envs) < steps
+
+
+@pytest.mark.parametrize("rewards", [{}, {"rewards": np.zeros(5)}])
+def test_the_error_for_ogbenchs_arrays_has_lines_that_invent_no_terminal_step(rewards):
+    data = {"observations": [0, 1, 2, 10, 11], "actions": [0] * 5, "terminals": [0, 0, 1, 0, 1]}
+    with pytest.raises(tj.SchemaError, match="OGBench") as error:
+        load_dataset(data := data | rewards)
+    assert ("add timeouts that are all False" in str(error.value)) == bool(rewards)
+    exec(textwrap.dedent(str(error.value).split(":\n")[-1]), names := {"np": np, "data": data})
+    traces = load_dataset(names["data"])
+    assert episodes(traces, "next_state") == [[1, 2], [11]]
+    assert not traces["terminated"].any()
+
+
+@pytest.mark.filterwarnings("ignore:.*do not fit")
 @pytest.mark.parametrize("write", [as_hdf5, as_npz])
 def test_a_file_is_never_in_memory_whole(write, tmp_path, monkeypatch):
     monkeypatch.setattr(d4rl, "_PIECE_BYTES", 1 << 18)

@@ -100,7 +100,19 @@ def test_episodes_without_a_flag_stay_apart_even_if_one_begins_where_the_other_e
     original = create(episode([1, 2, 3]), episode([3, 4]))
     traces = load_dataset(original)
     assert traces["next_state"].tolist() == [2, 3, 4]
-    assert_same(contents(save_dataset(traces, "copy-v0", **SPACES)), contents(original))
+    expected = contents(original)
+    for each in expected:
+        each["truncations"][-1] = True  # or readers that go by the flags would join them
+    assert_same(contents(save_dataset(traces, "copy-v0", **SPACES)), expected)
+    assert not traces["truncated"].any()
+
+
+def test_steps_that_do_not_fit_get_a_warning_with_a_capacity_that_holds_them(recwarn):
+    dataset = create(episode([1, 2, 3]), episode([5, 6, 7]))
+    with pytest.warns(UserWarning, match="4 steps do not fit .* capacity 4,.* capacity of 5 "):
+        assert len(load_dataset(dataset, tj.CircularTraces(4))) == 3
+    recwarn.clear()
+    assert (len(load_dataset(dataset, tj.CircularTraces(5))), len(recwarn)) == (4, 0)
 
 
 def test_a_dtype_holds_every_episode():
@@ -140,6 +152,7 @@ def test_every_stored_step_of_every_stream_is_written():
         traces.push(state=state, action=[t, t], reward=state, next_state=state + 1)
     written = contents(save_dataset(traces, "streams-v0", **SPACES))
     assert [each["observations"].tolist() for each in written] == [[2, 3, 4, 5], [12, 13, 14, 15]]
+    assert [each["truncations"].tolist() for each in written] == [[False, False, True]] * 2
 
 
 @pytest.mark.parametrize(

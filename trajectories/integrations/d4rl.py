@@ -17,6 +17,7 @@ from .._util.extras import needs
 from .._util.trees import Path, indexed, label, leaves, map_leaves, walk
 from ..errors import NotEnoughData, SchemaError
 from ..traces.circular import CircularTraces, store_of
+from ..traces.fitting import warn_unless_they_fit
 from ..traces.storage.schema import Trace
 from ..traces.stream import owner_of
 from ..traces.writing.values import convert, numbers
@@ -25,6 +26,14 @@ __all__ = ["load_dataset"]
 
 _NEEDED = ("observations", "actions", "rewards", "terminals", "timeouts")
 _PIECE_BYTES = 1 << 24
+_NO_TIMEOUTS = """
+If 'terminals' has every end of an episode, and each is a true one, add timeouts that are all False.
+If episodes also end at a time limit, add timeouts that are True on those steps."""
+_ONLY_ENDS = """
+If 'terminals' marks each episode's last observation, as in OGBench, those steps are not terminal:
+    data = dict(data)  # or dict(np.load(path))
+    data["timeouts"], data["terminals"] = data["terminals"], np.zeros_like(data["terminals"])
+    data.setdefault("rewards", np.zeros(len(data["terminals"]), np.float32))"""
 
 Arrays = dict[str, Any]
 
@@ -43,7 +52,7 @@ def load_dataset(source: str | os.PathLike[str] | Mapping[str, Any], into: Any =
     Args:
         source: the path of an HDF5 or npz file, or a mapping of arrays. Other arrays are ignored.
         into: traces or a trajectory without `num_envs`, or one stream of either. By default, new
-            traces that hold exactly the dataset, in its own dtypes.
+            traces that hold exactly the dataset, in its own dtypes. Too small ones get a warning.
 
     Returns:
         `into`, or the new traces.
@@ -53,18 +62,20 @@ def load_dataset(source: str | os.PathLike[str] | Mapping[str, Any], into: Any =
     """
     trial = None if into is None else _trial_for(into)
     with _opened(source) as found:
-        arrays, rows = _choose(found), 1
+        arrays, count, flagged, unfinished = _choose(found), 0, 0, False
         for steps in _steps(arrays):
             trial = _trial_like(steps) if trial is None else trial
             store_of(trial).warned.update(("cut", "reset"))  # the real traces will say so
             trial.extend(**steps)
             ends = steps["terminated"] | steps["truncated"]
-            rows += len(ends) + int(ends.sum())
-        if trial is None or rows == 1:
+            count, flagged = count + len(ends), flagged + int(ends.sum())
+            unfinished = not ends[-1] if len(ends) else unfinished
+        if trial is None or count == 0:
             raise NotEnoughData("the dataset has no step with a next state.")
 
         if into is None:
-            into = CircularTraces(rows + trial.cuts, trial.schema)
+            into = CircularTraces(count + flagged + trial.cuts + 1, trial.schema)
+        warn_unless_they_fit(into, count, flagged + trial.cuts + unfinished)
         into.end_episode()
         for steps in _steps(arrays):
             into.extend(**steps)
@@ -144,7 +155,12 @@ def _choose(found: Mapping[str, Any]) -> Arrays:
     names = [name for name in (*_NEEDED, "next_observations") if name in found]
     for name in _NEEDED:
         if name not in names and not (name == "timeouts" and "next_observations" in names):
-            raise SchemaError(f"array {name!r} is missing. Of those that are read, got {names}.")
+            bare = name in ("rewards", "timeouts") and "timeouts" not in names
+            raise SchemaError(
+                f"array {name!r} is missing. Of those that are read, got {names}."
+                + _NO_TIMEOUTS * (name == "timeouts")
+                + _ONLY_ENDS * (bare and "terminals" in names)
+            )
 
     def sliceable(path: Path, value: Any) -> Any:
         return value if hasattr(value, "shape") else numbers(value, path)

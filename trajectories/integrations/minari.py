@@ -16,6 +16,7 @@ from ..errors import NotEnoughData, SchemaError
 from ..samplers.episodes import EpisodesSampler
 from ..samplers.windows import MultiStepSampler
 from ..traces.circular import CircularTraces, store_of
+from ..traces.fitting import warn_unless_they_fit
 from ..traces.storage.schema import FLAGS, Trace
 from ..traces.writing.values import convert, numbers
 
@@ -48,7 +49,7 @@ def load_dataset(
     Args:
         dataset: a dataset, or the id of a local one. Nothing is downloaded.
         traces: where to add the steps. By default, new traces that hold exactly the dataset, in
-            its own dtypes.
+            its own dtypes. Too small ones get a warning.
 
     Raises:
         SchemaError: if an episode is malformed or does not fit `traces`. It names the episode.
@@ -60,7 +61,7 @@ def load_dataset(
     if isinstance(dataset, str):
         dataset = minari.load_dataset(_checked_id(dataset))
 
-    schema, rows = None, 0
+    schema, steps, episodes = None, 0, 0
     for episode in filter(len, dataset):
         with _blaming(f"episode {episode.id} of {dataset.id!r}"):
             fields = _fields(episode, dataset)
@@ -70,12 +71,14 @@ def load_dataset(
                     1, traces.schema or _inferred(schema), shifted=traces.shifted
                 )
                 _store(trial, fields)
-        rows += len(episode) + 1
+        steps, episodes = steps + len(episode), episodes + 1
     if schema is None:
         raise NotEnoughData(f"dataset {dataset.id!r} has no steps.")
 
     if traces is None:
-        traces = CircularTraces(rows, {k: schema[k] for k in ("state", "action", "reward")})
+        declared = {name: schema[name] for name in ("state", "action", "reward")}
+        traces = CircularTraces(steps + episodes, declared)
+    warn_unless_they_fit(traces, steps, episodes)
     with (store := store_of(traces)).lock:
         if store.schema is None:
             store.allocate(store.schema_of(_inferred(schema)))
@@ -88,8 +91,9 @@ def load_dataset(
 def save_dataset(traces: CircularTraces, dataset_id: str, **options: Any) -> minari.MinariDataset:
     """Write `state`, `action`, `reward` and the flags of every step as a new local dataset.
 
-    Open and half-overwritten episodes are written as far as they are stored. Other threads wait
-    meanwhile. After an error, no dataset is left.
+    Open and half-overwritten episodes are written as far as they are stored. A last step with
+    neither flag is marked truncated, since other readers find episodes by the flags. Other threads
+    wait meanwhile. After an error, no dataset is left.
 
     Args:
         traces: the steps.
@@ -202,6 +206,7 @@ def _episodes(traces: CircularTraces) -> Iterator[EpisodeBuffer]:
             field: map_leaves(lambda ragged: ragged.values, batch[name])
             for name, field in _FIELDS.items()
         }
+        fields["truncations"][-1] |= not fields["terminations"][-1]
         fields["observations"] = _observations(batch.state, batch.next_state)
         as_lists = map_leaves(lambda x: x.tolist() if x.dtype.kind == "U" else x, fields)
         yield EpisodeBuffer(id=index, **as_lists)
