@@ -327,6 +327,34 @@ def test_stacked_frames_are_stored_once_and_give_the_same_transitions(
     assert_same_transitions(transitions(ours), transitions(theirs))
 
 
+@pytest.mark.parametrize(
+    ("shape", "dtype", "order"),
+    [
+        *(
+            (shape, "f4", None)
+            for shape in [(10, 10, 4), (7, 7, 3), (8, 8, 2), (4, 6, 6), (1, 5, 7)]
+        ),
+        *((shape, "u1", None) for shape in [(7, 7, 3), (8, 8, 3), (1, 8, 8), (20, 16, 1)]),
+        ((1, 8, 12), "f4", "first"),
+    ],
+)
+def test_frames_are_cut_along_the_axis_that_sb3_stacked_them_on(shape, dtype, order):
+    env = VecFrameStack(noise(spaces.Box(0, 255, shape, dtype)), 4, order)
+    ours, theirs = build(ReplayBuffer, env, stack=4), build(buffers.ReplayBuffer, env)
+    feed(env, ours, theirs, steps=12)
+    assert ours.traces.schema["state"] == tj.Trace(shape, dtype)
+    assert_same(arrays(ours), arrays(theirs))
+
+
+def test_a_pickled_buffer_keeps_the_axis_of_the_frames_that_it_stores():
+    env = VecFrameStack(noise(spaces.Box(0, 1, (2, 8, 16))), 4, "first")
+    ours, theirs = build(ReplayBuffer, env, stack=4), build(buffers.ReplayBuffer, env)
+    schema = ours.traces.schema | {"state": tj.Trace((2, 8, 16))}
+    ours.traces = tj.CircularTraces(ours.traces.capacity, schema, num_envs=env.num_envs)
+    feed(env, ours := pickle.loads(pickle.dumps(ours)), theirs, steps=12)
+    assert_same(arrays(ours), arrays(theirs))
+
+
 def test_compressed_observations_take_less_memory():
     env = noise(spaces.Box(0, 0, (64, 64), np.uint8))
     raw, packed = (build(ReplayBuffer, env, 100, compressed=x) for x in (False, True))

@@ -2,26 +2,20 @@
 
 from typing import Any
 
-import numpy as np
-
-from ..._util.arrays import differs
 from ..._util.parts import members_of
-from ..._util.trees import indexed, label, leaves, map_leaves
+from ..._util.trees import label, leaves, map_leaves
 from ...errors import SchemaError, warn
 from ...samplers.base import WindowSampler
+from ...traces.frames import Frames
 from ...traces.storage.schema import Trace
 from ...traces.writing.values import Lead, Mask
 
 
-class Stacks:
+class Stacks(Frames):
     """Observations whose every leaf has frames on its first axis, oldest first.
 
     An environment that ends an episode at a lost life may keep its stack: abcd | bcde cdef. Such an
     episode is joined to the one before, and a sampler's stacks reach back into that.
-
-    Attributes:
-        depth: the frames in a stack.
-        frame: the trace of one frame.
     """
 
     def __init__(self, observation: Any, lead: Lead) -> None:
@@ -32,21 +26,24 @@ class Stacks:
                 "stacked=True needs the same number of frames on the first axis of every part of "
                 f"the observation, but their shapes are {shapes}."
             )
-        [(self.depth,)] = depths
-        self.frame = map_leaves(lambda trace: Trace(trace.shape[1:], trace.dtype), observation)
-        self._lead = lead
-        self._warned = False
+        frame = map_leaves(lambda trace: Trace(trace.shape[1:], trace.dtype), observation)
+        super().__init__(observation, frame, depths.pop()[0], len(lead))
+        self._lead, self._warned = lead, False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in ("frame", "depth", "_lead", "_warned")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        super().__init__(self.stack_of(self.frame), self.frame, self.depth, len(self._lead))
 
     def stack_of(self, frame: Any) -> Any:
         """The trace of a stack of `frame`."""
         return map_leaves(lambda trace: Trace((self.depth, *trace.shape), trace.dtype), frame)
 
-    def newest(self, stack: Any) -> Any:
-        return self._frames(stack, -1)
-
     def step(self, before: Any, after: Any, where: Mask) -> None:
         """A step must drop the oldest frame and add one."""
-        if _any(self._jumps(before, after), where):
+        if _any(self.jumps(before, after), where):
             raise ValueError(
                 "stacked=True needs each observation to be the one before, moved on by one frame "
                 "along its first axis, but this one is not. Stack frames last of all wrappers, or "
@@ -58,14 +55,9 @@ class Stacks:
 
         Returns the streams where it goes on.
         """
-        older = self._frames(stack, slice(-1))
-        fills = {
-            "repeat": self._frames(stack, slice(-1, None)),
-            "zero": map_leaves(np.zeros_like, older),
-        }
-        unlike = {name: differs(older, fill, len(self._lead)) for name, fill in fills.items()}
+        unlike = {padding: self.unlike(stack, padding) for padding in ("repeat", "zero")}
         joined = unlike["repeat"] & unlike["zero"] & (True if where is None else where)
-        joined = joined & (before is not None and ~self._jumps(before, stack))
+        joined = joined & (before is not None and ~self.jumps(before, stack))
         fits = [name for name, x in unlike.items() if not _any(x & ~joined, where)]
         if not fits:
             raise ValueError(
@@ -84,14 +76,6 @@ class Stacks:
                 )
                 break
         return joined
-
-    def _jumps(self, before: Any, after: Any) -> Any:
-        kept, moved = self._frames(before, slice(1, None)), self._frames(after, slice(-1))
-        return differs(kept, moved, len(self._lead))
-
-    def _frames(self, stack: Any, which: int | slice) -> Any:
-        index = (slice(None),) * len(self._lead) + (which,)
-        return indexed(stack, index)
 
 
 def _gives_states(sampler: Any) -> bool:
