@@ -6,7 +6,7 @@ States have 17 numbers and actions 6. The rows with a limit come first, and then
 from functools import partial
 
 from . import ratios
-from .pairs import batches, observations, pushes, saving
+from .pairs import batches, endings, observations, pushes, saving
 from .pairs.pushes import Form, Route
 from .ratios import Row
 
@@ -29,6 +29,7 @@ RARER_FORMS = {
 }
 ROUTES = {"num_envs=64:": Route(num_envs=64), "extend by 200:": Route(extend=True)}
 PLAIN, WITHOUT, BY_HAND = "plain push", "without it", "by hand"
+NONE_ENDS = "when none does"
 
 ROWS = [
     *(
@@ -51,6 +52,19 @@ ROWS = [
         "with batch_size=256",
         partial(batches.gathered, 256),
         1.5,
+    ),
+    Row("two 3-step batches of 128, and concatenate", "one of 256", batches.joined, 3),
+    Row("Record, 4,096 episodes ending", NONE_ENDS, endings.all_end, 2),
+    Row(
+        "Record, 4,096 episodes ending, tensors",
+        NONE_ENDS,
+        partial(endings.all_end, tensors=True),
+        2,
+    ),
+    Row(
+        "Record, 4,096 episodes ending, final_obs of objects",
+        NONE_ENDS,
+        partial(endings.all_end, objects=True),
     ),
     Row("saving 200 traces in 4,096 streams", "in one", partial(saving.in_streams, 200, 4096), 3),
     *(

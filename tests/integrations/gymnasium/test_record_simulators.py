@@ -1,6 +1,7 @@
 """Environments in the forms of Isaac Lab and EnvPool."""
 
 import pickle
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -64,11 +65,86 @@ def test_a_simulators_episodes_end_on_their_final_observations(count):
 
 
 def test_without_final_observations_nothing_bootstraps_from_a_reset():
-    with pytest.warns(tj.BoundaryWarning, match="no 'final_obs'") as caught:
+    with pytest.warns(tj.BoundaryWarning, match="no 'final_obs'.*compute_final_obs=True") as caught:
         traces = simulate(Simulator([3, 3, 1], [False, True, False], finals=False), 4)
     assert len(caught) == 1
     assert episodes(traces) == [[1, 2], [101], [11, 12, 12], [111]]
     assert traces["reward"][traces["terminated"]].tolist() == [13]
+
+
+class Renamed(gym.Wrapper):
+    """It hands over the final observations in another form."""
+
+    def __init__(self, env, form):
+        super().__init__(env)
+        self.form = form
+
+    def step(self, action):
+        *outcome, info = self.env.step(action)
+        ended = (outcome[2] | outcome[3]).numpy()
+        return *outcome, self.form(info["final_obs"]["policy"].numpy(), ended) if info else {}
+
+
+def each(finals, ended):
+    return [{"policy": final} if end else None for final, end in zip(finals, ended, strict=True)]
+
+
+@pytest.mark.parametrize("name", ["final_obs", "final_observation", "terminal_observation"])
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda name, *pair: [{name: x} if x else {} for x in each(*pair)],
+        lambda name, *pair: {name: each(*pair)},
+        lambda name, *pair: {name: np.array(each(*pair))},
+        lambda name, x, ended: {name: {"policy": x, "_policy": ended}, f"_{name}": ended},
+        lambda name, x, ended: {name: {"policy": np.where(ended[:, None], x, np.float64([1e300]))}},
+        lambda name, x, ended: {name: {"policy": np.where(ended[:, None], x, None)}},
+    ],
+)
+def test_final_observations_are_found_under_every_name_and_in_every_form(name, form):
+    traces = tj.CircularTraces(99, num_envs=3)
+    simulator = Simulator([3, 2, 3], [False] * 3, finals=True)
+    envs = Record(Renamed(simulator, partial(form, name)), traces)
+    envs.reset()
+    for _ in range(6):
+        envs.step(torch.zeros(3, 2))
+    first, last = [[1, 2, 3], [101, 102, 103]], [[21, 22, 23], [121, 122, 123]]
+    assert episodes(traces) == [*first, [11, 12], [111, 112], [211, 212], *last]
+
+
+class Mission(spaces.Space):
+    """Like MiniGrid's, which is none of Gymnasium's classes."""
+
+    def __init__(self):
+        super().__init__(dtype=str)
+
+    def __eq__(self, other):
+        return isinstance(other, Mission)
+
+
+class Grid(gym.Env):
+    observation_space = spaces.Dict(direction=spaces.Discrete(4), mission=Mission())
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        return {"direction": 0, "mission": "get to the goal"}, {}
+
+    def step(self, action):
+        return {"direction": 1, "mission": "done"}, 0, False, True, {}
+
+
+@pytest.mark.parametrize("num_envs", [None, 2])
+def test_a_declared_trace_serves_for_a_space_of_any_class(num_envs):
+    env = SyncVectorEnv([Grid] * 2, autoreset_mode=AutoresetMode.SAME_STEP) if num_envs else Grid()
+    with pytest.raises(tj.SchemaError, match=r"\['mission'\] cannot hold a Mission .* declare it"):
+        Record(env, tj.CircularTraces(9, num_envs=num_envs))
+    state = {"direction": tj.Trace((), "uint8"), "mission": tj.Trace((), "U64")}
+    schema = {"state": state, "action": tj.Trace((), "int64"), "reward": tj.Trace()}
+    env = Record(env, traces := tj.CircularTraces(9, schema, num_envs=num_envs))
+    env.reset()
+    env.step(env.action_space.sample())
+    assert traces["state"]["mission"].tolist() == ["get to the goal"] * (num_envs or 1)
+    assert traces["next_state"]["mission"].tolist() == ["done"] * (num_envs or 1)
 
 
 class Lives(gym.Env):

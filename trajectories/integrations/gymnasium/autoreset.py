@@ -10,8 +10,11 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from numpy.typing import NDArray
 
-from ..._util.trees import indexed
+from ..._util.arrays import as_numpy
+from ..._util.trees import indexed, leaves
 
+#: A final observation in `info`: Gymnasium's name, its former one, and SuperSuit's and SB3's.
+_FINAL = ("final_obs", "final_observation", "terminal_observation")
 _LIFE_LOSS = (
     "Record cannot follow life_loss_info=True, which reports `terminated` without a reset. "
     "Use episodic_life=True, or neither."
@@ -64,16 +67,44 @@ def check_whole_batches(env: Any) -> None:
         )
 
 
-def final_observations(info: Any, ended: NDArray[np.bool_]) -> dict[int, Any]:
-    """By stream, the last observations that a same-step autoreset has handed over."""
-    streams = np.flatnonzero(ended).tolist()
-    if isinstance(info, list):  # from DictInfoToList
-        finals = {stream: info[stream].get("final_obs") for stream in streams}
-    elif (batched := info.get("final_obs")) is None:
-        finals = {}
+def final_observations(info: Any, ended: NDArray[np.bool_]) -> tuple[Any, NDArray[np.bool_]]:
+    """The last observations that a same-step autoreset has handed over, and whose they are.
+
+    They are batched as an observation is, or a list of one for each of those streams.
+    """
+    streams = np.flatnonzero(ended)
+    if isinstance(info, list):  # from DictInfoToList or SuperSuit
+        finals = [_final(info[stream])[1] for stream in streams.tolist()]
     else:
-        finals = {stream: indexed(batched, stream) for stream in streams}
-    return {stream: final for stream, final in finals.items() if final is not None}
+        name, batched = _final(info)
+        if batched is None:
+            return [], np.zeros_like(ended)
+        if not any(map(_holds_objects, leaves(batched := _without_masks(batched)))):
+            return batched, ended & as_numpy(info.get(f"_{name}", True)).astype(bool)
+        if isinstance(batched, np.ndarray):
+            finals = batched[streams].tolist()
+        else:
+            finals = [indexed(batched, stream) for stream in streams.tolist()]
+    given, found = [final for final in finals if final is not None], ended.copy()
+    if len(given) < len(finals):
+        found[streams] = [final is not None for final in finals]
+    return given, found
+
+
+def _final(info: Any) -> tuple[str, Any]:
+    return next(((x, info[x]) for x in _FINAL if info.get(x) is not None), ("", None))
+
+
+def _holds_objects(leaf: tuple[Any, Any]) -> bool:
+    return isinstance(leaf[1], list) or (isinstance(leaf[1], np.ndarray) and leaf[1].dtype == "O")
+
+
+def _without_masks(node: Any) -> Any:
+    """Gymnasium puts a mask `_x` beside each `x` of a dict that it batches in `info`."""
+    if not isinstance(node, dict):
+        return node
+    masks = {f"_{key}" for key in node}
+    return {key: _without_masks(x) for key, x in node.items() if key not in masks}
 
 
 def step_keeping_finals(env: Any, action: Any) -> Any:

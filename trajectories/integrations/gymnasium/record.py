@@ -9,12 +9,13 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv, VectorWra
 from numpy.typing import NDArray
 
 from ..._util.arrays import as_numpy, differs
-from ..._util.trees import leaves, map_leaves
+from ..._util.trees import leaves
 from ...errors import warn
 from ...traces.stream import owner_of
 from ...trajectory import Trajectory
 from . import autoreset
 from .recorder import Into, Recorder
+from .spaces import filled_from
 from .transformed import check_not_twice
 
 if TYPE_CHECKING:
@@ -40,7 +41,8 @@ class Record:
 
     Args:
         env: its spaces are Box, Discrete, MultiDiscrete, MultiBinary, Text, or Dicts and Tuples of
-            them. A plain one with `is_vector_env`, as in Isaac Lab, counts as a vector environment.
+            them, or else the traces' schema declares them. A plain one with `is_vector_env`, as in
+            Isaac Lab, counts as a vector environment.
         into: traces, a trajectory or a Ray `Client`, with the `num_envs` of a vector environment.
             A plain environment may also have one `stream(index)` of traces or of a trajectory.
         stacked: observations are stacks of frames along their first axis, oldest first. Only the
@@ -247,24 +249,17 @@ class RecordMany(Record):
 
         Those get their `state` instead.
         """
-        finals, lost = autoreset.final_observations(info, ended), ended.copy()
-        result = map_leaves(np.copy, shown)
-        arrays = [array for _, array in leaves(result)]
-        for stream, final in finals.items():
-            lost[stream] = False
-            for rows, (_, row) in zip(
-                arrays, leaves(self._recorder.observe_one(final)), strict=True
-            ):
-                rows[stream] = row
-        for rows, (_, before) in zip(arrays, leaves(state), strict=True):
-            rows[lost] = before[lost]
+        finals, found = autoreset.final_observations(info, ended)
+        lost = ended & ~found
+        result = filled_from(self._recorder.with_finals(shown, finals, found), state, lost)
         if _any(lost) and not self._told_of_loss:
             self._told_of_loss = True
             warn(
                 f"environment {lost.argmax()} reset within the step that ended its episode, and "
                 "info has no 'final_obs'. So a truncated step is left out, and the one before it "
                 "bootstraps. A terminated step is stored, with its state as next_state. To keep "
-                "every step, have the environment give info['final_obs']."
+                "every step, have the environment give info['final_obs']. Isaac Lab 3 does "
+                "with compute_final_obs=True in its config."
             )
         if self._check_reuse:  # once is enough: a reused array shows at the end of every episode
             self._check_reuse = False

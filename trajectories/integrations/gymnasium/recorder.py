@@ -4,9 +4,10 @@ from typing import Any, Protocol
 
 import gymnasium as gym
 import numpy as np
+from numpy.typing import NDArray
 
 from ..._util import checks
-from ..._util.trees import leaves
+from ..._util.trees import leaves, map_leaves
 from ...errors import SchemaError
 from ...traces.circular import CircularTraces, store_of
 from ...traces.storage.schema import FLAGS, Schema, Trace
@@ -16,7 +17,7 @@ from ...traces.writing.priorities import parse_priority
 from ...traces.writing.values import Lead, Mask
 from ...traces.writing.writer import Writer
 from ...trajectory import Trajectory
-from .spaces import check_declared, copier, snapshot, trace_of
+from .spaces import check_declared, copier, filled_from, side_by_side, snapshot, trace_of
 from .stacks import Stacks
 
 
@@ -74,21 +75,33 @@ class Recorder:
             )
         self.into, self._traces = into, traces
         self.lead: Lead = () if num_envs is None else (num_envs,)
-        state = trace_of(observation_space, ("state",))
-        self._stacks = Stacks(state, self.lead) if checks.flag("stacked", stacked) else None
+        declared, stacked = traces.schema or {}, checks.flag("stacked", stacked)
+        state = trace_of(observation_space, ("state",), None if stacked else declared.get("state"))
+        self._stacks = Stacks(state, self.lead) if stacked else None
         implied = {
             "state": self._stacks.frame if self._stacks else state,
-            "action": trace_of(action_space, ("action",)),
+            "action": trace_of(action_space, ("action",), declared.get("action")),
             "reward": Trace(),
         }
         self._implied = Schema(implied, ("state",)).traces
         self._settled = False
-        self._adopt(self._implied)
+        self._use_schema(self._implied)
         self._settle()
 
-    def observe_one(self, observation: Any) -> Any:
-        """`observe`, for one member of a vector environment."""
-        return snapshot(observation, self._observation, ("state",), ())
+    def with_finals(self, shown: Any, finals: Any, where: NDArray[np.bool_]) -> Any:
+        """A copy of `shown` that has `finals` in `where`.
+
+        They are batched as an observation is, or a list of one for each stream in `where`.
+        """
+        if not isinstance(finals, list):
+            return filled_from(self.observe(finals, where), shown, ~where)
+        result = map_leaves(np.copy, shown)
+        if finals:
+            lists = side_by_side(finals, self._observation, ("state",))
+            batched = snapshot(lists, self._observation, ("state",), (len(finals),))
+            for (_, rows), (_, given) in zip(leaves(result), leaves(batched), strict=True):
+                rows[where] = given
+        return result
 
     def begin(self, before: Any, observation: Any, where: Mask) -> None:
         """Note that episodes begin with `observation`, after `before` if that is known."""
@@ -118,7 +131,7 @@ class Recorder:
             step["priority"] = parse_priority(priorities, priority, self.lead, where)
         if not (self._settled or self._settle()):
             inferred = infer({"state": np.zeros(self.lead), **extras}, ("state",), self.lead)
-            self._adopt(inferred.traces | self._implied)
+            self._use_schema(inferred.traces | self._implied)
         if extras.keys() != self._extras.keys():
             raise SchemaError(
                 f"every step takes the extra traces {list(self._extras)}, but got {list(extras)}."
@@ -158,10 +171,10 @@ class Recorder:
         if (schema := self._traces.schema) is not None:
             check_declared(schema, self._implied)
             self._settled = True
-            self._adopt(schema)
+            self._use_schema(schema)
         return self._settled
 
-    def _adopt(self, schema: dict[str, Any]) -> None:
+    def _use_schema(self, schema: dict[str, Any]) -> None:
         state, self._action = schema["state"], schema["action"]
         self._observation = self._stacks.stack_of(state) if self._stacks else state
         self._extras = {name: node for name, node in schema.items() if name not in _OWN}

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import NDArray
 
-from ..._util.trees import Path, children, label, leaves
+from ..._util.trees import Path, children, label, leaves, rebuild
 from ...errors import SchemaError
 from ...traces.storage.schema import Trace
 from ...traces.writing.values import Lead, Mask, conform, convert, numbers
@@ -17,19 +18,26 @@ Copier = Callable[..., Any]
 _FLOAT64 = np.dtype(np.float64)
 
 
-def trace_of(space: spaces.Space[Any], path: Path) -> Any:
-    """The `Trace`, or the dict or tuple of them, that holds a value of `space`."""
+def trace_of(space: spaces.Space[Any], path: Path, declared: Any = None) -> Any:
+    """The `Trace`, or the dict or tuple of them, that holds a value of `space`.
+
+    For a space of another class than Gymnasium's fixed-size ones, it is what was `declared`.
+    """
+    parts = children(declared)
     if isinstance(space, spaces.Dict):
-        return {key: trace_of(child, (*path, key)) for key, child in space.spaces.items()}
+        return {key: trace_of(x, (*path, key), parts.get(key)) for key, x in space.spaces.items()}
     if isinstance(space, spaces.Tuple):
-        return tuple(trace_of(child, (*path, i)) for i, child in enumerate(space.spaces))
+        return tuple(trace_of(x, (*path, i), parts.get(i)) for i, x in enumerate(space.spaces))
     if isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
         return Trace(space.shape or (), space.dtype)
     if isinstance(space, spaces.Text):
         return Trace((), f"U{max(space.max_length, 1)}")
+    if declared is not None:
+        return declared
     raise SchemaError(
         f"trace {label(path)} cannot hold a {type(space).__name__} space. Record takes Box, "
-        "Discrete, MultiDiscrete, MultiBinary, Text, Dict and Tuple."
+        "Discrete, MultiDiscrete, MultiBinary, Text, Dict and Tuple. For any other, without "
+        "stacked=True, declare it in the traces' schema, such as Trace((), 'U64') for text."
     )
 
 
@@ -62,6 +70,28 @@ def snapshot(value: Any, node: Any, path: Path, lead: Lead, where: Mask = None) 
         return array.copy()[()]
 
     return conform(copy, value, node, path, lenient=True)
+
+
+def side_by_side(values: list[Any], node: Any, path: Path) -> Any:
+    """Values with the structure of `node`, as one such structure of lists."""
+    if isinstance(node, Trace):
+        return values
+    try:
+        parts = {key: [value[key] for value in values] for key in children(node)}
+    except (LookupError, TypeError):
+        raise SchemaError(
+            f"trace {label(path)} takes the parts {list(children(node))}, but a final observation "
+            "lacks some."
+        ) from None
+    return rebuild(node, {k: side_by_side(x, node[k], (*path, k)) for k, x in parts.items()})
+
+
+def filled_from(copy: Any, other: Any, where: NDArray[np.bool_]) -> Any:
+    """`copy`, which it may change, with the rows of `other` in `where`."""
+    if where.any():
+        for (_, rows), (_, others) in zip(leaves(copy), leaves(other), strict=True):
+            np.copyto(rows, others, where=where.reshape(-1, *[1] * (rows.ndim - 1)))
+    return copy
 
 
 def copier(node: Any, path: Path, lead: Lead) -> Copier:
