@@ -1,6 +1,7 @@
 """How samplers, controllers and transforms say what they are, to be shown, saved and reseeded."""
 
 import inspect
+import json
 import weakref
 from typing import Any, Self, TypeVar
 
@@ -52,6 +53,26 @@ class Seeded(Part):
 
     def reseed_stream(self, seeds: np.random.SeedSequence) -> None:
         raise NotImplementedError
+
+
+class OwnsGenerator(Seeded):
+    """A part whose stream is a numpy generator, which has a lock of its own, and pickles."""
+
+    def stream_entropy(self) -> int:
+        return int(self._generator.integers(2**63))
+
+    def reseed_stream(self, seeds: np.random.SeedSequence) -> None:
+        self._generator = np.random.default_rng(seeds)
+
+    def part_state(self) -> dict[str, Any]:
+        return {"random": json.dumps(self._stream_state())}
+
+    def load_part_state(self, record: dict[str, Any]) -> None:
+        self._generator.bit_generator.state = json.loads(record["random"])
+
+    def _stream_state(self) -> Any:
+        with self._generator.bit_generator.lock:
+            return self._generator.bit_generator.state
 
 
 def built_in(kind: Kind) -> Kind:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from .._util import checks
 from .._util.arrays import Array, indexable, is_tensor, library, like
 from .._util.padding import checked_offsets
-from .._util.parts import Seeded, built_in
+from .._util.parts import OwnsGenerator, built_in
 from .._util.trees import label
 from ..kernels import images as kernels
 from ..kernels import threads
@@ -183,34 +183,22 @@ class CenterCrop(_Cropping):
         self._set_size(height, width, pad)
 
 
-class _Random(_Spatial, Seeded):
-    """Owns a random stream. numpy's generator has a lock, and pickles."""
-
+class _Random(_Spatial, OwnsGenerator):
     random = True
 
     def _set_seed(self, seed: int | None) -> None:
         self._seed = checks.seed(seed)
-        self._generator = np.random.Generator(np.random.PCG64(self._seed))
-
-    def stream_entropy(self) -> int:
-        return int(self._generator.integers(2**63))
-
-    def reseed_stream(self, seeds: np.random.SeedSequence) -> None:
-        self._generator = np.random.default_rng(seeds)
+        self.reseed_stream(np.random.SeedSequence(self._seed))
 
     def state_dict(self) -> Any:
-        bits = self._generator.bit_generator
-        with bits.lock:
-            return {key: str(word) for key, word in bits.state["state"].items()}
+        return {key: str(word) for key, word in self._stream_state()["state"].items()}
 
     def load_state_dict(self, state: Any) -> None:
         check_fields(f"the state of {type(self).__name__}", state, "state", "inc")
         if not all(isinstance(x, str) and x.isdecimal() for x in state.values()):
             raise TypeError(f"a random stream is strings of digits, but got {reprlib.repr(state)}.")
         words = {key: checks.integer(key, int(x), 0, 2**128 - 1) for key, x in state.items()}
-        bits = np.random.PCG64(0)
-        bits.state = {**bits.state, "state": words}  # type: ignore[typeddict-item]
-        self._generator = np.random.Generator(bits)
+        self._generator.bit_generator.state = self._stream_state() | {"state": words}
 
     def _draw_windows(
         self, images: Array, origin: Origin, height: int, width: int, margin: int = 0
