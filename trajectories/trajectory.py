@@ -220,9 +220,9 @@ class Trajectory(Generic[Traces_co, Batch_co]):
         """`CircularTraces.save`, with the state of the sampler, controller and transform too."""
         with container.creating(path) as file, self._store.lock:
             described = {
-                "sampler": records.describe_sampler(self.sampler),
-                "controller": records.describe_controller(self._controller),
-                "transform": records.describe_transform(self._transform),
+                "sampler": records.sampler_records(self.sampler),
+                "controller": records.controller_record(self._controller),
+                "transform": records.transform_record(self._transform),
                 "prefetch": self._prefetch,
             }
             checkpoint.write(file, self._store, described, progress)

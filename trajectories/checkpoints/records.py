@@ -9,14 +9,14 @@ import json
 from fractions import Fraction
 from typing import Any
 
-from .._util.parts import BUILT_IN, Part, describe, inner_of, is_built_in, members_of
+from .._util.parts import BUILT_IN, Part, inner_of, is_built_in, members_of, name_or_repr
 
 
 class NeedsPart(Exception):
     """The checkpoint is sound, but `load` was not given the part that it needs."""
 
 
-def describe_controller(controller: Any) -> dict[str, Any]:
+def controller_record(controller: Any) -> dict[str, Any]:
     if not is_built_in(controller):
         raise TypeError(f"only this package's controllers can be saved, but got {controller!r}.")
     saved = {"type": type(controller).__name__} | controller.part_arguments()
@@ -36,7 +36,7 @@ def build_controller(saved: Any) -> Any:
     return controller
 
 
-def describe_sampler(sampler: Any) -> list[dict[str, Any]]:
+def sampler_records(sampler: Any) -> list[dict[str, Any]]:
     """A record for each distinct sampler, the outermost first. They refer to others by index."""
     members = members_of(sampler)
     index = {id(member): i for i, member in enumerate(members)}
@@ -86,9 +86,9 @@ def _restore(records: Any, index: int, sampler: Any) -> Any:
     return sampler
 
 
-def describe_transform(transform: Any) -> dict[str, Any]:
+def transform_record(transform: Any) -> dict[str, Any]:
     if not isinstance(transform, Part):
-        return {"config": None} if transform is None else {"yours": describe(transform)}
+        return {"config": None} if transform is None else {"yours": name_or_repr(transform)}
     state = _state_of(transform)
     try:
         return {"config": transform.get_config(), "state": state}  # type: ignore[attr-defined]

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from .._util.arrays import Array, is_tensor, is_text
-from .._util.parts import BUILT_IN, Part, describe, is_built_in, show
+from .._util.parts import BUILT_IN, Part, is_built_in, name_or_repr, show
 from .._util.trees import Path, children, label, map_leaves, walk
 from ..batch import Batch, MissingAttribute, MissingKey, adopt
 from ..errors import SchemaError
@@ -305,7 +305,7 @@ def run(stage: Stage, batch: Any, mode: Mode) -> Any:
     except (MissingKey, MissingAttribute) as error:
         what = "a live observation" if mode.live else "pushed steps, for Normalize to learn from"
         raise SchemaError(
-            f"{describe(stage)} was given {what}, and {error.args[0]} Let it check first "
+            f"{name_or_repr(stage)} was given {what}, and {error.args[0]} Let it check first "
             "(`if name in batch`), or make it a Transform with names=."
         ) from error
     if not isinstance(result, Mapping):
