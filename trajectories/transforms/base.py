@@ -1,5 +1,6 @@
 """What all transforms share: finding the named arrays, configuration and state."""
 
+import enum
 import functools
 import inspect
 import reprlib
@@ -26,24 +27,18 @@ _OURS = f"{__package__}."
 revision = [0]
 
 
-class Mode(NamedTuple):
-    """How a pipeline is being run."""
+class Mode(enum.IntEnum):
+    """What a pipeline is run on. Each is further from a training batch than the one before."""
 
-    random: bool = True
-    #: One observation, with no batch axis.
-    live: bool = False
-    #: Traces of a sampled batch may be missing.
-    partial: bool = False
-    #: Only the host will read the result, and no stage needs the device.
-    on_host: bool = False
-    #: The values are a space's example or bounds, which a `Cast` clips rather than refuses.
-    made_up: bool = False
-    #: The arrays come straight from a sampler, and nothing else holds them.
-    fresh: bool = False
+    FRESH = 0  # a training batch straight from a sampler, whose arrays nothing else holds
+    TRAINING = 1
+    EVALUATION = 2  # from here on, nothing is random
+    STEPS = 3  # to learn from; from here on, traces of a sampled batch may be missing
+    LIVE = 4  # one observation; from here on, there is no batch axis
+    BOUNDS = 5  # a space's example or bounds, which a `Cast` clips rather than refuses
 
 
-TRAINING, EVALUATION, LIVE = Mode(), Mode(random=False), Mode(False, live=True, partial=True)
-FRESH = Mode(fresh=True)
+FRESH, TRAINING, EVALUATION, STEPS, LIVE, BOUNDS = Mode
 
 
 class Origin(NamedTuple):
@@ -187,15 +182,12 @@ class Transform(Part):
     def from_arguments(cls, arguments: dict[str, Any]) -> Self:
         return cls(**arguments)
 
-    def run_unrandom(self, batch: Any) -> Any:
-        return run(self, batch, EVALUATION)
-
     def run_in_mode(self, batch: Any, mode: Mode) -> Any:
         return self._map(self._change, batch, mode)
 
     def _change(self, array: Array, origin: Origin) -> Array:
         """`apply`, for the transforms that need to know where the array is from."""
-        return array if self.random and not origin.mode.random else self.apply(array)
+        return array if self.random and origin.mode > TRAINING else self.apply(array)
 
     @property
     def _paths(self) -> tuple[Path, ...]:
@@ -223,7 +215,7 @@ class Transform(Part):
 
     def _map_traces(self, change: Change, traces: dict[Any, Any], plan: Plan, mode: Mode) -> Batch:
         """`_map_named` in less time, for whole traces that a `Batch` has."""
-        result, batched = traces.copy(), not mode.live
+        result, batched = traces.copy(), mode < LIVE
         shared: dict[Any, Any] = {}
         for path, out, named in plan.moves:
             if (trace := traces.get(path[0], MISSING)) is not MISSING:
@@ -238,10 +230,10 @@ class Transform(Part):
         found = {path: naming.find(batch, path) for path, _, _ in plan.moves}
         for path in plan.named:
             absent = found[path] is MISSING and found[naming.twin_path(path)] is MISSING
-            if absent and not (mode.partial and naming.may_lack(batch, path, mode.live)):
+            if absent and not (mode >= STEPS and naming.may_lack(batch, path, mode >= LIVE)):
                 raise naming.unknown(batch, path)
 
-        result, batched = batch, isinstance(batch, Batch) and not mode.live
+        result, batched = batch, isinstance(batch, Batch) and mode < LIVE
         shared: dict[Any, Any] = {}
         for path, out, named in plan.moves:
             if found[path] is not MISSING:
@@ -256,7 +248,7 @@ class Transform(Part):
         if isinstance(leaf, Ragged) and not is_text(leaf.values):
             origin = origin._replace(batched=True, offsets=leaf.offsets)
             return leaf.with_values(change(leaf.values, origin))
-        if isinstance(leaf, Ragged) or is_text(leaf) or (origin.mode.live and type(leaf) is str):
+        if isinstance(leaf, Ragged) or is_text(leaf) or (origin.mode >= LIVE and type(leaf) is str):
             return leaf
         array = leaf if isinstance(leaf, np.ndarray) or is_tensor(leaf) else plain_array(leaf)
         if array is None:
@@ -294,23 +286,23 @@ def run(stage: Stage, batch: Any, mode: Mode) -> Any:
     if isinstance(stage, Transform):
         if type(stage).__call__.__module__.startswith(_OURS):
             return stage.run_in_mode(batch, mode)
-        if stage.random and not mode.random:  # otherwise its own `__call__` is a plain function
+        if stage.random and mode > TRAINING:  # otherwise its own `__call__` is a plain function
             return batch
-    if not (mode.partial and isinstance(batch, Batch)):
+    if mode < STEPS or not isinstance(batch, Batch):
         return stage(batch)
-    if mode.live:  # it expects the twins
+    if mode >= LIVE:  # it expects the twins
         batch = Batch(batch, **{f"next_{trace}": value for trace, value in batch.items()})
     try:
         result = stage(batch)
     except (MissingKey, MissingAttribute) as error:
-        what = "a live observation" if mode.live else "pushed steps, for Normalize to learn from"
+        what = "a live observation" if mode >= LIVE else "pushed steps, for Normalize to learn from"
         raise SchemaError(
             f"{name_or_repr(stage)} was given {what}, and {error.args[0]} Let it check first "
             "(`if name in batch`), or make it a Transform with names=."
         ) from error
     if not isinstance(result, Mapping):
         return result
-    return Batch({k: v for k, v in result.items() if not (mode.live and k.startswith("next_"))})
+    return Batch({k: v for k, v in result.items() if not (mode >= LIVE and k.startswith("next_"))})
 
 
 def as_step(observation: Any) -> Batch:

@@ -7,7 +7,7 @@ import numpy as np
 from .._util.arrays import Array, as_numpy, is_tensor, like
 from .._util.parts import built_in
 from .._util.trees import label
-from .base import ArrayTransform, Mode, Origin
+from .base import BOUNDS, ArrayTransform, Mode, Origin
 from .naming import Names
 from .values import cast, dtype_name, dtype_of, map_arrays
 
@@ -45,10 +45,10 @@ class Cast(ArrayTransform):
             return cast(array, self._dtype)
         with np.errstate(all="ignore"):
             result = cast(array, self._dtype)
-        if is_tensor(array) and not (array.is_cpu or origin.mode.made_up):
+        if is_tensor(array) and not (array.is_cpu or origin.mode is BOUNDS):
             return result
         given, got = as_numpy(array), as_numpy(result)
-        if origin.mode.made_up:
+        if origin.mode is BOUNDS:
             low, high = np.array(limits(got.dtype), got.dtype)
             return like(np.where(given <= low, low, np.where(given >= high, high, got)), array)
         if (mangled := given != got).any():

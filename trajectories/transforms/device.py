@@ -6,12 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._util.arrays import Array, as_numpy
-from .._util.parts import built_in
+from .._util.parts import built_in, is_built_in
 from .._util.trees import Path, is_branch, walk
 from ..batch import Batch, adopt
 from ..kernels.tables import DTYPES
 from ..ragged import Ragged, trusted
-from .base import Mode, Transform
+from .base import Mode, Stage, Transform
 from .values import dtype_name, find_device, map_arrays, shareable
 
 if TYPE_CHECKING:
@@ -87,7 +87,11 @@ class ToDevice(Transform):
                     return adopt(traces)
             except (TypeError, ValueError):
                 pass
-        return self._cast(self._send(batch))
+        if self._target.type != "cuda":
+            return self._cast(map_arrays(self._move, batch))
+        from .pinned import send
+
+        return self._cast(send(batch, self._target)[0])
 
     def apply(self, array: Array) -> Array:
         """The array as a tensor on the device."""
@@ -105,16 +109,7 @@ class ToDevice(Transform):
         ToDevice.__init__(self, self._device, self._dtype, self._orig_device)
 
     def run_in_mode(self, batch: Any, mode: Mode) -> Any:
-        if mode.on_host and not self._on_cpu:
-            return self._cast(map_arrays(self._tensor, batch))
         return ToDevice.__call__(self, batch)
-
-    def _send(self, batch: Any) -> Any:
-        if self._target.type != "cuda":
-            return map_arrays(self._move, batch)
-        from .pinned import send
-
-        return send(batch, self._target)[0]
 
     def _tensor(self, array: Array) -> Any:
         return self._from_numpy(shareable(array)) if type(array) is _ndarray else array
@@ -139,3 +134,10 @@ class ToDevice(Transform):
         if self._target.type == "mps" and tensor.is_floating_point() and tensor.itemsize == 8:
             tensor = tensor.float()  # MPS has no float64
         return tensor.to(self._target)
+
+
+def on_host(stages: list[Stage]) -> list[Stage]:
+    """Stages for a result that only the host reads. A user's own may need the device."""
+    if not all(map(is_built_in, stages)):
+        return stages
+    return [ToDevice("cpu", x.get_config()["dtype"]) if type(x) is ToDevice else x for x in stages]

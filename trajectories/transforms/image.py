@@ -22,7 +22,7 @@ from ..kernels import images as kernels
 from ..kernels import threads
 from ..kernels.native.jit import entry
 from ..traces.reading.outputs import empty
-from .base import ArrayTransform, Origin, Transform, check_fields
+from .base import FRESH, TRAINING, ArrayTransform, Origin, Transform, check_fields
 from .naming import Names
 from .values import dtype_of
 
@@ -218,7 +218,7 @@ class _Random(_Spatial, OwnsGenerator):
             return _tensor_windows(_edged(images, margin), corners, height, width)
         corners = _of_steps(corners - margin, origin.offsets, len(images))
         # Frames move as fast as memory does, so it pays to move them where they lie.
-        in_place = origin.mode.fresh and self._out_names is None and len(self._paths) == 1
+        in_place = origin.mode is FRESH and self._out_names is None and len(self._paths) == 1
         windows = _array_windows(pixels, corners, height, width, in_place)
         return library(images).from_numpy(windows) if is_tensor(images) else windows
 
@@ -252,7 +252,7 @@ class RandomCrop(_Random, _Cropping):
     def _move(self, images: Array, origin: Origin) -> Array:
         height, width = images.shape[2:4]
         rows, columns = max(self._height - height, 0), max(self._width - width, 0)
-        if not origin.mode.random or ((rows or columns) and not self._pad):  # the latter raises
+        if origin.mode > TRAINING or ((rows or columns) and not self._pad):  # the latter raises
             return super()._move(images, origin)
         images = _window(images, -rows, -columns, height + 2 * rows, width + 2 * columns)
         return self._draw_windows(images, origin, self._height, self._width)
@@ -287,7 +287,7 @@ class RandomShift(_Random):
                 f"{label(origin.path)} out of view. If they are stacked vectors, pick the images "
                 "with names=."
             )
-        if not origin.mode.random:
+        if origin.mode > TRAINING:
             return images
         return self._draw_windows(images, origin, height, width, pad)
 

@@ -23,7 +23,8 @@ from ..traces.storage.store import Store
 from ..traces.writing.intake import value_indices
 from ..traces.writing.steps import Steps
 from ..traces.writing.writer import Writer
-from .base import ArrayTransform, Mode, Stage, Transform, revision, run
+from .base import STEPS, ArrayTransform, Stage, Transform, revision, run
+from .device import on_host
 from .naming import is_group
 
 
@@ -71,7 +72,7 @@ class Teacher:
 
     def has_learners(self) -> bool:
         if self._revision != revision[0]:
-            now, self._stages = revision[0], _stages_of(self._transform)
+            now, self._stages = revision[0], on_host(_stages_of(self._transform))
             self._learners, self._direct, self._revision = _learners_of(self._stages), None, now
         return len(self._learners) > 0
 
@@ -104,7 +105,7 @@ class Teacher:
 
 def teach(transform: Transform, steps: Any) -> None:
     """Each learner takes in all of `steps` at once, so that no thread sees a part."""
-    stages = _stages_of(transform)
+    stages = on_host(_stages_of(transform))
     with store_of(steps).lock if isinstance(steps, CircularTraces) else contextlib.nullcontext():
         for learner in _learners_of(stages):
             _Studied(stages, [learner], _given(steps)).learn()
@@ -117,13 +118,7 @@ class _Studied:
         sources: the path of the array that each learnt from, if all got theirs just as pushed.
     """
 
-    def __init__(
-        self,
-        stages: list[Stage],
-        learners: list[Learner],
-        chunks: Iterable[Any],
-    ) -> None:
-        mode = Mode(random=False, partial=True, on_host=all(map(is_built_in, stages)))
+    def __init__(self, stages: list[Stage], learners: list[Learner], chunks: Iterable[Any]) -> None:
         self._sums: dict[RunningMoments, NDArray[np.float64]] = {}
         self.sources: list[Path] = []
         for chunk in chunks:
@@ -132,7 +127,7 @@ class _Studied:
                 lessons += waiting.pop(id(stage)).lessons(steps) if id(stage) in waiting else []
                 if not waiting:
                     break
-                steps = run(stage, steps, mode)
+                steps = run(stage, steps, STEPS)
             for lesson in lessons:
                 self._add(*lesson)
             if all(map(is_built_in, stages[:place])):

@@ -11,8 +11,9 @@ from ..._util.extras import needs
 from ..._util.parts import is_built_in, name_or_repr
 from ..._util.trees import leaves, map_leaves, walk
 from ...transforms import Compose, Normalize
-from ...transforms.base import LIVE, Mode, Stage, as_observation, as_step, run
+from ...transforms.base import BOUNDS, Stage, as_observation, as_step, run
 from ...transforms.cast import limits
+from ...transforms.device import on_host
 from ...transforms.values import map_values
 
 with needs("gymnasium"):
@@ -101,9 +102,8 @@ def _transformed_space(space: gym.Space[Any], pipeline: Compose) -> gym.Space[An
         as_step(map_leaves(lambda part: _bounds(part)[0], parts)),
         as_step(map_leaves(lambda part: _bounds(part)[1], parts)),
     )
-    mode = LIVE._replace(on_host=all(map(is_built_in, pipeline)), made_up=True)
-    for stage in pipeline:
-        extent = _through(stage, extent, mode)
+    for stage in on_host(list(pipeline)):
+        extent = _through(stage, extent)
     originals = dict(leaves(parts))
     beside = not isinstance(extent.low, Mapping) or list(extent.low) != ["state"]
 
@@ -154,11 +154,11 @@ def _bounds(space: gym.Space[Any]) -> tuple[Any, Any]:
     raise TypeError(f"Transformed takes spaces of a fixed shape, and Text, but got {space}.")
 
 
-def _through(stage: Stage, extent: _Extent, mode: Mode) -> _Extent:
-    example = run(stage, extent.example, mode)
+def _through(stage: Stage, extent: _Extent) -> _Extent:
+    example = run(stage, extent.example, BOUNDS)
     if is_built_in(stage) and not isinstance(stage, Normalize):  # these keep the order of values
         with np.errstate(all="ignore"):
-            return _Extent(example, run(stage, extent.low, mode), run(stage, extent.high, mode))
+            return _Extent(example, run(stage, extent.low, BOUNDS), run(stage, extent.high, BOUNDS))
 
     before = zip(*([leaf for _, leaf in leaves(step)] for step in extent), strict=True)
     untouched = {id(leaf): bounds for leaf, *bounds in before}
