@@ -108,6 +108,6 @@ def show(part: Any, arguments: dict[str, Any]) -> str:
     return f"{type(part).__name__}({', '.join(f'{k}={v!r}' for k, v in arguments.items())})"
 
 
-def name_or_repr(part: Any) -> str:
+def title_of(part: Any) -> str:
     """A function by its name, and anything else as it shows itself."""
     return getattr(part, "__qualname__", None) or repr(part)

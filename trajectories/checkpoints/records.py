@@ -9,7 +9,7 @@ import json
 from fractions import Fraction
 from typing import Any
 
-from .._util.parts import BUILT_IN, Part, inner_of, is_built_in, members_of, name_or_repr
+from .._util.parts import BUILT_IN, Part, inner_of, is_built_in, members_of, title_of
 
 
 class NeedsPart(Exception):
@@ -88,7 +88,7 @@ def _restore(records: Any, index: int, sampler: Any) -> Any:
 
 def transform_record(transform: Any) -> dict[str, Any]:
     if not isinstance(transform, Part):
-        return {"config": None} if transform is None else {"yours": name_or_repr(transform)}
+        return {"config": None} if transform is None else {"yours": title_of(transform)}
     state = _state_of(transform)
     try:
         return {"config": transform.get_config(), "state": state}  # type: ignore[attr-defined]

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._util import checks
-from .._util.parts import Seeded, name_or_repr, show
+from .._util.parts import Seeded, show, title_of
 from .._util.trees import children, map_leaves
 from ..batch import Batch, adopt
 from ..errors import SchemaError
@@ -115,7 +115,7 @@ class HindsightSampler(Seeded):
                 _put(batch[name], rows, result, (name,))
             except SchemaError as error:
                 raise SchemaError(
-                    f"the {name} function {name_or_repr(judge)} must return a value for each of the "
+                    f"the {name} function {title_of(judge)} must return a value for each of the "
                     f"{len(rows)} relabelled rows: {error}"
                 ) from None
         return batch

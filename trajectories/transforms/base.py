@@ -10,8 +10,8 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from .._util.arrays import Array, is_tensor, is_text
-from .._util.parts import BUILT_IN, Part, is_built_in, name_or_repr, show
-from .._util.trees import Path, children, label, map_leaves, walk
+from .._util.parts import BUILT_IN, Part, is_built_in, show, title_of
+from .._util.trees import Path, children, label, map_leaves, rebuild, walk
 from ..batch import Batch, MissingAttribute, MissingKey, adopt
 from ..errors import SchemaError
 from ..ragged import Ragged
@@ -199,7 +199,9 @@ class Transform(Part):
         if type(batch) is Batch and plan.traces and batch.__dict__.keys() >= plan.traces:
             return self._map_traces(change, batch.__dict__, plan, mode)
         if naming.is_group(batch):
-            return walk(lambda _, x: self._map(change, x, mode), batch, (), naming.opens_group)
+            return rebuild(
+                batch, {k: self._map(change, x, mode) for k, x in children(batch).items()}
+            )
         if not self._is_bare(batch):
             return self._map_named(change, batch, plan, mode)
         path, out, _ = plan.moves[0]
@@ -297,7 +299,7 @@ def run(stage: Stage, batch: Any, mode: Mode) -> Any:
     except (MissingKey, MissingAttribute) as error:
         what = "a live observation" if mode >= LIVE else "pushed steps, for Normalize to learn from"
         raise SchemaError(
-            f"{name_or_repr(stage)} was given {what}, and {error.args[0]} Let it check first "
+            f"{title_of(stage)} was given {what}, and {error.args[0]} Let it check first "
             "(`if name in batch`), or make it a Transform with names=."
         ) from error
     if not isinstance(result, Mapping):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, Generic, Self, overload
 
 from .._util.generics import TypeVar
-from .._util.parts import built_in, name_or_repr
+from .._util.parts import built_in, title_of
 from .base import ArrayTransform, Mode, Stage, Transform, check_fields, check_stage, revision, run
 from .device import ToDevice
 from .learning import teach
@@ -53,7 +53,7 @@ class Compose(Transform, Generic[Stage_co]):
         return Compose(*stages[index]) if isinstance(index, slice) else stages[index]
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(map(name_or_repr, self))})"
+        return f"{type(self).__name__}({', '.join(map(title_of, self))})"
 
     def inverse(self, action: Any) -> Any:
         """Each stage's `inverse`, last to first."""
@@ -88,9 +88,7 @@ class Compose(Transform, Generic[Stage_co]):
             if isinstance(stage, Transform):
                 stage.load_state_dict(state)
             elif state is not None:
-                raise ValueError(
-                    f"{name_or_repr(stage)} has no state, but got {reprlib.repr(state)}."
-                )
+                raise ValueError(f"{title_of(stage)} has no state, but got {reprlib.repr(state)}.")
 
     def inner_parts(self) -> dict[str, Any]:
         return {str(place): stage for place, stage in enumerate(self)}
@@ -100,7 +98,7 @@ class Compose(Transform, Generic[Stage_co]):
         for stage in self:
             if not isinstance(stage, Transform):
                 raise TypeError(
-                    f"{name_or_repr(stage)} has no config: only this package's transforms do."
+                    f"{title_of(stage)} has no config: only this package's transforms do."
                 )
             configs.append(stage.get_config())
         return {"transforms": configs}

@@ -12,11 +12,9 @@ the copies need handing from one stream to another.
 import functools
 from collections.abc import Callable, Iterable
 from contextvars import copy_context
-from itertools import islice
 from typing import Any
 
 from .._util.parts import is_built_in, members_of
-from ..batch import Batch, adopt
 from ..traces.reading import outputs
 from .base import FRESH, Stage
 from .compose import Compose
@@ -39,15 +37,15 @@ class Delivery:
         if not all(map(is_built_in, members_of(sampler))):
             return
         if type(first) is RandomShift:
-            self.finish = lambda batch: _through(_rest(transform), first.run_in_mode(batch, FRESH))
+            self.finish = lambda batch: _through(
+                _stages(transform)[1:], first.run_in_mode(batch, FRESH)
+            )
         elif type(first) is ToDevice and first.device.type == "cuda":
             self.sampler = _PinnedSampler(sampler)
-        elif type(first) is ToDevice and first.device.type == "cpu":
-            self.finish = transform if first.get_config()["dtype"] else _sharing(first, transform)
 
     def ahead(self, draw: Callable[[Any], Any]) -> Callable[[], Any]:
         """Make a batch from `draw(sampler)` as far as this thread may. The result does the rest."""
-        stages = list(_stages(self._transform))
+        stages = _stages(self._transform)
         split = next((i for i, x in enumerate(stages) if _leaves_the_host(x)), None)
         if split is None:
             batch = draw(self.sampler)
@@ -92,33 +90,10 @@ class _PinnedSampler:
         return context.run(self._sampler.sample, traces)
 
 
-def _sharing(first: ToDevice, transform: Any) -> Stage:
-    """`transform`, without the checks of its `first` stage on arrays that are known to pass."""
-    from torch import from_numpy
-
-    flat = True
-
-    def finish(batch: Any) -> Any:
-        nonlocal flat
-        if flat and type(batch) is Batch:
-            traces = batch.__dict__
-            try:
-                batch = adopt(dict(zip(traces, map(from_numpy, traces.values()))))  # noqa: B905
-            except TypeError:  # it is ragged, nested or has text, as the next will be
-                flat = False
-            else:
-                return batch if transform is first else _through(_rest(transform), batch)
-        return transform(batch)
-
-    return finish
-
-
-def _stages(transform: Stage | None) -> Iterable[Any]:
-    return transform if type(transform) is Compose else () if transform is None else [transform]
-
-
-def _rest(transform: Stage | None) -> Iterable[Any]:
-    return islice(_stages(transform), 1, None)
+def _stages(transform: Stage | None) -> list[Any]:
+    return (
+        list(transform) if type(transform) is Compose else [] if transform is None else [transform]
+    )
 
 
 def _through(stages: Iterable[Stage], batch: Any) -> Any:

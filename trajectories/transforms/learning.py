@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._util.parts import inner_of, is_built_in
-from .._util.trees import Path, indexed, leaves, map_leaves
+from .._util.trees import Path, children, indexed, leaves, map_leaves
 from ..batch import Batch
 from ..kernels import moments as kernels
 from ..kernels.native.jit import entry
@@ -185,7 +185,7 @@ def _stored(store: Store) -> Iterator[Batch]:
 
 def _given(steps: Any) -> Iterator[Any]:
     if is_group(steps):
-        for each in steps if isinstance(steps, list) else steps.values():
+        for each in children(steps).values():
             yield from _given(each)
     elif isinstance(steps, CircularTraces):
         yield from _stored(store_of(steps))

@@ -112,7 +112,3 @@ def is_group(value: Any) -> bool:
     if isinstance(value, dict):
         return bool(value) and all(isinstance(x, Batch) or is_group(x) for x in value.values())
     return False
-
-
-def opens_group(path: Path, value: Any) -> bool:
-    return is_group(value)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..._util.arrays import as_numpy
 from ..._util.extras import needs
-from ..._util.parts import is_built_in, name_or_repr
+from ..._util.parts import is_built_in, title_of
 from ..._util.trees import leaves, map_leaves, walk
 from ...transforms import Compose, Normalize
 from ...transforms.base import BOUNDS, Stage, as_observation, as_step, run
@@ -71,7 +71,7 @@ def check_not_twice(env: Any, transform: Stage) -> None:
     for stage in _stages_within(env):
         if any(stage is other for other in Compose(transform)):
             raise ValueError(
-                f"{name_or_repr(stage)} is in a Transformed inside this Record, and in the "
+                f"{title_of(stage)} is in a Transformed inside this Record, and in the "
                 "trajectory's transform, so batches would go through it twice. Store the raw "
                 "observations: Transformed(Record(env, trajectory), transform)."
             )
