@@ -182,6 +182,9 @@ class Transform(Part):
     def from_arguments(cls, arguments: dict[str, Any]) -> Self:
         return cls(**arguments)
 
+    def run_unrandom(self, batch: Any) -> Any:
+        return run(self, batch, EVALUATION)
+
     def run_in_mode(self, batch: Any, mode: Mode) -> Any:
         return self._map(self._change, batch, mode)
 

@@ -4,8 +4,6 @@ from typing import Any
 
 import torch
 
-from .base import EVALUATION, run
-
 
 class TransformModule(torch.nn.Module):
     """Calls a transform, whose state is part of the module's `state_dict`."""
@@ -15,7 +13,7 @@ class TransformModule(torch.nn.Module):
         self.transform = transform
 
     def forward(self, x: Any) -> Any:
-        return self.transform(x) if self.training else run(self.transform, x, EVALUATION)
+        return self.transform(x) if self.training else self.transform.run_unrandom(x)
 
     def get_extra_state(self) -> Any:
         return self.transform.state_dict()
