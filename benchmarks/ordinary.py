@@ -45,7 +45,7 @@ ROWS = [
         partial(batches.from_streams, 16_384),
         1.5,
     ),
-    Row("256 stacks with RandomShift(4)", WITHOUT, partial(batches.shifted, 256), 2.2),
+    Row("256 stacks with RandomShift(4)", WITHOUT, partial(batches.shifted, 256), 1.5),
     Row("padded() on 64 windows of 16, with the sampling", "the sampling", batches.padded, 2.5),
     Row(
         "gather 256 keys with batch_size=32",

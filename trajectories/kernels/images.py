@@ -4,9 +4,11 @@ import numpy as np
 
 from .native.jit import inline, kernel
 from .native.objects import data_of
-from .native.raw import copy, load, store
+from .native.raw import CACHE_LINE, copy, load, prefetch_line, store
 from .native.structs import Contiguous
 from .native.vectors import memmove, numbers
+
+_AHEAD = 1 << 14  # bytes of the next frame that are fetched while this one's edges are filled
 
 
 @inline
@@ -68,6 +70,8 @@ def copy_windows(
             else:
                 for y in range(count):
                     copy(row + y * stride + first * pixel, inside + y * line, size)
+            for offset in range(0, min(height * line, _AHEAD), CACHE_LINE):
+                prefetch_line(source + (frame + 1) * height * line + offset)
             _repeat_pixel(row, count, stride, pixel, first, 0, first)
             _repeat_pixel(row, count, stride, pixel, end - 1, end, columns)
             _repeat_pixel(window, 1, 0, stride, first_row, 0, first_row)  # a row as one pixel
