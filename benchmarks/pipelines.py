@@ -38,8 +38,9 @@ def check_normalized(steps: Steps, index: Any, state: Any, next_state: Any) -> N
 
 def check_shifted(steps: Steps, index: Any, state: Any, next_state: Any) -> None:
     rows = index[:, None] + np.arange(1 - STACK, 1)
-    work.check_crops(state, work.edged(steps.state[rows]))
-    work.check_crops(next_state, work.edged(steps.next_state[rows]))
+    places = work.check_crops(state, work.edged(steps.state[rows]))
+    next_places = work.check_crops(next_state, work.edged(steps.next_state[rows]))
+    assert places != next_places, "states and next states share their shifts"
 
 
 def check_unchanged(steps: Steps, index: Any, state: Any, next_state: Any) -> None:

@@ -132,15 +132,16 @@ def edged(stacks: Any) -> Any:
     return np.pad(stacks, [(0, 0), (0, 0), (SHIFT, SHIFT), (SHIFT, SHIFT)], "edge")
 
 
-def check_crops(crops: Any, stacks: Any) -> None:
-    """Raise unless each of the first crops is cut from its stack, and not all at one place."""
-    places = set()
+def check_crops(crops: Any, stacks: Any) -> list[int]:
+    """Where each of the first crops is cut from its stack. The places must be spread."""
+    places = []
     for crop, stack in zip(crops[:16], stacks[:16], strict=True):
         windows = np.lib.stride_tricks.sliding_window_view(stack, crop.shape)
         found = np.flatnonzero((windows == crop).all(axis=(-3, -2, -1)))
         assert len(found), "not a crop of its stack"
-        places.add(found[0])
-    assert len(places) > 4, "the crops are not spread"
+        places.append(int(found[0]))
+    assert len(set(places)) > 4, "the crops are not spread"
+    return places
 
 
 def numbered(steps: Steps) -> Steps:

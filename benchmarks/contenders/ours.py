@@ -114,7 +114,7 @@ def drq(steps: Steps, size: int) -> Case:
     trajectory = tj.Trajectory(
         filled(steps),
         tj.BatchSampler(batch_size=size, stack=STACK, seed=0),
-        transform=tj.Compose(tj.RandomShift(SHIFT, seed=0), tj.ToDevice("cpu")),
+        transform=tj.Compose(tj.RandomShift(SHIFT, per="array", seed=0), tj.ToDevice("cpu")),
     )
     return pipeline(trajectory, steps.one_by_one())
 

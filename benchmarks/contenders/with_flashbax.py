@@ -239,9 +239,13 @@ def drq(steps: Steps, size: int) -> Case:
     """Frames are stored with their edges padded, so that a shift is one slice."""
 
     def shift(window: Any, _step: Any, _statistics: None, key: Any) -> Any:
-        places = jax.random.randint(key, (size, 2), 0, 2 * SHIFT + 1)
-        cut = jax.vmap(lambda x, at: jax.lax.dynamic_slice(x, (0, *at), (STACK + 1, 84, 84)))
-        return stacks(window | {"obs": cut(window["obs"], places)}), None
+        places = jax.random.randint(key, (2, size, 2), 0, 2 * SHIFT + 1)
+
+        def cut(first: int) -> Any:
+            one = jax.vmap(lambda x, at: jax.lax.dynamic_slice(x, (first, *at), (STACK, 84, 84)))
+            return one(window["obs"], places[first])
+
+        return (cut(0), cut(1), *stacks(window)[2:]), None
 
     steps = steps._replace(state=edged(steps.state[None])[0])
     buffer, state = trajectory_buffer(steps, size, STACK + 1)

@@ -244,6 +244,41 @@ def test_a_prefetched_batch_is_handed_to_the_learners_stream_in_any_form(simulat
     assert torch.cuda.current_stream(batch.key.device) not in simulated.copies
 
 
+def test_prefetching_goes_on_beside_the_capture_of_a_graph(simulated):
+    with simulated.capture():
+        batches(filled(), tj.BatchSampler(batch_size=4), tj.ToDevice("cuda"), prefetch=2)
+    assert simulated.threads - {threading.current_thread()}
+    assert simulated.faults == []
+
+
+@pytest.mark.cuda
+def test_a_real_capture_survives_a_prefetch_that_allocates():
+    capturing, graph, calls = threading.Event(), torch.cuda.CUDAGraph(), []
+
+    def late(batch):
+        calls.append(capturing.wait(30) if calls else None)
+        return tj.Batch(batch, new=np.zeros(len(calls) << 22, "u1"))  # no cached block fits
+
+    transform, sampler = tj.Compose(late, tj.ToDevice("cuda")), tj.BatchSampler(batch_size=4)
+    with tj.Trajectory(filled(), sampler, None, transform, prefetch=2) as trajectory:
+        trajectory.controller.inserted = 3
+        reward = next(iter(trajectory)).reward
+        with torch.cuda.graph(graph):
+            capturing.set()
+            doubled = 2 * reward
+            threading.Event().wait(0.5)
+        graph.replay()
+        assert (doubled.tolist(), len(list(trajectory))) == ((2 * reward).tolist(), 2)
+
+
+def test_an_empty_batch_crosses(no_waits):
+    batch = tj.Batch(state=np.zeros((0, 3, 9, 9), "u1"), valid={"state": np.zeros((0, 3), bool)})
+    stages = tj.Compose(tj.ToDevice("cuda"), tj.RandomShift(per="step"), tj.ScaleImage())
+    with no_waits():
+        moved = stages(batch)
+    assert (moved.state.shape, moved.valid["state"].is_cuda) == ((0, 3, 9, 9), True)
+
+
 def test_prefetching_to_the_second_gpu_leaves_the_first_alone(simulated):
     batches(filled(), tj.BatchSampler(batch_size=4), tj.ToDevice("cuda:1"), prefetch=2)
     assert simulated.contexts == {torch.device("cuda:1")}

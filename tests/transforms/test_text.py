@@ -63,3 +63,15 @@ def test_text_is_padded_with_empty_strings_beside_tensors(fill):
     for text in (padded.task, tasks.padded(fill=fill)[0]):
         assert (text.dtype, text.tolist()) == ("U64", [["open the door", ""], ["", "go left"]])
     assert torch.equal(padded.reward == 1, mask)
+
+
+def test_a_text_dtype_casts_text_and_cuts_none_short():
+    cast = tj.Transform.from_config(tj.Cast("U13", names="state").get_config())
+    state = cast(tj.Batch(state={"task": TASKS, "pixels": PIXELS})).state
+    assert (state["task"].dtype, state["task"].tolist()) == ("U13", TASKS.tolist())
+    assert state["pixels"] is PIXELS
+    assert cast(tj.Ragged(TASKS.astype("S"), [0, 3])).values.dtype == "U13"
+    with pytest.raises(ValueError, match="turn open the door in trace 'task' into open"):
+        tj.Cast("U4", names="task")(TASKS)
+    with pytest.raises(TypeError, match="takes text, but trace 'state' is uint8"):
+        cast(PIXELS)

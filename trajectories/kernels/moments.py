@@ -1,10 +1,10 @@
-"""Running means and variances, each element on its own.
+"""Running means, variances and ranges, each element on its own.
 
-Moments are three runs of float64, one after the other: counts, means and population variances.
-A last number counts the lessons that they have been taught.
+Moments are five runs of float64, one after the other: counts, means, population variances, and the
+least and the greatest values. A last number counts the lessons that they have been taught.
 
-New steps are first added up in sums, which are four runs: the count of finite values, the first of
-them, and the sum of the differences from that one and of their squares.
+New steps are first added up in sums, which are six runs: the count of finite values, the first of
+them, the sum of the differences from that one and of their squares, the least and the greatest.
 """
 
 import math
@@ -18,6 +18,8 @@ from .native.objects import THE_STEP, WHERE, Intake, given
 from .native.raw import int64, itemsize, load, read_number, store
 from .native.structs import Struct
 from .tables import FLOAT32, Floats, rows_of, table
+
+MOMENTS, SUMS = 5, 6  # runs
 
 #: The addresses of moments and of their sums, and the index of their array in an `Intake`, or -1
 #: if it has been added up already.
@@ -34,6 +36,14 @@ NO_LESSONS = Lessons(table=np.zeros(0, LESSON), learn=0, kept=None)
 
 
 @inline
+def _widen(least: int, run: int, count: float, low: float, high: float) -> None:
+    """Have a range of `count` numbers reach to `low` and `high`, unless those are NaN."""
+    below, above = load(least, np.float64), load(least + run, np.float64)
+    store(least, low if (count == 0) | (low < below) else below)
+    store(least + run, high if (count == 0) | (high > above) else above)
+
+
+@inline
 def _add_number(sums: int, run: int, number: float) -> None:
     finite, count = math.isfinite(number), load(sums, np.float64)
     first = number if count == 0 else load(sums + run, np.float64)
@@ -42,6 +52,8 @@ def _add_number(sums: int, run: int, number: float) -> None:
     store(sums + run, first)
     store(sums + 2 * run, load(sums + 2 * run, np.float64) + gap)
     store(sums + 3 * run, load(sums + 3 * run, np.float64) + gap * gap)
+    number = number if finite else math.nan
+    _widen(sums + 4 * run, run, count, number, number)
 
 
 @inline
@@ -67,18 +79,20 @@ def _merge(lesson: Any) -> None:
         variance = (1 - share) * (load(moments + 2 * run, np.float64) + share * gap * gap)
         variance += share * (0.0 if spread < 0 else spread)
         if math.isfinite(variance):
+            low, high = load(sums + 4 * run, np.float64), load(sums + 5 * run, np.float64)
+            _widen(moments + 3 * run, run, total - count, low, high)
             store(moments, total)
             store(moments + run, mean + share * gap)
             store(moments + 2 * run, variance)
-    for offset in range(0, 4 * run, 8):
+    for offset in range(0, SUMS * run, 8):
         store(lesson.sums + offset, 0.0)
-    store(lesson.moments + 3 * run, load(lesson.moments + 3 * run, np.float64) + 1)
+    store(lesson.moments + MOMENTS * run, load(lesson.moments + MOMENTS * run, np.float64) + 1)
 
 
 @kernel
 def add_steps(sums: Floats, values: int, dtype: int, steps: int) -> None:
     """Add up so many `steps` from the address `values`."""
-    elements = len(sums) // 4
+    elements = len(sums) // SUMS
     for step in range(steps):
         _add_step(
             int64(sums.ctypes.data), elements, values + step * elements * itemsize(dtype), dtype

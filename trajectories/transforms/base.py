@@ -22,6 +22,8 @@ from .values import plain_array
 
 Stage = Callable[[Any], Any]
 _OURS = f"{__package__}."
+#: Arguments that a config has only if they were changed, so that older releases can read it.
+_OPTIONAL = ("per", "mode", "restore")
 
 #: It grows whenever a pipeline is changed, for those who have worked something out about one.
 revision = [0]
@@ -54,6 +56,8 @@ class Origin(NamedTuple):
     mode: Mode
     #: For what the arrays of one batch must share.
     shared: dict[Any, Any]
+    #: All that came with it.
+    batch: Any = None
 
 
 Change = Callable[[Array, Origin], Array]
@@ -118,7 +122,7 @@ class Transform(Part):
         return as_observation(run(self, as_step(x), LIVE))
 
     def inverse(self, action: Any) -> Any:
-        """The policy's action as the environment takes it. Only `ToDevice` changes it."""
+        """The policy's action as the environment takes it. See `ToDevice` and `Normalize`."""
         return action
 
     def update(self, steps: Any) -> None:
@@ -176,6 +180,7 @@ class Transform(Part):
         """Each is kept under its name with an underscore."""
         names = inspect.signature(type(self)).parameters
         kept = {name: getattr(self, f"_{name}") for name in names if hasattr(self, f"_{name}")}
+        kept = {k: v for k, v in kept.items() if k not in _OPTIONAL or v != names[k].default}
         return {k: naming.spell(v) if k in ("names", "out_names") else v for k, v in kept.items()}
 
     @classmethod
@@ -224,7 +229,7 @@ class Transform(Part):
         shared: dict[Any, Any] = {}
         for path, out, named in plan.moves:
             if (trace := traces.get(path[0], MISSING)) is not MISSING:
-                origin = tuple.__new__(Origin, (path, named, batched, None, mode, shared))
+                origin = tuple.__new__(Origin, (path, named, batched, None, mode, shared, traces))
                 if type(trace) is np.ndarray and trace.dtype.kind in "fiu":
                     result[out[0]] = change(trace, origin)
                 else:
@@ -242,19 +247,25 @@ class Transform(Part):
         shared: dict[Any, Any] = {}
         for path, out, named in plan.moves:
             if found[path] is not MISSING:
-                origin = Origin(path, named, batched, None, mode, shared)
+                origin = Origin(path, named, batched, None, mode, shared, batch)
                 changed = walk(functools.partial(self._leaf, change, origin), found[path])
                 result = naming.replace(result, out, changed)
+                if out != path and (mask := naming.offsets_mask(batch, path)) is not MISSING:
+                    result = naming.replace_mask(result, out, mask)
         return result
+
+    def _takes(self, leaf: Any, mode: Mode) -> bool:
+        """Whether a leaf is its business. Text is not."""
+        return not (is_text(leaf) or (mode >= LIVE and type(leaf) is str))
 
     def _leaf(self, change: Change, origin: Origin, below: Path, leaf: Any) -> Any:
         if below:
             origin = origin._replace(path=origin.path + below, named=origin.named + below)
-        if isinstance(leaf, Ragged) and not is_text(leaf.values):
+        if not self._takes(leaf.values if isinstance(leaf, Ragged) else leaf, origin.mode):
+            return leaf
+        if isinstance(leaf, Ragged):
             origin = origin._replace(batched=True, offsets=leaf.offsets)
             return leaf.with_values(change(leaf.values, origin))
-        if isinstance(leaf, Ragged) or is_text(leaf) or (origin.mode >= LIVE and type(leaf) is str):
-            return leaf
         array = leaf if isinstance(leaf, np.ndarray) or is_tensor(leaf) else plain_array(leaf)
         if array is None:
             raise TypeError(

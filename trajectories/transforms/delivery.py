@@ -10,16 +10,19 @@ the copies need handing from one stream to another.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable
 from contextvars import copy_context
 from typing import Any
 
 from .._util.parts import is_built_in, members_of
+from ..samplers.hindsight import HindsightSampler
 from ..traces.reading import outputs
 from .base import FRESH, Stage
 from .compose import Compose
 from .device import ToDevice
 from .image import RandomShift
+from .normalize import Normalize
 
 
 class Delivery:
@@ -32,6 +35,10 @@ class Delivery:
 
     def __init__(self, sampler: Any, transform: Stage | None) -> None:
         self.sampler, self.finish, self._transform = sampler, transform, transform
+        for member, stage in itertools.product(members_of(sampler), members_of(transform)):
+            if isinstance(member, HindsightSampler) and isinstance(stage, Normalize):
+                names = member.part_arguments()
+                stage.watch_goals(("state", names["achieved"]), ("state", names["desired"]))
         first = next(iter(_stages(transform)), None)
         # The package's samplers keep no array, and give none that is read-only or strided.
         if not all(map(is_built_in, members_of(sampler))):
@@ -60,7 +67,8 @@ class Delivery:
         from . import pinned
 
         device = later[0].device
-        with torch.cuda.device(device):  # a new thread is on GPU 0, and would make a context there
+        # A new thread is on GPU 0, and would make a context there.
+        with torch.cuda.device(device), pinned.apart_from_captures():
             batch = _through(earlier, draw(self.sampler))
             with torch.cuda.stream(side := _side_stream(device)):
                 batch, allocated = pinned.send(batch, device)

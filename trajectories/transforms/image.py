@@ -8,7 +8,7 @@ import functools
 import math
 import reprlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,25 +17,46 @@ from .._util import checks
 from .._util.arrays import Array, indexable, is_tensor, library, like
 from .._util.padding import checked_offsets
 from .._util.parts import OwnsGenerator, built_in
-from .._util.trees import label
+from .._util.trees import children, label
 from ..kernels import images as kernels
 from ..kernels import threads
 from ..kernels.native.jit import entry
 from ..traces.reading.outputs import empty
+from . import naming
 from .base import FRESH, TRAINING, ArrayTransform, Origin, Transform, check_fields
-from .naming import Names
+from .naming import MISSING, Names
 from .values import dtype_of
+
+Per = Literal["sample", "array", "step"]
 
 _MOST = 2**31  # pixels along an axis
 _FLOAT32 = np.dtype(np.float32)
 _CHANNELS = 4  # so short an axis, beside two longer ones, is no height or width
 
 
+def _offsets_axes(origin: Origin) -> int:
+    """How many axes `OffsetSampler` gave the array: one or none."""
+    mask = naming.offsets_mask(origin.batch, origin.path)
+    return 0 if mask is MISSING else np.ndim(mask) - 1
+
+
+def _has_steps(array: Array, origin: Origin, image_axes: int) -> bool:
+    """Whether axis 1 counts steps, rather than a stack's frames or channels."""
+    traces = children(origin.batch)
+    if isinstance(traces.get("valid"), dict):
+        return _offsets_axes(origin) == 1
+    marks = (traces[name] for name in ("step_key", "terminated", "valid") if name in traces)
+    places = getattr(next(marks, None), "shape", ())
+    # A sequence's trace that comes only `once` has fewer axes than a twin that does not.
+    twins = (naming.find(traces, x) for x in (origin.named, naming.twin_path(origin.named)))
+    least = max(2 + image_axes, *(getattr(twin, "ndim", 0) for twin in twins))
+    return tuple(places) == tuple(array.shape[:2]) and array.ndim >= least
+
+
 def _check_image(transform: Transform, array: Array, origin: Origin, channels_last: bool) -> None:
-    if array.ndim < origin.batched + 2 + channels_last or 0 in array.shape[-2 - channels_last :]:
-        axes = (
-            ["batch"] * origin.batched + ["...", "height", "width"] + ["channels"] * channels_last
-        )
+    lead = ["batch"] * origin.batched + ["offsets"] * _offsets_axes(origin)
+    if array.ndim < len(lead) + 2 + channels_last or 0 in array.shape[-2 - channels_last :]:
+        axes = [*lead, "...", "height", "width"] + ["channels"] * channels_last
         raise ValueError(
             f"{type(transform).__name__} takes images of shape ({', '.join(axes)}), but trace "
             f"{label(origin.path)} is {dtype_of(array)} of shape {tuple(array.shape)}. "
@@ -45,7 +66,7 @@ def _check_image(transform: Transform, array: Array, origin: Origin, channels_la
 
 def _check_channels(option: str, last: bool, array: Array, origin: Origin) -> None:
     """Refuse images whose channels seem to be at the other end than `option` says."""
-    if array.ndim - origin.batched >= 3:
+    if array.ndim - origin.batched - _offsets_axes(origin) >= 3:
         shape = tuple(array.shape)
         other, *rest = shape[-3:] if last else shape[:-4:-1]
         if other <= _CHANNELS < min(rest):
@@ -91,6 +112,8 @@ class ScaleImage(ArrayTransform):
 class _Spatial(ArrayTransform):
     """Works on the last two axes, or with `channels_last` on the two before the last."""
 
+    _per: Per = "sample"
+
     def __init__(self, channels_last: bool, names: Names, out_names: Names) -> None:
         super().__init__(names=names, out_names=out_names)
         self._channels_last = checks.flag("channels_last", channels_last)
@@ -101,7 +124,13 @@ class _Spatial(ArrayTransform):
         split = array.ndim - 2 - self._channels_last
         shape = array.shape
         lead, size, channels = shape[:split], shape[split : split + 2], shape[split + 2 :]
-        images = array.reshape(math.prod(lead[:1]), math.prod(lead[1:]), *size, math.prod(channels))
+        outer = 1
+        if self._per == "step" and origin.offsets is not None:
+            origin = origin._replace(offsets=None)
+        elif self._per == "step" and _has_steps(array, origin, 2 + self._channels_last):
+            outer = 2
+        samples, frames = math.prod(lead[:outer]), math.prod(lead[outer:])
+        images = array.reshape(samples, frames, *size, math.prod(channels))
         images = self._move(images, origin)
         images = images.contiguous() if is_tensor(images) else np.ascontiguousarray(images)
         return images.reshape(*lead, *images.shape[2:4], *channels)
@@ -186,8 +215,10 @@ class CenterCrop(_Cropping):
 class _Random(_Spatial, OwnsGenerator):
     random = True
 
-    def _set_seed(self, seed: int | None) -> None:
-        self._seed = checks.seed(seed)
+    def _set_draws(self, per: Per, seed: int | None) -> None:
+        if not isinstance(per, str) or per not in ("sample", "array", "step"):
+            raise ValueError(f"per must be 'sample', 'array' or 'step', but got {per!r}.")
+        self._per, self._seed = per, checks.seed(seed)
         self.reseed_stream(np.random.SeedSequence(self._seed))
 
     def state_dict(self) -> Any:
@@ -205,13 +236,14 @@ class _Random(_Spatial, OwnsGenerator):
     ) -> Array:
         """A window of each sample's images, anywhere within them and a margin of edge pixels."""
         count = len(images) if origin.offsets is None else len(origin.offsets) - 1
-        if count not in origin.shared:
-            origin.shared[count] = self._generator.random((count, 2))
+        draw = count if self._per == "sample" else (count, origin.path)
+        if draw not in origin.shared:
+            origin.shared[draw] = self._generator.random((count, 2))
         places = tuple(size + 2 * margin + 1 for size in images.shape[2:4])
-        corners = (origin.shared[count] * (places[0] - height, places[1] - width)).astype(np.int64)
+        corners = (origin.shared[draw] * (places[0] - height, places[1] - width)).astype(np.int64)
         pixels = _on_host(images)
         if pixels is None:
-            key = count, places, images.device  # `x` and `next_x` need one copy to the device
+            key = draw, places, images.device  # `x` and `next_x` need one copy to the device
             if key not in origin.shared:
                 origin.shared[key] = like(corners, images)
             corners = _of_steps(origin.shared[key], origin.offsets, len(images))
@@ -227,10 +259,12 @@ class _Random(_Spatial, OwnsGenerator):
 class RandomCrop(_Random, _Cropping):
     """`Crop` at a random place, each equally likely. Live observations get `CenterCrop`.
 
-    Each sample (along axis 0) has one place, which all its named traces, stacked frames and
-    ragged steps share. With `pad=True`, an image smaller than the window lies anywhere in it.
+    With `pad=True`, an image smaller than the window lies anywhere in it.
 
     Args:
+        per: what has a place of its own. "sample": each row of axis 0, for all its named traces
+            and steps. "array": also `state`, `next_state` and each camera (DrQ-v2). "step": also
+            each step of a window, a sequence or offsets (SPR). A stack's frames always share one.
         seed: of this transform's own random stream.
     """
 
@@ -241,13 +275,14 @@ class RandomCrop(_Random, _Cropping):
         *,
         pad: bool = False,
         channels_last: bool = False,
+        per: Per = "sample",
         seed: int | None = None,
         names: Names = None,
         out_names: Names = None,
     ) -> None:
         super().__init__(channels_last, names, out_names)
         self._set_size(height, width, pad)
-        self._set_seed(seed)
+        self._set_draws(per, seed)
 
     def _move(self, images: Array, origin: Origin) -> Array:
         height, width = images.shape[2:4]
@@ -271,13 +306,14 @@ class RandomShift(_Random):
         max_shift: int = 4,
         *,
         channels_last: bool = False,
+        per: Per = "sample",
         seed: int | None = None,
         names: Names = None,
         out_names: Names = None,
     ) -> None:
         super().__init__(channels_last, names, out_names)
         self._max_shift = checks.integer("max_shift", max_shift, least=0, most=_MOST)
-        self._set_seed(seed)
+        self._set_draws(per, seed)
 
     def _move(self, images: Array, origin: Origin) -> Array:
         pad, (height, width) = self._max_shift, images.shape[2:4]

@@ -29,12 +29,13 @@ from .naming import is_group
 
 
 class RunningMoments:
-    """The count, mean and variance of each element of a step, which kernels update in place."""
+    """The count, mean, variance and range of each element of a step, which kernels update."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
-        self.shape, self.numbers = shape, np.zeros(3 * math.prod(shape) + 1)
-        every = self.numbers[:-1].reshape(3, *shape)
-        self.count, self.mean, self.variance = (every[i, ...] for i in range(3))
+        self.shape, self.numbers = shape, np.zeros(kernels.MOMENTS * math.prod(shape) + 1)
+        runs = self.numbers[:-1].reshape(kernels.MOMENTS, *shape)
+        self.runs = [runs[i, ...] for i in range(kernels.MOMENTS)]
+        self.count, self.mean, self.variance, self.least, self.greatest = self.runs
 
     @property
     def taught(self) -> bool:
@@ -136,7 +137,7 @@ class _Studied:
                 self.sources = paths if all(paths) and len(paths) == len(self._sums) else []
 
     def _add(self, moments: RunningMoments, values: NDArray[Any]) -> None:
-        sums = self._sums.setdefault(moments, np.zeros(4 * moments.mean.size))
+        sums = self._sums.setdefault(moments, np.zeros(kernels.SUMS * moments.mean.size))
         values = np.ascontiguousarray(values, values.dtype if values.dtype in DTYPES else float)
         entry(kernels.add_steps)(sums, values.ctypes.data, DTYPES.index(values.dtype), len(values))
 

@@ -45,7 +45,7 @@ class Plan(NamedTuple):
     named: tuple[Path, ...]
     #: Each source, twins included, with its target and the name that it goes by.
     moves: tuple[tuple[Path, Path, Path], ...]
-    #: The traces named, if no source or target is nested.
+    #: The traces named, if they are changed where they are, and none is nested.
     traces: frozenset[Any] | None
 
 
@@ -56,7 +56,7 @@ def plan(names: tuple[Path, ...] | None, out_names: tuple[Path, ...] | None) -> 
     moves = {path: (out, path) for path, out in pairs}
     for path, out in pairs:
         moves[twin_path(path)] = moves.get(twin_path(path), (twin_path(out),))[0], path
-    flat = all(len(path) == len(out) == 1 for path, out in pairs)
+    flat = all(len(path) == 1 and path == out for path, out in pairs)
     traces = frozenset(path[0] for path in paths) if flat else None
     return Plan(paths, tuple((path, *rest) for path, rest in moves.items()), traces)
 
@@ -103,6 +103,24 @@ def replace(tree: Any, path: Path, value: Any) -> Any:
         raise SchemaError(f"out_names cannot add {key!r} to a {type(tree).__name__}.")
     parts[key] = replace(parts.get(key, {}), path[1:], value)
     return rebuild(tree, parts)
+
+
+def offsets_mask(batch: Any, path: Path) -> Any:
+    """The part of an `OffsetSampler`'s `valid` that covers `path`, or `MISSING`."""
+    masks = children(batch).get("valid")
+    if not isinstance(masks, dict):
+        return MISSING
+    for key in path:
+        masks = children(masks).get(key, MISSING) if children(masks) else masks
+    return masks
+
+
+def replace_mask(batch: Any, path: Path, mask: Any) -> Any:
+    """`batch` with `mask` in its `valid`, unless one there covers `path` already."""
+    covered = offsets_mask(batch, path[:-1]) if path[1:] else MISSING
+    return (
+        replace(batch, ("valid", *path), mask) if covered is MISSING or children(covered) else batch
+    )
 
 
 def is_group(value: Any) -> bool:

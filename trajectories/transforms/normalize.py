@@ -1,9 +1,9 @@
-"""Running means and variances."""
+"""Scaling by running statistics, and back."""
 
 import math
 import reprlib
 import sys
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,13 +17,15 @@ from ..kernels import standardize
 from ..kernels.native.jit import entry
 from ..traces.reading.outputs import empty
 from . import naming
-from .base import EVALUATION, TRAINING, Origin, check_fields, revision
+from .base import EVALUATION, LIVE, TRAINING, Origin, check_fields, revision
 from .learning import Learner, Lesson, RunningMoments
 from .naming import Names
 from .values import cast, dtype_of
 
 #: The dtypes with values that float32 cannot tell apart.
 _WIDE = ("float64", "int32", "int64", "uint32", "uint64")
+_SAVED = {"standard": ("mean", "variance"), "range": ("mean", "variance", "least", "greatest")}
+_FAR = 20  # times the desired goals' scale, from which the achieved ones are on another
 _KERNELS = {np.dtype("f4"): standardize.in_float32, np.dtype("f8"): standardize.in_float64}
 
 
@@ -41,21 +43,37 @@ class Normalize(Learner):
 
     Args:
         names: as for every `Transform`.
-        eps: added to each variance.
+        mode: "range" maps the least and the greatest value seen to -1 and 1 instead.
+        restore: whether `inverse` takes an `action`, or a chunk of them, back to the environment's
+            units. If it is not given, it does not, and warns once if `action` is named.
+        eps: added to each variance. A range has none.
         clip: limit the result to [-clip, clip].
         frozen: learn nothing. It can be set at any time.
     """
+
+    _mode, _restore = "standard", None
+    #: The paths of the achieved and the desired goals, until it has warned of them.
+    _goals: tuple[Path, Path] | None = None
+    _warned_of_actions = False
 
     def __init__(
         self,
         names: Names = None,
         *,
         out_names: Names = None,
+        mode: Literal["standard", "range"] = "standard",
+        restore: bool | None = None,
         eps: float = 1e-8,
         clip: float | None = None,
         frozen: bool = False,
     ) -> None:
         super().__init__(names=names, out_names=out_names)
+        if not isinstance(mode, str) or mode not in _SAVED:
+            raise ValueError(f"mode must be 'standard' or 'range', but got {mode!r}.")
+        self._mode = mode
+        self._restore = None if restore is None else checks.flag("restore", restore)
+        if restore and not self._actions():
+            raise ValueError(f"restore=True needs 'action' among the names, but got {names!r}.")
         self._eps = checks.number("eps", eps)
         self._clip = None if clip is None else checks.number("clip", clip)
         self.frozen = frozen
@@ -91,13 +109,32 @@ class Normalize(Learner):
     def taught(self) -> bool:
         return any(moments.taught for moments in list(self._moments.values()))
 
+    def inverse(self, action: Any) -> Any:
+        """With `restore=True`, the action in the environment's units. Otherwise it is unchanged."""
+        if self._restore:
+            named = naming.plan(self._actions(), None)
+            return self._map_named(self._unscale, {"action": action}, named, LIVE)["action"]
+        if self._restore is None and not self._warned_of_actions and self._actions():
+            self._warned_of_actions = True
+            warn(
+                f"{self} scales the batches' actions, but leaves the policy's as they are. Pass "
+                "restore=True to take them back to the environment's units, or restore=False if "
+                "they are in those.",
+                UserWarning,
+            )
+        return action
+
+    def watch_goals(self, achieved: Path, desired: Path) -> None:
+        """Have it warn if hindsight would put the `achieved` far off the scale of the `desired`."""
+        self._goals = achieved, desired
+
     def state_dict(self) -> Any:
         entries = []
         for path, moments in self._learnt().items():
             most = moments.count.max(initial=0)
             count = int(most) if (moments.count == most).all() else moments.count.ravel().tolist()
             record = {"path": list(path), "count": count, "shape": list(moments.shape)}
-            record |= {key: getattr(moments, key).ravel().tolist() for key in ("mean", "variance")}
+            record |= {key: getattr(moments, key).ravel().tolist() for key in _SAVED[self._mode]}
             entries.append(record)
         return {"moments": entries}
 
@@ -109,7 +146,7 @@ class Normalize(Learner):
         revision[0] += 1
 
     def __getstate__(self) -> dict[str, Any]:
-        moments = {path: (m.count, m.mean, m.variance) for path, m in self._learnt().items()}
+        moments = {path: m.runs for path, m in self._learnt().items()}
         return vars(self) | {"_moments": moments}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -140,19 +177,24 @@ class Normalize(Learner):
         return lessons
 
     def _read(self, record: Any) -> tuple[Path, RunningMoments]:
-        check_fields("each of the moments", record, "path", "count", "shape", "mean", "variance")
+        saved = _SAVED["range" if isinstance(record, dict) and "least" in record else "standard"]
+        check_fields("each of the moments", record, "path", "count", "shape", *saved)
+        if len(saved) < len(_SAVED[self._mode]):
+            raise ValueError(f"{self} needs a range, but this state is of mode='standard'.")
         (path,) = naming.check_paths("path", [record["path"]])
         if not any(path[: len(named)] == named for named in self._paths):
             raise ValueError(f"{self} does not name trace {label(path)}, which this state is for.")
         shape = [checks.integer("each axis", axis, least=0) for axis in record["shape"]]
-        mean, variance = (_floats(key, record[key]).reshape(shape) for key in ("mean", "variance"))
+        mean, variance, *ends = (_floats(key, record[key]).reshape(shape) for key in saved)
+        if ends and (ends[0] > ends[1]).any():
+            raise ValueError(f"the range of trace {label(path)} ends before it begins.")
         if isinstance(count := record["count"], list):
             count = _floats("count", count).reshape(shape)
         else:
             count = checks.integer("count", count, least=0)
         if (least := np.minimum(count, variance).min(initial=0)) < 0:
             raise ValueError(f"a count or a variance must not be negative, but got {least}.")
-        return path, _restored(count, mean, variance)
+        return path, _restored(count, mean, variance, *ends)
 
     def _learnt(self) -> dict[Path, RunningMoments]:
         return {path: moments for path, moments in self._moments.copy().items() if moments.taught}
@@ -160,29 +202,57 @@ class Normalize(Learner):
     def _by_name(self) -> dict[Any, RunningMoments]:
         return {path[0] if len(path) == 1 else path: m for path, m in self._learnt().items()}
 
-    def _change(self, array: Array, origin: Origin) -> Array:
+    def _actions(self) -> tuple[Path, ...]:
+        return tuple(path for path in self._paths if path[0] == "action")
+
+    def _moments_of(self, array: Array, origin: Origin) -> RunningMoments | None:
         moments = self._moments.get(origin.named)
         if moments is None or not moments.taught:
-            moments = None
-            self._warn_once(origin)
-        elif (shape := moments.shape) and array.shape[-len(shape) :] != shape:
+            return None
+        if (shape := moments.shape) and array.shape[-len(shape) :] != shape:
             raise _other_shape(moments, array, origin)
-        elif type(array) is np.ndarray and array.dtype in _KERNELS:
+        return moments
+
+    def _terms(self, moments: RunningMoments) -> tuple[Any, Any, float]:
+        """What stands for the mean, the variance and `eps` in the formula."""
+        if self._mode == "standard":
+            return moments.mean, moments.variance, self._eps
+        half = (moments.greatest - moments.least) / 2
+        return np.asarray(moments.least + half), np.asarray(half * half), 0.0
+
+    def _centre_and_scale(self, moments: RunningMoments) -> NDArray[np.float64]:
+        centre, spread, eps = self._terms(moments)
+        return np.array([centre, np.where(spread > 0, np.sqrt(spread + eps), 1)])
+
+    def _change(self, array: Array, origin: Origin) -> Array:
+        moments = self._moments_of(array, origin)
+        if origin.mode is TRAINING:
+            if moments is None:
+                self._warn_untaught(origin)
+            elif (goals := self._goals) and origin.path[:2] == goals[1]:
+                self._check_goals(moments, goals[0] + origin.path[2:], origin.path)
+        if moments is not None and type(array) is np.ndarray and array.dtype in _KERNELS:
             return self._of_array(array, moments)
 
-        given = dtype_of(array)
-        wide = given in _WIDE and not getattr(array, "is_mps", False)  # which has no float64
-        values = cast(array, "float64" if wide else "float32")
+        given, values = dtype_of(array), _as_floats(array)
         if moments is None:
             result = self._clipped(values + 0)  # a new array, as it will be later
         elif isinstance(values, np.ndarray):
             result = self._of_array(values, moments)
         else:
-            result = self._of_tensor(values, moments, origin)
+            centre, scale = self._beside(values, moments, origin)
+            result = self._clipped((values - centre) / scale)
         return cast(result, given if "float" in given else "float32")
 
-    def _warn_once(self, origin: Origin) -> None:
-        if origin.mode is TRAINING and not self._warned:
+    def _unscale(self, array: Array, origin: Origin) -> Array:
+        if (moments := self._moments_of(array, origin)) is None:
+            self._warn_untaught(origin)
+            return array
+        centre, scale = self._beside(values := _as_floats(array), moments, origin)
+        return values * scale + centre
+
+    def _warn_untaught(self, origin: Origin) -> None:
+        if not self._warned:
             self._warned = True
             warn(
                 f"{self} has learnt nothing of trace {label(origin.named)}, and passes it "
@@ -191,25 +261,43 @@ class Normalize(Learner):
                 UserWarning,
             )
 
+    def _check_goals(self, moments: RunningMoments, achieved: Path, desired: Path) -> None:
+        if (reached := self._moments.get(achieved)) is not None and reached.shape == moments.shape:
+            centre, scale = self._centre_and_scale(moments)
+            far = (np.sqrt(reached.variance + (reached.mean - centre) ** 2) / scale).max()
+            if far <= _FAR:
+                return
+        self._goals = None
+        warn(
+            f"hindsight puts {label(achieved)} in the place of {label(desired)}, but {self} has "
+            "them on different scales, so relabelled goals can come out huge. Leave the goals out, "
+            "as in names=[('state', 'observation')], and scale both by one fixed rule.",
+            UserWarning,
+        )
+
     def _of_array(self, values: NDArray[Any], moments: RunningMoments) -> Array:
-        shape, dtype, mean = values.shape, values.dtype, moments.mean
+        shape, dtype, (centre, spread, eps) = values.shape, values.dtype, self._terms(moments)
         values, result = np.ascontiguousarray(values), empty(shape, dtype)
         if count := values.size:
             kernel, clip = entry(_KERNELS[dtype]), math.inf if self._clip is None else self._clip
-            kernel(values, result, mean, moments.variance, count, mean.size, self._eps, clip)
+            kernel(values, result, centre, spread, count, centre.size, eps, clip)
         return result if shape else result[()]
 
-    def _of_tensor(self, values: Any, moments: RunningMoments, origin: Origin) -> Array:
-        key = moments, values.dtype, values.device  # `x` and `next_x` need one copy to the device
+    def _beside(self, values: Array, moments: RunningMoments, origin: Origin) -> Any:
+        """The centre and the scale, in the library, the dtype and the device of `values`."""
+        key = moments, values.dtype, getattr(values, "device", None)  # one copy for both twins
         if key not in origin.shared:
-            scale = np.where(moments.variance > 0, np.sqrt(moments.variance + self._eps), 1)
-            both = like(np.array([moments.mean, scale], dtype_of(values)), values)
-            origin.shared[key] = both.unbind()
-        mean, scale = origin.shared[key]
-        return self._clipped((values - mean) / scale)
+            both = self._centre_and_scale(moments).astype(dtype_of(values))
+            origin.shared[key] = tuple(like(both, values))
+        return origin.shared[key]
 
     def _clipped(self, values: Array) -> Array:
         return values if self._clip is None else values.clip(-self._clip, self._clip)
+
+
+def _as_floats(array: Array) -> Array:
+    wide = dtype_of(array) in _WIDE and not getattr(array, "is_mps", False)  # which has no float64
+    return cast(array, "float64" if wide else "float32")
 
 
 def _other_shape(moments: RunningMoments, array: Array, origin: Origin) -> ValueError:
@@ -219,9 +307,11 @@ def _other_shape(moments: RunningMoments, array: Array, origin: Origin) -> Value
     )
 
 
-def _restored(count: Any, mean: Any, variance: Any) -> RunningMoments:
-    moments = RunningMoments(np.shape(mean))
-    moments.count[...], moments.mean[...], moments.variance[...] = count, mean, variance
+def _restored(*runs: Any) -> RunningMoments:
+    """A range may be missing, where it is never used."""
+    moments = RunningMoments(np.shape(runs[1]))
+    for run, numbers in zip(moments.runs, runs, strict=False):
+        run[...] = numbers
     moments.numbers[-1] = 1
     return moments
 

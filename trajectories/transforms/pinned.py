@@ -7,7 +7,11 @@ A copy's cost is mostly its launch, so arrays cross together, in a block of pinn
 A block is used once. torch's allocator reuses its memory, and never while a copy still reads it.
 """
 
+import contextlib
+import ctypes
 import functools
+import sys
+from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any
 
@@ -20,6 +24,7 @@ from ..traces.storage.memory import round_up
 from .values import map_arrays, shareable
 
 _LARGE = 1 << 19  # bytes, from which torch's threads copy faster than numpy
+_THREAD_LOCAL = 1  # CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
 
 
 class _Block:
@@ -69,6 +74,27 @@ def send(tree: Any, device: torch.device) -> tuple[Any, list[torch.Tensor]]:
         return tensor.set_(part, 0, array.shape)
 
     return map_arrays(move, tree), list(allocated.values())
+
+
+@contextlib.contextmanager
+def apart_from_captures() -> Iterator[None]:
+    """Let this thread allocate while another captures a CUDA graph, which by default fails both."""
+    exchange, mode = _capture_mode_exchange(), ctypes.pointer(ctypes.c_int(_THREAD_LOCAL))
+    exchange(mode)
+    try:
+        yield
+    finally:
+        exchange(mode)
+
+
+@functools.cache
+def _capture_mode_exchange() -> Any:
+    """The driver's call that swaps a thread's mode with the one given. torch does not offer it."""
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:  # as with ROCm
+        return lambda mode: None
+    return driver.cuThreadExchangeStreamCaptureMode
 
 
 def _block_of(array: NDArray[Any]) -> _Block | None:

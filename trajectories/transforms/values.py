@@ -14,7 +14,7 @@ from .._util.trees import Path, is_branch, walk
 from ..errors import SchemaError
 from ..kernels.tables import DTYPES
 from ..ragged import Ragged, trusted
-from ..traces.storage.schema import Trace
+from ..traces.storage.schema import Trace, name_of
 
 _NUMERIC = "?bBhHiIlLqQefdFD"  # the dtypes that both libraries have
 
@@ -91,7 +91,7 @@ def dtype_name(dtype: Any) -> str:
     if str(dtype) in ("bfloat16", "torch.bfloat16"):
         return "bfloat16"
     try:
-        return Trace((), dtype).dtype.name
+        return name_of(Trace((), dtype).dtype)
     except SchemaError:
         names = (*(each.name for each in DTYPES), "bfloat16")
         raise ValueError(f"dtype must be one of {names}, but got {reprlib.repr(dtype)}.") from None

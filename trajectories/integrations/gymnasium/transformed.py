@@ -9,11 +9,12 @@ import numpy as np
 from ..._util.arrays import as_numpy
 from ..._util.extras import needs
 from ..._util.parts import is_built_in, title_of
-from ..._util.trees import leaves, map_leaves, walk
+from ..._util.trees import label, leaves, map_leaves, walk
 from ...transforms import Compose, Normalize
 from ...transforms.base import BOUNDS, Stage, as_observation, as_step, run
 from ...transforms.cast import limits
 from ...transforms.device import on_host
+from ...transforms.naming import check_paths
 from ...transforms.values import map_values
 
 with needs("gymnasium"):
@@ -29,6 +30,8 @@ class Transformed(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorAr
     `observation_space` has the new structure, shapes, dtypes and bounds. What `Normalize` or a
     function of your own changes is bounded only by its dtype, or by `clip`. With `ToDevice` the
     observations are tensors, and the space describes their values.
+
+    Where a `Normalize` restores actions, `action_space` is the policy's: [-1, 1] for a range.
 
     To record too, wrap in this order: `Transformed(Record(env, trajectory), transform)`.
 
@@ -47,6 +50,9 @@ class Transformed(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorAr
         gym.Wrapper.__init__(self, env)
         self._pipeline = Compose(transform)
         self.observation_space = _transformed_space(env.observation_space, self._pipeline)
+        for stage in self._pipeline:
+            if isinstance(stage, Normalize) and stage.part_arguments().get("restore"):
+                self.action_space = _scaled_actions(self.action_space, stage.part_arguments())
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -118,14 +124,28 @@ def _transformed_space(space: gym.Space[Any], pipeline: Compose) -> gym.Space[An
                 return original
         return spaces.Box(low, high, low.shape, low.dtype.type)
 
-    def join(node: Any, parts: dict[Any, Any]) -> gym.Space[Any]:
-        return (
-            spaces.Tuple(parts.values())
-            if isinstance(node, tuple)
-            else spaces.Dict([*parts.items()])
-        )
+    return walk(box, as_observation(extent.low), build=_join)
 
-    return walk(box, as_observation(extent.low), build=join)
+
+def _scaled_actions(space: gym.Space[Any], normalize: dict[str, Any]) -> gym.Space[Any]:
+    """The space of what the `Normalize` with these arguments takes back into `space`."""
+    named = check_paths("names", normalize["names"])
+    most = min(normalize["clip"] or np.inf, 1 if normalize.get("mode") == "range" else np.inf)
+
+    def box(path: tuple[Any, ...], part: gym.Space[Any]) -> gym.Space[Any]:
+        if not any(path[: len(name)] == name for name in named):
+            return part
+        if not (isinstance(part, spaces.Box) and part.dtype.kind == "f"):
+            raise TypeError(f"restore=True gives floats, but {label(path)} is {part}.")
+        return spaces.Box(-most, most, part.shape, part.dtype.type)
+
+    return walk(box, _parts(space), ("action",), build=_join)
+
+
+def _join(node: Any, parts: dict[Any, Any]) -> gym.Space[Any]:
+    return (
+        spaces.Tuple(parts.values()) if isinstance(node, tuple) else spaces.Dict([*parts.items()])
+    )
 
 
 def _parts(space: gym.Space[Any]) -> Any:
