@@ -14,6 +14,7 @@ from trajectories._util import padding
 from trajectories._util.imports import when_imported
 from trajectories.kernels import native, threads
 from trajectories.kernels.native import internals, layouts, locks, references, tensors
+from trajectories.kernels.native.intake import tensors_are_readable
 from trajectories.kernels.native.jit import entry
 from trajectories.kernels.native.probes import PROBES
 from trajectories.kernels.native.structs import Struct
@@ -60,7 +61,8 @@ def afresh(monkeypatch):
 
 
 def test_every_assumption_holds_here(afresh):
-    assert [probe.assumption for probe in PROBES if not probe()] == []
+    lacking = [] if hasattr(torch.Tensor, "__dlpack_c_exchange_api__") else [tensors_are_readable]
+    assert [x.assumption for x in PROBES if not x()] == [x.assumption for x in lacking]
 
 
 @pytest.mark.parametrize(

@@ -134,8 +134,7 @@ def test_a_tuple_that_could_be_time_or_structure_stays_a_structure_and_warns():
 
 
 def test_a_dataframes_columns_of_vectors_and_of_text():
-    import pandas as pd
-
+    pd = pytest.importorskip("pandas")
     steps = rows(OBSERVATIONS[1])
     frame = pd.DataFrame(steps, columns=NAMES, index=[9, 8, 7, 6]).astype({"action": "Int64"})
     traces = tj.CircularTraces(9)
@@ -148,8 +147,7 @@ def test_a_dataframes_columns_of_vectors_and_of_text():
 
 @pytest.mark.parametrize("many", [False, True])
 def test_any_mapping_is_a_dict(many):
-    from tensordict import TensorDict
-
+    TensorDict = pytest.importorskip("tensordict").TensorDict
     lead = [2] if many else []
     for kind in (lambda x: TensorDict(x, lead), collections.ChainMap):
         state = {"x": torch.ones(*lead, 3), "arm": {"y": torch.zeros(lead)}}
@@ -199,8 +197,7 @@ def test_a_first_state_of_integers_takes_the_dtype_of_its_next_state(state, next
 
 
 def test_the_narrow_floats_of_jax_and_torch_are_taken():
-    import jax.numpy as jnp
-
+    jnp = pytest.importorskip("jax.numpy")
     traces = tj.CircularTraces(9)
     traces.push(
         state=jnp.full(2, 0.5, jnp.bfloat16), next_state=torch.ones(2).to(torch.float8_e5m2)

@@ -13,19 +13,13 @@ from numba.extending import intrinsic
 
 from ..tables import BOOL, DTYPES, FLOAT16, FLOAT32, FLOAT64, INT8, UINT8
 from .jit import inline, kernel_with_gil
+from .layouts import BODY, BYTE_ORDER, DTYPE, NDIM, SHAPE, STRIDES, SWAPPED
 from .objects import (
-    BODY,
-    BYTE_ORDER,
-    DTYPE,
     FALSE,
     FLOAT,
     LARGEST_FLOAT32,
     LIST,
     NDARRAY,
-    NDIM,
-    SHAPE,
-    STRIDES,
-    SWAPPED,
     THE_STEP,
     Intake,
     data_of,

@@ -1,7 +1,6 @@
 """Describing a step to `find`, by the addresses of its names and of the types that it may meet."""
 
 import ctypes
-import functools
 import sys
 from typing import Any
 
@@ -11,6 +10,7 @@ from ..tables import code_of
 from . import casting, objects
 from .objects import Intake
 from .plugins import address_of
+from .probes import probe
 
 _KNOWN = np.array([id(each) for each in objects.KNOWN], np.int64)
 _MOST_SCRATCH = 1 << 22  # bytes. numpy converts more than that as quickly
@@ -70,7 +70,7 @@ def converting(intake: Intake) -> Intake:
     return intake
 
 
-@functools.cache
+@probe("torch describes a tensor to kernels", "Python parses pushed tensors, which is slower")
 def tensors_are_readable() -> bool:
     """Whether torch describes a tensor as `casting` reads it. If not, Python parses tensors."""
     import torch

@@ -9,7 +9,6 @@ to whatever it gets from a user's dict, and keeps it until `release`. Only the s
 which must be the caller's alone, and tuples, which cannot change, are trusted to keep their items.
 """
 
-import sys
 from collections import OrderedDict
 from typing import Annotated, Any
 
@@ -19,6 +18,18 @@ from numpy.typing import NDArray
 
 from ..tables import DTYPES, FLOAT32, FLOAT64, TEXT, Bytes, Ints, rows_of, table
 from .jit import inline
+from .layouts import (
+    BODY,
+    BYTE_ORDER,
+    C_CONTIGUOUS,
+    DATA,
+    DTYPE,
+    FLAGS,
+    NDIM,
+    SCALAR_TYPE,
+    SHAPE,
+    SWAPPED,
+)
 from .plugins import call
 from .raw import copy, int64, itemsize, load, store
 from .structs import Struct
@@ -99,11 +110,6 @@ size_of: Any = types.ExternalFunction("PyObject_Size", _word(_word))
 _as_float: Any = types.ExternalFunction("PyFloat_AsDouble", types.float64(_word))
 _as_integer: Any = types.ExternalFunction("PyLong_AsLongLongAndOverflow", _word(_word, _word))
 
-BODY = object.__basicsize__  # where an object's own fields begin; its type is just before
-_DATA, NDIM, SHAPE, STRIDES, DTYPE, _FLAGS = (BODY + 8 * field for field in (0, 1, 2, 3, 5, 6))
-_SCALAR_TYPE, BYTE_ORDER = BODY, BODY + 10  # of a dtype
-SWAPPED = ord(">" if sys.byteorder == "little" else "<")
-_C_CONTIGUOUS = 1
 LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 _NUMBER, _VALUE_BYTES = VALUE.fields["number"][1], VALUE.itemsize  # type: ignore[index]
 
@@ -117,7 +123,7 @@ def given(value: Any, item: int) -> int:
 @inline
 def data_of(array: int) -> int:
     """The address of an array's bytes."""
-    return load(int64(array) + _DATA, np.int64)
+    return load(int64(array) + DATA, np.int64)
 
 
 @inline
@@ -132,10 +138,10 @@ def forget_error(intake: Intake) -> None:
 def _is_right(intake: Intake, value: Any, array: int, times: int) -> bool:
     """Whether `array` is contiguous, with the value's dtype and shape."""
     shape, dtype = load(array + SHAPE, np.int64), load(array + DTYPE, np.int64)
-    right = load(dtype + _SCALAR_TYPE, np.int64) == intake.known[value.dtype]
+    right = load(dtype + SCALAR_TYPE, np.int64) == intake.known[value.dtype]
     right &= value.dtype != TEXT or dtype == value.text
     right &= load(dtype + BYTE_ORDER, np.int8) != SWAPPED
-    right &= load(array + _FLAGS, np.int32) & _C_CONTIGUOUS != 0
+    right &= load(array + FLAGS, np.int32) & C_CONTIGUOUS != 0
     for axis in range(value.length):
         right &= (
             load(shape + 8 * (axis + intake.many), np.int64) == intake.shapes[value.shape + axis]
