@@ -55,13 +55,15 @@ TEST_TOOLS := $(shell grep -E '^(ipykernel|nbclient|pytest|safetensors)' require
 
 # Every test, on the lowest version of everything that setup.cfg allows. Minari, JAX and the pickled
 # fixtures need numpy 2, so the tests that use those, or a library that is no extra, come second.
+# torch is the lowest that every feature works with; test-oldest has the lowest of all.
+TORCH := torch==2.12
 SECOND := minari or integrations.md or public_surface or released or jax or dataframe or any_mapping
 test-lowest:
 	$(PYTHON) -m venv --clear .venv-lowest
-	.venv-lowest/bin/pip install -q $(filter-out minari%,$(LOWEST)) $(TEST_TOOLS) -e .
+	.venv-lowest/bin/pip install -q $(filter-out minari% torch%,$(LOWEST)) $(TORCH) $(TEST_TOOLS) -e .
 	.venv-lowest/bin/python -m pytest -n 2 --dist loadgroup -k "not ($(SECOND))" \
 		--ignore tests/integrations/test_minari.py
-	.venv-lowest/bin/pip install -q --upgrade $(filter minari% torch%,$(LOWEST)) numpy==2.0 \
+	.venv-lowest/bin/pip install -q --upgrade $(filter minari%,$(LOWEST)) $(TORCH) numpy==2.0 \
 		h5py jax matplotlib pandas tensordict
 	.venv-lowest/bin/python -m pytest -k "$(SECOND)"
 
@@ -74,3 +76,51 @@ test-lowest-core: .venv-lowest-core/done
 	.venv-lowest-core/bin/pip install -q $(CORE_LOWEST)
 	echo "$(CURDIR)"/.venv/lib/python*/site-packages > $$(echo .venv-lowest-core/lib/python*/site-packages)/dev.pth
 	@touch $@
+
+# The core's tests elsewhere. micromamba fetches each Python, and uv its packages, into $(ENVS).
+.PHONY: test-oldest test-newest test-free-threaded test-wine
+ENVS ?= .venvs
+UV := $(ENVS)/uv/bin/uv
+ELSEWHERE := $(filter-out tests/integrations/%,$(CORE_TESTS)) tests/test_native.py tests/test_races.py \
+	tests/checkpoints/test_mapped.py $(patsubst %,tests/traces/test_%.py,compression exactness spellings)
+TOOLS := $(shell grep -E '^(hypothesis|pytest|tqdm)==' requirements-dev.txt)
+OLDEST := $(filter numba% numpy% torch%,$(LOWEST))
+
+define check_and_test
+	$(1) -m trajectories check $(2)
+	$(1) -m pytest $(ELSEWHERE) $(2)
+endef
+
+test-oldest: $(ENVS)/oldest/done $(UV)
+	$(UV) pip install -q -p $(<D)/bin/python $(OLDEST) $(TOOLS)
+	$(call check_and_test,$(<D)/bin/python)
+
+test-newest test-free-threaded: test-%: $(ENVS)/%/done $(UV)
+	$(UV) pip install -q -p $(<D)/bin/python --upgrade numba numpy torch $(TOOLS)
+	$(call check_and_test,$(<D)/bin/python)
+
+# With numpy 1.26, whose integers have 32 bits on Windows unless told otherwise.
+test-wine: export WINEPREFIX := $(abspath $(ENVS))/wine-prefix
+test-wine: export WINEDEBUG := -all
+# After a crash, Wine would wait in its debugger.
+test-wine: export WINEDLLOVERRIDES := winedbg.exe=d
+# torch's OpenMP would ask for what Wine lacks, and Python under Wine cannot write to a redirected file.
+test-wine: export KMP_AFFINITY := disabled
+test-wine: SHELL := bash
+test-wine: .SHELLFLAGS := -o pipefail -c
+test-wine: $(ENVS)/wine/done $(UV)
+	$(UV) pip install -q --python-platform windows --python-version 3.11 \
+		--target $(<D)/Lib/site-packages $(OLDEST) $(TOOLS)
+	$(call check_and_test,wine $(<D)/python.exe,</dev/null 2>&1 | cat)
+
+$(ENVS)/oldest/done: SPEC := python=3.11
+$(ENVS)/newest/done: SPEC := python=3.14 python-gil
+$(ENVS)/free-threaded/done: SPEC := python=3.14 python-freethreading
+$(ENVS)/wine/done: SPEC := python=3.11 --platform win-64
+$(ENVS)/%/done:
+	micromamba create -q -y -p $(abspath $(@D)) -c conda-forge $(SPEC)
+	@touch $@
+
+$(UV):
+	$(PYTHON) -m venv $(ENVS)/uv
+	$(ENVS)/uv/bin/pip install -q uv

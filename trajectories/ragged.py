@@ -106,8 +106,8 @@ class Ragged(Sequence[Array]):
     def padded(self, length: int | None = None, fill: float = 0) -> tuple[Array, Array]:
         """A `(windows, length, ...)` array, filled at the end, and a mask of its real steps.
 
-        `length` defaults to that of the longest window. A shorter one is an error. Text is
-        filled with empty strings.
+        `length` defaults to that of the longest window. A shorter one is an error. So is a `fill`
+        that the dtype cannot hold, such as -1e9 for float16. Text is filled with empty strings.
         """
         windows = padder(self.offsets, self.values.shape[0], length)
         if not (holds(self.values, fill) or is_text(self.values)):

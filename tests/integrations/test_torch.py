@@ -45,6 +45,7 @@ def test_the_pytrees_register_themselves(program):
     assert python("-c", f"import sys; {program}; {check}").stdout.strip() == "[1, 2]"
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="needs torch 2.12")
 def test_batches_and_gradients_pass_through_one_compiled_graph():
     def step(batch, scale):
         scaled = batch.reward.with_values(batch["state"].values * scale)
@@ -63,6 +64,7 @@ def test_batches_and_gradients_pass_through_one_compiled_graph():
         torch.testing.assert_close(*(torch.autograd.grad(x.total.sum(), scale) for x in results))
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="needs torch 2.12")
 def test_compiled_padding_still_refuses_too_short_a_length():
     pad = torch.compile(lambda ragged: ragged.padded(2), backend="eager", fullgraph=True)
     with pytest.raises(RuntimeError, match="<= 2"):

@@ -326,6 +326,7 @@ def test_memory_is_given_back_without_the_cycle_collector(simulated, prefetch):
         gc.enable()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="needs torch 2.12")
 def test_a_loader_pins_each_array_of_a_ragged_batch_once(simulated):
     trajectory = tj.Trajectory(filled(), tj.MultiStepSampler(n=3, batch_size=32, seed=0))
     [batch] = DataLoader(TrajectoryDataset(trajectory, 1), batch_size=None, pin_memory=True)

@@ -16,6 +16,8 @@ def locks_know_their_owner() -> bool:
 
 def is_held(lock: Any) -> bool:
     """Whether this thread holds an `RLock`. None holds a `Refusal`."""
+    if isinstance(lock, Refusal):
+        return False
     if locks_know_their_owner():
         return lock._is_owned()  # noqa: SLF001
     try:
