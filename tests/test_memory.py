@@ -81,7 +81,7 @@ def test_a_ragged_batch_is_refused_without_walking_its_episodes():
 @pytest.mark.parametrize("n", [None, 40])
 def test_the_check_on_a_batch_counts_its_scratch_space(n, traced, monkeypatch):
     traces = play(tj.CircularTraces(999), np.arange(999, dtype=np.int16))
-    options = {"names": "terminated", "batch_size": 10**6 // (n or 1)}
+    options = {"names": "terminated", "batch_size": 2 * 10**6 // (n or 1)}
     sampler = tj.MultiStepSampler(n=n, **options) if n else tj.BatchSampler(**options)
     with monkeypatch.context() as patch:
         patch.setattr(memory, "available", lambda: 20 * 10**6)

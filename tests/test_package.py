@@ -23,7 +23,7 @@ trajectory loading plotting returns testing _legacy __init__ integrations exampl
 #: How parts talk to the rest of the package. docs/architecture.md says that these are no promise.
 INNER = """
 part_arguments inner_parts part_state load_part_state stream_entropy reseed_stream from_arguments
-run_in_mode run_unrandom lessons watch_goals taught owed eligible_mass
+run_in_mode run_unrandom lessons watch_goals taught owed eligible_mass select_starts
 """.split()  # noqa: SIM905
 
 PUBLIC = """

@@ -110,7 +110,7 @@ class Batch(Kept, Mapping[str, Any]):
 _set_traces = vars(Batch)["__dict__"].__set__
 
 
-def adopt(traces: dict[str, Any]) -> Batch:
+def batch_of(traces: dict[str, Any]) -> Batch:
     """`Batch(traces)`, in less time, for a dict that nothing else holds."""
     batch = object.__new__(Batch)
     _set_traces(batch, traces)

@@ -15,7 +15,7 @@ from .kernels.tables import OPEN, STEP
 from .ragged import Ragged
 from .samplers.windows import BatchSampler
 from .traces.circular import CircularTraces, store_of
-from .traces.storage import layout
+from .traces.storage.index import by_row, rows_at, used
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -106,16 +106,16 @@ class _Band:
 
     def __init__(self, traces: CircularTraces, index: int, most: int) -> None:
         ring = store_of(traces).ring
-        stream, used = ring.streams[index], int(layout.used(ring)[index])
-        self.index, self.clipped = index, used > most
-        self.first = int(stream["end"]) - min(used, most)
-        self.keys = np.arange(self.first, stream["end"]) * len(ring.streams) + index
-        rows = layout.rows_at(ring, self.keys)
-        marks, self.episodes, *views = (view[rows] for view in layout.views(ring))
-        self.masses = views.pop() if len(ring.levels) else np.zeros(0)
-        self.steps = marks & STEP > 0
+        stream, count = ring.index.streams[index], int(used(ring.index)[index])
+        self.index, self.clipped = index, count > most
+        self.first = int(stream["end"]) - min(count, most)
+        self.keys = np.arange(self.first, stream["end"]) * len(ring.index.streams) + index
+        rows = rows_at(ring.index, self.keys)
+        kept = {name: view[rows] for name, view in by_row(ring.index).items()}
+        self.episodes, self.masses = kept["episodes"], kept.get("masses", np.zeros(0))
+        self.steps = kept["marks"] & STEP > 0
 
-        terminated, truncated = (view.view(bool) for view in views[-2:])
+        terminated, truncated = (column.slots(ring)[rows].view(bool) for column in ring.kinds[-2:])
         lasts = np.flatnonzero(self.steps[:-1] & ~self.steps[1:])
         is_open = (lasts == len(rows) - 2) & (stream["status"] == OPEN)
         causes = [terminated[lasts], truncated[lasts], is_open]

@@ -9,6 +9,7 @@ from ._util.generics import TypeVar
 from .checkpoints import container, records
 from .controllers import AsyncInsertSampleRatioController, Controller, InsertSampleRatioController
 from .errors import NotEnoughData, warn
+from .kernels.native.locks import is_held
 from .pacing.blocking import Gate
 from .pacing.prefetch import Prefetcher
 from .samplers.base import Sampler, check_sampler
@@ -193,7 +194,7 @@ class Trajectory(Generic[Traces_co, Batch_co]):
                             count()
                 if not counted:
                     return
-                if self._prefetcher is None or store.held():
+                if self._prefetcher is None or is_held(store.lock):
                     batch = self.sample()
                 else:
                     version = store.clears, self._sampler, self._transform
@@ -212,8 +213,7 @@ class Trajectory(Generic[Traces_co, Batch_co]):
 
     def _warn_if_starved(self, error: NotEnoughData) -> None:
         """Until the buffer is full, more steps may be all that it needs."""
-        if "starved" not in self._store.warned and self._traces.full:
-            self._store.warned.add("starved")
+        if self._traces.full and self._store.first_time("starved"):
             warn(f"the traces are full, but give no batch: {error}", UserWarning)
 
     def save(self, path: container.PathLike, *, progress: bool = False) -> None:
@@ -251,7 +251,7 @@ class Trajectory(Generic[Traces_co, Batch_co]):
             self._gate.close()
         if self._prefetcher is not None:
             # A signal handler may have interrupted a push, whose lock the thread then waits for.
-            self._prefetcher.close(wait=not self._store.held())
+            self._prefetcher.close(wait=not is_held(self._store.lock))
 
     def __enter__(self) -> Self:
         return self

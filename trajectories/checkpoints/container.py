@@ -1,6 +1,6 @@
 """A checkpoint's bytes: a safetensors file with a manifest and checksums. See docs/saving.md.
 
-What the tensors mean is in `traces/saving.py`. Reading raises ValueError for whatever is wrong.
+What the tensors mean is in `traces/saving/`. Reading raises ValueError for whatever is wrong.
 """
 
 import contextlib
@@ -86,12 +86,12 @@ def creating(path: PathLike) -> contextlib.AbstractContextManager[BinaryIO]:
 
 
 @contextlib.contextmanager
-def reading(path: PathLike) -> Iterator["Reader"]:
+def reading(path: PathLike) -> Iterator["FileReader"]:
     source = Path(path).expanduser()
     if source.exists() and not source.is_file():  # opening a pipe would wait for ever
         raise CheckpointError(f"cannot load {source}: a checkpoint is a plain file.")
     with open(source, "rb") as file, blaming(path):
-        yield Reader(file)
+        yield FileReader(file)
 
 
 @contextlib.contextmanager
@@ -118,13 +118,17 @@ class _Cursors:
         self._next = dict(self.offsets)
         self._sums = dict.fromkeys(entries, 0) | {_CHECKSUMS: zlib.crc32(header)}
 
+    def place(self, name: str) -> int:
+        """Where in the file the tensor's next bytes are."""
+        return self._next[name]
+
     def _seek(self, name: str, array: NDArray[Any]) -> Any:
         self.file.seek(self._next[name])
         self._next[name] += array.nbytes
         return array.reshape(-1).view(np.uint8)
 
 
-class Writer(_Cursors):
+class FileWriter(_Cursors):
     """Writes the tensors a piece at a time, each in order, but interleaved as the caller likes."""
 
     def __init__(self, file: BinaryIO, manifest: Any, tensors: Mapping[str, Tensor]) -> None:
@@ -156,8 +160,8 @@ class Writer(_Cursors):
         self.write(_CHECKSUMS, np.array(list(self._sums.values()), _CRC))
 
 
-class Reader(_Cursors):
-    """Reads the tensors as `Writer` writes them. Nothing is trusted until `verify` has returned."""
+class FileReader(_Cursors):
+    """Reads the tensors as they were written. Nothing is trusted until `verify` has returned."""
 
     def __init__(self, file: BinaryIO) -> None:
         size = file.seek(0, os.SEEK_END)

@@ -15,7 +15,7 @@ from ..samplers.episodes import EpisodesSampler
 from ..traces.circular import CircularTraces, store_of
 from ..traces.prioritized import traces_over
 from ..traces.saving import checkpoint
-from ..traces.storage import layout
+from ..traces.storage.index import used
 from ..traces.storage.schema import Trace, name_of
 
 _STEPS_AT_ONCE = 1 << 20
@@ -37,11 +37,12 @@ def episode_returns(traces: CircularTraces) -> NDArray[np.float64]:
 def compression(traces: CircularTraces) -> float | None:
     """How many times as many bytes the compressed traces would take raw, if there are any."""
     store = store_of(traces)
-    widths = [leaf.width for leaf in store.schema.leaves if leaf.compressed] if store.ring else []
-    if not (widths and len(traces)):
+    columns, rows = [x for x in store.ring.kinds if x.leaf.compressed], used(store.ring.index).sum()
+    if not (columns and len(traces)):
         return None
-    rows, pages = int(layout.used(store.ring).sum()), store.ring.pages
-    return rows * sum(widths) / (pages.nbytes - pages.logs.latest.nbytes + 8 * rows * len(widths))
+    return float(
+        rows * sum(x.leaf.width for x in columns) / sum(x.nbytes + 8 * rows for x in columns)
+    )
 
 
 def summarize(traces: CircularTraces, returns: NDArray[np.float64]) -> dict[str, Any]:

@@ -65,7 +65,7 @@ def load_dataset(source: str | os.PathLike[str] | Mapping[str, Any], into: Any =
         arrays, count, flagged, unfinished = _choose(found), 0, 0, False
         for steps in _steps(arrays):
             trial = _trial_like(steps) if trial is None else trial
-            store_of(trial).warned.update(("cut", "reset"))  # the real traces will say so
+            store_of(trial).trust_boundaries()  # the real traces will say so
             trial.extend(**steps)
             ends = steps["terminated"] | steps["truncated"]
             count, flagged = count + len(ends), flagged + int(ends.sum())

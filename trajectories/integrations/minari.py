@@ -80,8 +80,7 @@ def load_dataset(
         traces = CircularTraces(steps + episodes, declared)
     warn_unless_they_fit(traces, steps, episodes)
     with (store := store_of(traces)).lock:
-        if store.schema is None:
-            store.allocate(store.schema_of(_inferred(schema)))
+        store.declare(_inferred(schema))
         traces.end_episode()
         for episode in filter(len, dataset):
             _store(traces, _fields(episode, dataset))

@@ -9,62 +9,64 @@ from .native.objects import data_of, tuple_item
 from .native.raw import at, copy, int64, prefetch, prefetch_line
 from .native.structs import ContiguousEach
 from .ring import episode_span, key_of, oldest, row_of, split_key
-from .tables import STEP, Ints, Ring
+from .tables import STEP, Index, Ints, Ring
 
 
 @inline
-def find_rows(ring: Ring, keys: Ints, rows: Ints) -> int:
+def find_rows(index: Index, keys: Ints, rows: Ints) -> int:
     """Each key's row, or -1 if it is not stored."""
     for i in range(len(keys)):
         rows[i] = -1
         if keys[i] != -1:
-            owner, position = split_key(ring, keys[i])
-            stream = ring.streams[owner]
+            owner, position = split_key(index, keys[i])
+            stream = index.streams[owner]
             if not 0 <= position < stream.end:
                 return i
             if position >= oldest(stream):
                 rows[i] = row = row_of(stream, position)
-                prefetch_line(at(ring.marks, row, 1))
+                prefetch_line(at(index.marks, row, 1))
     for i in range(len(keys)):
-        if rows[i] >= 0 and not ring.marks[rows[i]] & STEP:
+        if rows[i] >= 0 and not index.marks[rows[i]] & STEP:
             return i
     return -1
 
 
 @kernel
-def locate(ring: Ring, keys: Ints, stream: Ints, before: Ints, after: Ints) -> int:
+def locate(index: Index, keys: Ints, stream: Ints, before: Ints, after: Ints) -> int:
     """Each step's stream, and the stored steps of its episode on either side, or -1 thrice."""
-    bad = find_rows(ring, keys, after)
+    bad = find_rows(index, keys, after)
     for i in range(len(keys) if bad < 0 else 0):  # apart, so that the cache misses overlap
-        before[i] = ring.episodes[after[i]] if after[i] >= 0 else -1
+        before[i] = index.episodes[after[i]] if after[i] >= 0 else -1
     for i in range(len(keys) if bad < 0 else 0):
         stream[i] = -1
         if after[i] >= 0:
-            stream[i], position = split_key(ring, keys[i])
-            first, last = episode_span(ring, stream[i], before[i])
+            stream[i], position = split_key(index, keys[i])
+            first, last = episode_span(index, stream[i], before[i])
             before[i], after[i] = position - first, last - position
     return bad
 
 
 @kernel
-def advance(ring: Ring, keys: Ints, steps: Ints, out: Ints) -> int:
+def advance(index: Index, keys: Ints, steps: Ints, out: Ints) -> int:
     """The keys so many steps on, within the stored part of the episode, or -1."""
-    bad = find_rows(ring, keys, out)
+    bad = find_rows(index, keys, out)
     for i in range(len(keys) if bad < 0 else 0):
         if out[i] >= 0:
-            owner, position = split_key(ring, keys[i])
-            first, last = episode_span(ring, owner, ring.episodes[out[i]])
+            owner, position = split_key(index, keys[i])
+            first, last = episode_span(index, owner, index.episodes[out[i]])
             step = min(max(steps[i], first - position), last - position)
-            out[i] = key_of(ring, owner, position + step)
+            out[i] = key_of(index, owner, position + step)
     return bad
 
 
 @kernel_with_gil
-def overwrite(ring: Ring, keys: Ints, rows: Ints, columns: Ints, arrays: ContiguousEach) -> int:
+def overwrite(
+    index: Index, keys: Ints, ring: Ring, rows: Ints, columns: Ints, arrays: ContiguousEach
+) -> int:
     """For each of `columns`, a tuple has a contiguous array with a value for each key."""
-    bad = find_rows(ring, keys, rows)
-    for index in range(len(columns) if bad < 0 else 0):
-        column, source = ring.columns[columns[index]], data_of(tuple_item(int64(arrays), index))
+    bad = find_rows(index, keys, rows)
+    for place in range(len(columns) if bad < 0 else 0):
+        column, source = ring.columns[columns[place]], data_of(tuple_item(int64(arrays), place))
         offset, stride, width = column.offset, column.stride, column.width
         for i in range(len(keys)):
             if i + 16 < len(keys):

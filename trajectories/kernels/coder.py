@@ -9,24 +9,44 @@ A gap is one byte: how many words lie between this one and the one before. A row
 to its frame: where its group begins, times 256, plus its place in that group.
 """
 
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from .gather import Outputs
+from .gather import Outputs, blank, row_at
 from .native.jit import inline, kernel
 from .native.raw import at, int64, load, memcpy, prefetch, store, within
-from .ring import following, latest_frame, log_of, oldest, position_of, row_of, walk_back
-from .tables import Bytes, Ints, Ring, Windows
+from .native.structs import Struct
+from .native.vectors import scratch
+from .ring import oldest, row_of, stream_at
+from .tables import Bytes, Ints, Ring, rows_of, table
 
 _COUNT, _ENTRY = 4, 9  # bytes
 _BLOCK = 8  # words that are compared at once
 _LONGEST_GAP = 255 - _BLOCK
 _MOST_IN_A_GROUP = 64
+_REMEMBERED = 128  # frames of a batch
 _LONGEST_GROUP = 5  # in whole frames' bytes, which bounds the work of reading any one
 
 #: Coding a frame may write so many bytes more than the frame has.
 OVERSHOOT = _COUNT + (_BLOCK + 1) * _ENTRY
+
+#: One stream's frames.
+LOG = table(
+    "head",  # the address where the next goes
+    "lease",  # from this address on, Python wants to give it a new page
+    "limit",  # the end of its page
+    "patience",  # the frames that may come before Python looks at its tail again
+    "newest",  # the reference of the last frame in this page, or 0
+)
+
+
+class Logs(Struct):
+    table: Annotated[NDArray[Any], rows_of(LOG)]
+    width: int  # of a frame
+    bases: Ints  # the address that each stream's references count from
+    latest: Bytes  # each stream's last frame, whole
 
 
 @inline
@@ -70,26 +90,20 @@ def _patch(frame: int, width: int, source: int) -> int:
 
 
 @kernel
-def has_room(ring: Ring, first: int, streams: int, times: int) -> int:
+def has_room(logs: Logs, first: int, streams: int, times: int) -> int:
     """1 if these streams' logs can take so many steps with no help from Python, else 0."""
-    for index in range(len(ring.columns)):
-        column = ring.columns[index]
-        for owner in range(first, first + streams * (column.log >= 0)):
-            log, need = log_of(ring, column, owner), 2 * times * column.width + OVERSHOOT
-            if log.limit - log.head < need or log.head >= log.lease or log.patience <= 0:
-                return 0
+    for owner in range(first, first + streams):
+        log, need = logs.table[owner], 2 * times * logs.width + OVERSHOOT
+        if log.limit - log.head < need or log.head >= log.lease or log.patience <= 0:
+            return 0
     return 1
 
 
 @kernel
-def encode(ring: Ring, index: int, owner: int, frame: int) -> int:
-    """Append the frame at an address to a column's log, which has room. Returns its reference."""
-    column = ring.columns[index]
-    log, width, latest = (
-        log_of(ring, column, owner),
-        column.width,
-        latest_frame(ring, column, owner),
-    )
+def encode(logs: Logs, owner: int, frame: int) -> int:
+    """Append the frame at an address to a log, which has room. Returns its reference."""
+    log, width = logs.table[owner], logs.width
+    latest = at(logs.latest, owner * width, width)
     target, size = within(log.head, log.limit - log.head, 0, width + OVERSHOOT), -1
     joins = log.newest & 255 < _MOST_IN_A_GROUP - 1
     if log.newest and joins and log.head - (log.newest >> 8) < _LONGEST_GROUP * width:
@@ -103,12 +117,6 @@ def encode(ring: Ring, index: int, owner: int, frame: int) -> int:
     log.head += size
     log.patience -= 1
     return log.newest
-
-
-@inline
-def _reference(ring: Ring, column: Any, owner: int, row: int) -> int:
-    stored = load(at(ring.memory, column.offset + row * column.stride, 8), np.int64)
-    return stored + (log_of(ring, column, owner).base << 8)
 
 
 @inline
@@ -126,42 +134,38 @@ def _decode(target: int, width: int, wanted: int, known: int, frame: int, source
     return source
 
 
+@inline
+def _reference(ring: Ring, column: Any, logs: Logs, row: int) -> int:
+    stored = load(at(ring.memory, column.offset + row * column.stride, 8), np.int64)
+    return stored + (logs.bases[stream_at(ring.index.limits, row)] << 8)
+
+
 @kernel
-def decode_rows(
-    ring: Ring, outputs: Outputs, windows: Windows, low: int, high: int, gamma: float, out: Bytes
-) -> None:
-    """As `copy_stacks`. If a column is wanted twice, the earlier row's leaf comes just before."""
-    stack, known, frame, source = outputs.stack, 0, 0, 0
-    for i in range(low, high):
-        owner, position = windows.owner[i], 0
-        stream = ring.streams[owner]
-        for index in range(len(outputs.leaves)):
-            leaf, other = outputs.leaves[index], outputs.leaves[max(index - 1, 0)]
-            column, last = (
-                ring.columns[leaf.column],
-                windows.rows[leaf.row * len(windows.start) + i],
-            )
-            width, shared = column.width, 0
-            target = at(out, leaf.target + i * stack * width, stack * width)
-            gap, position = position_of(stream, last) - position, position_of(stream, last)
-            if index and other.column == leaf.column and 0 <= gap < stack:
-                shared = stack - gap  # frames that the other's stack has too
-                earlier = at(out, other.target + (i * stack + gap) * width, shared * width)
-                memcpy(target, earlier, shared * width)
-            elif i + 1 < high:
-                ahead = _reference(ring, column, windows.owner[i + 1], windows.start[i + 1])
-                prefetch(ahead >> 8, width)
-            frames, row = walk_back(ring, stream, last, stack)
-            for place in range(stack):
-                if place < stack - frames and outputs.zero_padding:
-                    begin = leaf.target + (i * stack + place) * width
-                    out[begin : begin + width] = 0
-                elif place >= shared:
-                    wanted, here = _reference(ring, column, owner, row), target + place * width
-                    source = _decode(here, width, wanted, known, frame, source)
-                    known, frame = wanted, here
-                if place >= stack - frames:
-                    row = following(stream, row)
+def decode_rows(logs: Logs, ring: Ring, outputs: Outputs, low: int, high: int, out: Bytes) -> None:
+    """As `copy_rows`, for one column. A frame that was decoded just before is copied from there."""
+    column, known, frame, source = ring.columns[outputs.leaves[0].column], 0, 0, 0
+    width, references, copies = column.width, scratch(np.int64), scratch(np.int64)
+    for slot in range(_REMEMBERED):
+        references[slot] = 0
+    for sample in range(low, high):
+        ahead = row_at(outputs.leaves[0], min(sample + 1, high - 1) * outputs.leaves[0].each)
+        if ahead >= 0:
+            prefetch(_reference(ring, column, logs, ahead) >> 8, width)
+        for place in range(len(outputs.leaves)):
+            leaf = outputs.leaves[place]
+            for i in range(sample * leaf.each, (sample + 1) * leaf.each):
+                if row_at(leaf, i) < 0:
+                    blank(out, leaf.target + i * width, width)
+                    continue
+                wanted = _reference(ring, column, logs, row_at(leaf, i))
+                target = at(out, leaf.target + i * width, width)
+                slot = (wanted + (wanted >> 8)) % _REMEMBERED
+                if references[slot] == wanted:
+                    memcpy(target, copies[slot], width)
+                else:
+                    source = _decode(target, width, wanted, known, frame, source)
+                    known, frame = wanted, target
+                references[slot], copies[slot] = wanted, target
 
 
 @inline
@@ -176,14 +180,14 @@ def _skip(begin: int, size: int, offset: int, width: int) -> int:
 
 
 @kernel
-def first_damaged(ring: Ring, index: int, sizes: Ints) -> int:
+def first_damaged(logs: Logs, ring: Ring, place: int, sizes: Ints) -> int:
     """The first stream whose references do not go through its log of `sizes` in order, or -1.
 
     For logs that came from a file. It also gives each its latest frame.
     """
-    column = ring.columns[index]
-    for owner in range(len(ring.streams)):
-        stream, begin, known, end = ring.streams[owner], log_of(ring, column, owner).base, -1, 0
+    column = ring.columns[place]
+    for owner in range(len(ring.index.streams)):
+        stream, begin, known, end = ring.index.streams[owner], logs.bases[owner], -1, 0
         for position in range(oldest(stream), stream.end):
             row = column.offset + row_of(stream, position) * column.stride
             wanted = load(at(ring.memory, row, 8), np.int64)
@@ -199,6 +203,6 @@ def first_damaged(ring: Ring, index: int, sizes: Ints) -> int:
         if end != sizes[owner]:
             return owner
         if end:
-            none, latest = int64(0), latest_frame(ring, column, owner)
+            none, latest = int64(0), at(logs.latest, owner * logs.width, logs.width)
             _decode(latest, column.width, known + (begin << 8), none, none, none)
     return -1

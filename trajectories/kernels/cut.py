@@ -1,42 +1,150 @@
-"""Cutting a window from each selected start."""
+"""From starts to rows: the kernels of the plans. A row of -1 is a place that holds zeros.
+
+Those that cut all take the same arguments, and fill a struct of their own.
+"""
 
 import numpy as np
 
 from .native.jit import kernel
-from .ring import episode_span, following, position_of, row_of, walk_forward
-from .tables import Ring, Windows
+from .native.structs import Struct
+from .ring import (
+    following,
+    key_of,
+    mark_at,
+    row_of,
+    split_key,
+    step_after,
+    step_before,
+    steps_ahead,
+    stream_at,
+    walk_back,
+)
+from .tables import FIRST, Bytes, Index, Ints, Singles, Windows
 
-_LONGEST_WALK = 64  # steps, beyond which looking the episode up is quicker than following its marks
+
+class Transitions(Struct):
+    key: Ints
+    start: Ints  # the row of each window's first step
+    last: Ints  # that of its last
+    after: Ints  # that which holds the last step's next_x
+    steps: Ints
 
 
 @kernel
-def cut_windows(ring: Ring, windows: Windows, count: int, n: int) -> int:
-    """Cut each after `n` steps or at its episode's end. Returns the steps in all."""
+def cut_transitions(index: Index, windows: Windows, count: int, n: int, out: Transitions) -> None:
+    """Cut each window after `n` steps or at its episode's end."""
+    for i in range(np.uint64(count)):
+        owner, row = windows.owner[i], windows.start[i]
+        stream, length = index.streams[np.uint64(owner)], steps_ahead(index, owner, row, n)
+        last = row + length - 1
+        last -= stream.size * (last >= stream.base + stream.size)
+        out.key[i], out.start[i], out.steps[i] = windows.key[i], row, length
+        out.last[i], out.after[i] = last, following(stream, last)
+
+
+@kernel
+def measure(index: Index, windows: Windows, count: int, n: int) -> int:
+    """Give each window that length, and return the steps in all."""
     total = 0
     for i in range(count):
-        owner, row = windows.owner[i], windows.start[i]
-        stream = ring.streams[np.uint64(owner)]
-        if n == 1:
-            length, last = 1, row
-        elif n <= _LONGEST_WALK:
-            length, last = walk_forward(ring, stream, row, n)
-        else:
-            position = position_of(stream, row)
-            length = min(episode_span(ring, owner, ring.episodes[row])[1] - position + 1, n)
-            last = row_of(stream, position + length - 1)
-        windows.length[i], windows.last[i], windows.after[i] = length, last, following(stream, last)
-        total += length
+        windows.length[i] = steps_ahead(index, windows.owner[i], windows.start[i], n)
+        total += windows.length[i]
     return total
 
 
+class Unrolled(Struct):
+    key: Ints
+    steps: Ints
+    offsets: Ints
+    start: Ints  # the row of every step, window after window
+    after: Ints
+
+
 @kernel
-def unroll(ring: Ring, windows: Windows, count: int, steps: Windows) -> None:
-    """Make each step of each window a window of its own, to gather a ragged batch."""
+def unroll(index: Index, windows: Windows, count: int, n: int, out: Unrolled) -> None:
+    """The windows have been measured."""
     step = 0
     for i in range(count):
-        owner, row = windows.owner[i], windows.start[i]
-        stream = ring.streams[owner]
+        stream, row = index.streams[windows.owner[i]], windows.start[i]
         for _ in range(windows.length[i]):
-            steps.owner[step], steps.start[step] = owner, row
-            row = steps.after[step] = following(stream, row)
+            out.start[np.uint64(step)] = row
+            row = out.after[np.uint64(step)] = following(stream, row)
             step += 1
+        out.key[i], out.steps[i], out.offsets[i + 1] = windows.key[i], windows.length[i], step
+
+
+class Places(Struct):
+    n: int
+    burn_in: int
+    cross: bool
+    key: Ints
+    steps: Ints
+    earliest: Ints  # the row of each sequence's first valid place
+    after_earliest: Ints
+    # These have an entry for each place of each sequence.
+    start: Ints
+    after: Ints
+    step_key: Ints
+    valid: Bytes
+    first: Bytes
+
+
+@kernel
+def lay_out(index: Index, windows: Windows, count: int, n: int, out: Places) -> None:
+    """Sequences of `burn_in` places before each start, and `n` from it on."""
+    length = out.burn_in + out.n
+    for i in range(count):
+        owner, position = split_key(index, windows.key[i])
+        stream, empty, steps = index.streams[owner], out.burn_in, 0
+        while empty and step_before(index, stream, position, out.cross) >= 0:
+            position, empty = step_before(index, stream, position, out.cross), empty - 1
+        row = out.earliest[i] = row_of(stream, position)
+        out.key[i], out.after_earliest[i] = windows.key[i], following(stream, row)
+        for place in range(length):
+            to, valid = np.uint64(i * length + place), place >= empty and position >= 0
+            out.start[to] = out.after[to] = out.step_key[to] = -1
+            out.valid[to], out.first[to] = valid, False
+            if valid:
+                row = out.start[to] = row_of(stream, position)
+                out.after[to], out.step_key[to] = (
+                    following(stream, row),
+                    key_of(index, owner, position),
+                )
+                out.first[to] = mark_at(index, stream, position) & FIRST != 0
+                steps += place >= out.burn_in
+                position = step_after(index, stream, position, out.cross)
+        out.steps[i] = steps
+
+
+class Stacks(Struct):
+    stack: int
+    zero_padding: bool
+    each: int  # how many of `newest` a sample has
+    newest: Ints  # rows
+    frames: Ints  # for each of those, the rows of its stack, oldest first
+
+
+@kernel
+def stack_up(index: Index, count: int, out: Stacks) -> None:
+    """Before an episode's first frame come copies of it, or zeros."""
+    for i in range(count * out.each):
+        row, frames = out.newest[i], 0
+        stream = index.streams[stream_at(index.limits, max(row, 0))]
+        if row >= 0:
+            frames, row = walk_back(index, stream, row, out.stack)
+        for place in range(out.stack):
+            is_padding = place < out.stack - frames
+            out.frames[np.uint64(i * out.stack + place)] = (
+                -1 if is_padding and out.zero_padding else row
+            )
+            row = row if is_padding else following(stream, row)
+
+
+@kernel
+def weigh(index: Index, windows: Windows, count: int, beta: float, weights: Singles) -> None:
+    smallest = np.inf
+    for i in range(count):
+        smallest = min(smallest, index.sums[windows.start[i]])
+    for i in range(count):
+        mass = index.sums[windows.start[i]]
+        weights[i] = (smallest / mass) ** beta if mass > smallest else 1.0

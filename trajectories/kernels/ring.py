@@ -15,11 +15,14 @@ back past a FIRST row: that row is JOINED too.
 
 from typing import Any
 
-from .native.jit import inline
-from .native.raw import at
-from .tables import FIRST, JOINED, STEP, Ints, Ring
+import numpy as np
 
-Stream = Any  # one record of `Ring.streams`
+from .native.jit import inline
+from .tables import FIRST, JOINED, STEP, Index, Ints
+
+Stream = Any  # one record of `Index.streams`
+
+_LONGEST_WALK = 64  # steps, beyond which looking the episode up is quicker than following its marks
 
 
 @inline
@@ -33,6 +36,11 @@ def row_of(stream: Stream, position: int) -> int:
     """The row of a position that is still stored."""
     slot = position - stream.lap
     return stream.base + slot + (stream.size if slot < 0 else 0)
+
+
+@inline
+def mark_at(index: Index, stream: Stream, position: int) -> int:
+    return index.marks[np.uint64(row_of(stream, position))]
 
 
 @inline
@@ -52,95 +60,112 @@ def preceding(stream: Stream, row: int) -> int:
 
 
 @inline
-def key_of(ring: Ring, owner: int, position: int) -> int:
-    return position * len(ring.streams) + owner
+def key_of(index: Index, owner: int, position: int) -> int:
+    return position * len(index.streams) + owner
 
 
 @inline
-def split_key(ring: Ring, key: int) -> tuple[int, int]:
+def split_key(index: Index, key: int) -> tuple[int, int]:
     """The stream and the position that a key names."""
-    count = len(ring.streams)
+    count = len(index.streams)
     return (0, key) if count == 1 else (key % count, key // count)
 
 
 @inline
-def log_of(ring: Ring, column: Any, owner: int) -> Any:
-    return ring.logs.table[column.log + owner]
-
-
-@inline
-def latest_frame(ring: Ring, column: Any, owner: int) -> int:
-    """The address of a whole copy of the last frame that a stream put into a compressed column."""
-    return at(ring.logs.latest, log_of(ring, column, owner).latest, column.width)
-
-
-@inline
-def stream_at(totals: Ints, index: int) -> int:
-    """The first stream whose running total is above `index`. Often all have equal shares."""
+def stream_at(totals: Ints, number: int) -> int:
+    """The first stream whose running total is above `number`. Often all have equal shares."""
     if len(totals) == 1:
         return 0
-    guess = min(int(index * (len(totals) / totals[-1])), len(totals) - 1)
-    if totals[guess] > index and (guess == 0 or totals[guess - 1] <= index):
+    guess = min(int(number * (len(totals) / totals[-1])), len(totals) - 1)
+    if totals[guess] > number and (guess == 0 or totals[guess - 1] <= number):
         return guess
     owner, span = 0, len(totals)
     while span > 1:
         half = span >> 1
-        owner += half * (totals[owner + half - 1] <= index)
+        owner += half * (totals[owner + half - 1] <= number)
         span -= half
     return owner
 
 
 @inline
 def first_slot(stream: Stream, owner: int, episode: int) -> int:
-    """Where `Ring.firsts` has an episode. All but the oldest take two rows or more."""
+    """Where `Index.firsts` has an episode. All but the oldest take two rows or more."""
     return (stream.base >> 1) + owner + episode % ((stream.size >> 1) + 1)
 
 
 @inline
-def episode_span(ring: Ring, owner: int, episode: int) -> tuple[int, int]:
+def episode_span(index: Index, owner: int, episode: int) -> tuple[int, int]:
     """The positions of an episode's oldest stored step and of its newest."""
-    stream = ring.streams[owner]
-    first, end = ring.firsts[first_slot(stream, owner, episode)], stream.end
+    stream = index.streams[owner]
+    first, end = index.firsts[first_slot(stream, owner, episode)], stream.end
     if episode < stream.episodes:
-        end = ring.firsts[first_slot(stream, owner, episode + 1)]
+        end = index.firsts[first_slot(stream, owner, episode + 1)]
     return max(first, oldest(stream)), end - 2
 
 
 @inline
-def walk_forward(ring: Ring, stream: Stream, row: int, n: int) -> tuple[int, int]:
-    """The steps from `row` to its episode's end, at most `n`, and the last one's row.
+def steps_ahead(index: Index, owner: int, row: int, n: int) -> int:
+    """The steps from `row` to its episode's end, at most `n`.
 
     step    0 1 2 3 . 0 1 .
     n = 3   3 3 2 1   2 1
     """
-    length = 1
-    while length < n and ring.marks[following(stream, row)] & STEP:
-        row = following(stream, row)
-        length += 1
-    return length, row
+    stream, length = index.streams[np.uint64(owner)], 1
+    if n > _LONGEST_WALK:
+        last = episode_span(index, owner, index.episodes[row])[1]
+        return min(last - position_of(stream, row) + 1, n)
+    while length < n and index.marks[np.uint64(following(stream, row))] & STEP:
+        row, length = following(stream, row), length + 1
+    return length
 
 
 @inline
-def walk_back(ring: Ring, stream: Stream, row: int, stack: int) -> tuple[int, int]:
+def step_after(index: Index, stream: Stream, position: int, cross: bool) -> int:
+    """The position of its episode's next step, or with `cross` of its stream's, or -1."""
+    if mark_at(index, stream, position + 1) & STEP:
+        return position + 1
+    goes_on = cross and position + 2 < stream.end and mark_at(index, stream, position + 2) & STEP
+    return position + 2 if goes_on else -1
+
+
+@inline
+def step_before(index: Index, stream: Stream, position: int, cross: bool) -> int:
+    """Likewise the step before, which may have been overwritten."""
+    if not mark_at(index, stream, position) & FIRST:
+        return position - 1
+    return position - 2 if cross and position > stream.start else -1
+
+
+@inline
+def walk_back(index: Index, stream: Stream, row: int, stack: int) -> tuple[int, int]:
     """The frames of its episode up to `row`, at most `stack`, and the first one's row.
 
     step        0 1 2 3 . 0 1 .
     stack = 3   1 2 3 3 3 1 2 3
     """
     frames = 1
-    while frames < stack and ring.marks[row] & (FIRST | JOINED) != FIRST:
+    while frames < stack and index.marks[row] & (FIRST | JOINED) != FIRST:
         row = preceding(stream, row)
         frames += 1
     return frames, row
 
 
 @inline
-def first_eligible(ring: Ring, stream: Stream, history: int) -> int:
-    """The oldest step that has its history, or `stream.end`. Later steps all have theirs."""
+def first_eligible(index: Index, stream: Stream, stack: int, back: int) -> int:
+    """The oldest step that has lost none of its `stack`, nor of the `back` steps before it.
+
+    Later steps have lost none either. It is `stream.end` if there is no such step.
+    """
     first = position = oldest(stream)
     while position < stream.end:
-        mark = ring.marks[row_of(stream, position)]
-        if mark & STEP and (mark & (FIRST | JOINED) == FIRST or position - first >= history - 1):
+        mark = mark_at(index, stream, position)
+        if mark & STEP and (mark & (FIRST | JOINED) == FIRST or position - first >= stack - 1):
+            break
+        position += 1
+    whole = position
+    while position < stream.end:
+        mark = mark_at(index, stream, position)
+        if mark & STEP and (mark & FIRST or position - whole >= back):
             break
         position += 1
     return position

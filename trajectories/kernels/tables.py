@@ -11,6 +11,7 @@ from .native.structs import Struct
 Bytes = Annotated[NDArray[np.uint8], numba.uint8[::1]]
 Ints = Annotated[NDArray[np.int64], numba.int64[::1]]
 Floats = Annotated[NDArray[np.float64], numba.float64[::1]]
+Singles = Annotated[NDArray[np.float32], numba.float32[::1]]
 Random = Annotated[NDArray[np.uint64], numba.uint64[::1]]
 
 
@@ -49,82 +50,64 @@ CLOSED, OPEN, FLAGGED, JOINING = range(4)
 #: The bits of a row's mark. An episode is JOINED if its first stacks hold the frames before it.
 STEP, FIRST, JOINED = 1, 2, 4
 
-#: Row r of a column is the `width` bytes at memory[offset + r * stride]. If the column is
-#: compressed, a reference to them is there, and `log` is the index of its first log; else it is -1.
-COLUMN = table("offset", "stride", "width", "dtype", "log")
 
-#: One stream's frames of one compressed column.
-LOG = table(
-    "head",  # the address where the next goes
-    "lease",  # from this address on, Python wants to give it a new page
-    "limit",  # the end of its page
-    "patience",  # the frames that may come before Python looks at its tail again
-    "newest",  # the reference of the last frame in this page, or 0
-    "latest",  # where `Logs.latest` has that frame whole
-    "base",  # the address that its rows' references count from
-)
+class Index(Struct):
+    """Where episodes begin and end. It knows nothing of what a step holds."""
 
-
-class Logs(Struct):
-    table: Annotated[NDArray[Any], rows_of(LOG)]
-    latest: Bytes
-    encode: int  # the address of that kernel, or 0 if no column is compressed
-    has_room: int  # likewise
-
-
-class Ring(Struct):
-    """All that a buffer stores. Without priorities, the last three arrays are empty."""
-
-    memory: Bytes
-    columns: Annotated[NDArray[Any], rows_of(COLUMN)]  # shifted ones first, the two flags last
     marks: Bytes  # one per row, side by side, so that those of a million rows stay in cache
     episodes: Ints  # the number of each row's episode within its stream
     firsts: Ints  # the position where each stored episode began
     streams: Annotated[NDArray[Any], rows_of(STREAM)]
     limits: Ints  # one past each stream's last row
-    changes: Ints  # indexed by WRITES and RESIZES
-    logs: Logs
-    pages: Any  # what owns their memory; kernels do not see it
+    changes: Ints  # indexed by WRITES, RESIZES, RESETS and UPDATES
     grows: bool  # whether it asks for more room rather than overwrite
+    # Without priorities, the rest are empty.
     sums: Floats  # the levels of a sum tree with a leaf for every row, the leaves first
     levels: Ints  # where each level begins in `sums`
     settings: Floats  # indexed by ALPHA, EPS, LARGEST and LIMIT
+    updated: Ints  # a ring of the rows that were last given a new priority
 
 
-WRITES, RESIZES = range(2)  # RESIZES counts only the writes that took more rows into use
+#: RESIZES counts the writes that took more rows into use, RESETS the times that steps were
+#: removed, and UPDATES the rows that went into `Index.updated`.
+WRITES, RESIZES, RESETS, UPDATES = range(4)
 ALPHA, EPS, LARGEST, LIMIT = range(4)
+
+COLUMN = table(
+    "offset",  # row r has its slot at memory[offset + r * stride]
+    "stride",
+    "width",  # the bytes of a value
+    "dtype",
+    # A slot holds the value itself, and these are 0, unless the column has kernels that code it.
+    "coder",  # the address of the struct that they take first
+    "has_room",  # that of has_room(coder, first stream, streams, times) -> bool
+    "encode",  # that of encode(coder, stream, address of a value) -> eight bytes for its slot
+    "latest",  # that of each stream's last value, whole, which `encode` keeps
+)
+
+
+class Ring(Struct):
+    """All that a buffer stores. The index and the columns meet only in row numbers."""
+
+    index: Index  # type: ignore[assignment]
+    memory: Bytes
+    columns: Annotated[NDArray[Any], rows_of(COLUMN)]  # shifted ones first, the two flags last
+    kinds: Any  # the `Column` behind each of those
 
 
 class Windows(Struct):
-    """Chosen windows, or the single steps in them, with an entry for each in every array."""
+    """The starts that a selector chose, with an entry for each in every array."""
 
     owner: Ints  # the stream
-    start: Ints  # the row of the first step
-    after: Ints  # the row that holds the last step's next_x
-    last: Ints  # the row of the last step
+    start: Ints  # the row
     key: Ints
-    length: Ints
-    rows: Ints  # `start`, `after` and `last`, end to end
+    length: Ints  # the steps of its window, once that is cut
+    masses: Floats  # scratch for draws by priority
 
 
-START, AFTER, LAST = range(3)
-WINDOW_BYTES = 6 * 8
+WINDOW_BYTES = 5 * 8
 
 
 def make_windows(size: int) -> Windows:
-    start, after, last, owner, key, length = every = np.zeros((6, size), np.int64)
-    rows = every[:3].reshape(-1)
-    return Windows(
-        owner=owner, start=start, after=after, last=last, key=key, length=length, rows=rows
-    )
-
-
-class Draw(Struct):
-    """What selecting starts needs."""
-
-    windows: Windows
-    history: int  # rows of its episode that a start must still have, its own included
-    totals: Ints  # the running total of the streams' candidate rows
-    counted: Ints  # the ring's count of changes when `totals` was made
-    masses: Floats  # scratch: one per window
-    parked: Floats  # scratch: a zero for each start that may lack its history
+    owner, start, key, length = np.zeros((4, size), np.int64)
+    return Windows(owner=owner, start=start, key=key, length=length, masses=np.zeros(size))

@@ -9,8 +9,7 @@ import numpy as np
 from .address import find_rows
 from .native.jit import inline, kernel
 from .native.raw import prefetch_line
-from .ring import first_eligible, oldest, row_of
-from .tables import ALPHA, EPS, LARGEST, LIMIT, STEP, Floats, Ints, Ring
+from .tables import ALPHA, EPS, LARGEST, LIMIT, UPDATES, Floats, Index, Ints
 
 WIDTH, _BITS = 8, 3
 
@@ -19,9 +18,9 @@ MOST_MASS = 1e280
 
 
 @inline
-def mass_of(ring: Ring, priority: float) -> float:
-    size = abs(priority) + ring.settings[EPS]
-    return size ** ring.settings[ALPHA] if size else 0.0  # also where 0 ** 0 would be 1
+def mass_of(index: Index, priority: float) -> float:
+    size = abs(priority) + index.settings[EPS]
+    return size ** index.settings[ALPHA] if size else 0.0  # also where 0 ** 0 would be 1
 
 
 @inline
@@ -37,59 +36,28 @@ def _sum_of(sums: Floats, i: int) -> float:
 
 
 @inline
-def total_mass(ring: Ring) -> float:
-    return _sum_of(ring.sums, ring.levels[-1])
+def total_mass(index: Index) -> float:
+    return _sum_of(index.sums, index.levels[-1])
 
 
 @inline
-def mass_between(ring: Ring, first: int, last: int) -> float:
-    """That of the leaves `first` to `last`, from the highest nodes that cover them."""
-    mass, end = 0.0, last + 1
-    for level in range(len(ring.levels)):
-        begin, is_top = ring.levels[level], level == len(ring.levels) - 1
-        while first < end and (first % WIDTH or is_top):
-            mass, first = mass + ring.sums[begin + first], first + 1
-        while first < end and end % WIDTH:
-            mass, end = mass + ring.sums[begin + end - 1], end - 1
-        first, end = first // WIDTH, end // WIDTH
-    return mass
+def _recompute(index: Index, level: int, node: int) -> None:
+    children = index.levels[level - 1] + WIDTH * node
+    index.sums[index.levels[level] + node] = _sum_of(index.sums, children)
 
 
 @inline
-def _recompute(ring: Ring, level: int, node: int) -> None:
-    children = ring.levels[level - 1] + WIDTH * node
-    ring.sums[ring.levels[level] + node] = _sum_of(ring.sums, children)
-
-
-@inline
-def refresh(ring: Ring, first: int, last: int) -> None:
+def refresh(index: Index, first: int, last: int) -> None:
     """Recompute all that lies above the leaves `first` to `last`."""
-    for level in range(1, len(ring.levels)):
+    for level in range(1, len(index.levels)):
         first, last = first // WIDTH, last // WIDTH
         for node in range(first, last + 1):
-            _recompute(ring, level, node)
+            _recompute(index, level, node)
 
 
 @kernel
-def rebuild(ring: Ring, first: int, last: int) -> None:
-    refresh(ring, first, last)
-
-
-@inline
-def swap_ineligible(ring: Ring, history: int, parked: Floats) -> None:
-    """Swap the masses of the steps that lack history with those in `parked`.
-
-    With zeros there, one call takes those steps out of the tree, and a second puts them back.
-    """
-    i = 0
-    for owner in range(len(ring.streams)):
-        stream = ring.streams[owner]
-        for position in range(oldest(stream), first_eligible(ring, stream, history)):
-            row = row_of(stream, position)
-            if ring.marks[row] & STEP:
-                ring.sums[row], parked[i] = parked[i], ring.sums[row]
-                refresh(ring, row, row)
-                i += 1
+def rebuild(index: Index, first: int, last: int) -> None:
+    refresh(index, first, last)
 
 
 @inline
@@ -104,17 +72,17 @@ def _pass(child: int, target: float, mass: float, count: int) -> tuple[int, floa
 
 
 @inline
-def descend(ring: Ring, targets: Floats, rows: Ints) -> None:
+def descend(index: Index, targets: Floats, rows: Ints) -> None:
     """For each target in [0, total), find the row where the running sum of masses passes it.
 
     All go down together, level by level, so that their cache misses overlap.
     """
-    sums = ring.sums
+    sums = index.sums
     for i in range(len(rows)):
         rows[i] = 0
-    for level in range(len(ring.levels) - 1, -1, -1):
-        begin = ring.levels[level]
-        below = np.int64(sums.ctypes.data) + 8 * ring.levels[max(level - 1, 0)]
+    for level in range(len(index.levels) - 1, -1, -1):
+        begin = index.levels[level]
+        below = np.int64(sums.ctypes.data) + 8 * index.levels[max(level - 1, 0)]
         for i in range(len(rows)):
             first = child = begin + WIDTH * rows[i]
             target = targets[i]
@@ -131,45 +99,34 @@ def descend(ring: Ring, targets: Floats, rows: Ints) -> None:
 
 
 @kernel
-def update_priorities(ring: Ring, keys: Ints, priorities: Floats, rows: Ints) -> int:
+def update_priorities(index: Index, keys: Ints, priorities: Floats, rows: Ints) -> int:
     """Apply priorities to the keys that are still stored, with `rows` as scratch.
 
     Returns -1, or changes nothing and returns the index of a bad key or priority.
     """
     for i in range(len(keys)):
-        if keys[i] != -1 and not abs(priorities[i]) < ring.settings[LIMIT]:
+        if keys[i] != -1 and not abs(priorities[i]) < index.settings[LIMIT]:
             return i
-    bad = find_rows(ring, keys, rows)
+    bad = find_rows(index, keys, rows)
     if bad >= 0:
         return bad
 
     # Going backwards, the last of duplicates claims its leaf first.
     for i in range(len(keys) - 1, -1, -1):
-        if rows[i] >= 0 and ring.sums[rows[i]] < 0:
+        if rows[i] >= 0 and index.sums[rows[i]] < 0:
             rows[i] = -1
         elif rows[i] >= 0:
-            ring.sums[rows[i]] = -1.0
+            index.sums[rows[i]] = -1.0
     for i in range(len(keys)):
         if rows[i] >= 0:
-            ring.sums[rows[i]] = mass_of(ring, priorities[i])
-            ring.settings[LARGEST] = max(ring.settings[LARGEST], abs(priorities[i]))
-    for level in range(1, len(ring.levels)):
-        sums, below, here = ring.sums, ring.levels[level - 1], ring.levels[level]
+            index.sums[rows[i]] = mass_of(index, priorities[i])
+            index.settings[LARGEST] = max(index.settings[LARGEST], abs(priorities[i]))
+            index.updated[index.changes[UPDATES] & (len(index.updated) - 1)] = rows[i]
+            index.changes[UPDATES] += 1
+    for level in range(1, len(index.levels)):
+        sums, below, here = index.sums, index.levels[level - 1], index.levels[level]
         nodes = (here - below) // WIDTH
         for i in range(min(nodes, len(keys))):  # near the top, all nodes are fewer than the keys
             node = i if nodes <= len(keys) else max(rows[i], 0) >> _BITS * level
             sums[np.uint64(here + node)] = _sum_of(sums, below + WIDTH * node)
     return -1
-
-
-@kernel
-def eligible_mass(ring: Ring, history: int, parked: Floats) -> float:
-    """The mass of the steps that have their history. `parked` holds a zero for each other step.
-
-    Those may hold nearly all the mass, so they leave the tree for a moment: subtracting them
-    would round the rest away.
-    """
-    swap_ineligible(ring, history, parked)
-    mass = total_mass(ring)
-    swap_ineligible(ring, history, parked)
-    return mass

@@ -10,7 +10,7 @@ from .native.objects import PRIORITY, WHERE, Intake, find, given, release, relea
 from .native.plugins import call
 from .native.raw import at, copy, int64, load, magnitude, prefetch, same, store
 from .native.structs import Object, Struct
-from .ring import first_slot, following, latest_frame, preceding, row_of
+from .ring import first_slot, following, preceding, row_of
 from .tables import (
     FIRST,
     FLAGGED,
@@ -42,43 +42,41 @@ class Destination(Struct):
 
 @inline
 def _stored(ring: Ring, column: Any, row: int) -> int:
-    return at(
-        ring.memory, column.offset + row * column.stride, column.width if column.log < 0 else 8
-    )
+    return at(ring.memory, column.offset + row * column.stride, 8 if column.coder else column.width)
 
 
 @inline
-def _input(intake: Intake, index: int, item: int) -> int:
-    return given(intake.values[np.uint64(index)], item)  # unsigned, it needs no test for a sign
+def _input(intake: Intake, place: int, item: int) -> int:
+    return given(intake.values[np.uint64(place)], item)  # unsigned, it needs no test for a sign
 
 
 @inline
 def _first_mismatch(ring: Ring, owner: int, intake: Intake, item: int, row: int) -> int:
     """The first shifted column whose x is not the next_x stored in `row`, or `intake.shifted`."""
-    for index in range(intake.shifted):
-        column, now = ring.columns[index], _input(intake, intake.inputs[index].now, item)
-        last = _stored(ring, column, row) if column.log < 0 else latest_frame(ring, column, owner)
+    for place in range(intake.shifted):
+        column, now = ring.columns[place], _input(intake, intake.inputs[place].now, item)
+        last = column.latest + owner * column.width if column.coder else _stored(ring, column, row)
         if not same(now, last, column.width, column.dtype):
-            return index
+            return place
     return intake.shifted
 
 
 @inline
 def _append(ring: Ring, owner: int, intake: Intake, item: int, row: int, begins: bool) -> int:
     """Write one step into `row`, and its next_x into the row after, which is returned."""
-    stream = ring.streams[owner]
+    stream = ring.index.streams[owner]
     after, first_mark = following(stream, row), STEP | FIRST | JOINED * (stream.status == JOINING)
-    for index in range(len(ring.columns)):
-        column, shifted = ring.columns[index], index < intake.shifted
-        now = _input(intake, intake.inputs[index].now, item)
-        later = _input(intake, intake.inputs[index].next, item) if shifted else now
-        if column.log >= 0:
+    for place in range(len(ring.columns)):
+        column, shifted = ring.columns[place], place < intake.shifted
+        now = _input(intake, intake.inputs[place].now, item)
+        later = _input(intake, intake.inputs[place].next, item) if shifted else now
+        if column.coder:
             if begins or not shifted:
-                reference = call(ring.logs.encode, (ring, index, owner, now))
+                reference = call(column.encode, (column.coder, owner, now))
                 store(_stored(ring, column, row), reference)
             reference = load(_stored(ring, column, row), np.int64)  # so that every row has one
             if shifted:
-                reference = call(ring.logs.encode, (ring, index, owner, later))
+                reference = call(column.encode, (column.coder, owner, later))
             store(_stored(ring, column, after), reference)
             continue
         if begins or not shifted:
@@ -87,30 +85,34 @@ def _append(ring: Ring, owner: int, intake: Intake, item: int, row: int, begins:
             copy(_stored(ring, column, after), later, column.width)
     if begins:
         stream.episodes += 1
-        ring.firsts[first_slot(stream, owner, stream.episodes)] = stream.end
-    ring.changes[RESIZES] += stream.end - stream.start < stream.size
+        ring.index.firsts[first_slot(stream, owner, stream.episodes)] = stream.end
+    ring.index.changes[RESIZES] += stream.end - stream.start < stream.size
     stream.end += 1 + begins
     if stream.end > stream.lap + stream.size:
         stream.lap += stream.size
-    ring.marks[row], ring.marks[after] = (first_mark if begins else STEP), 0
-    ring.episodes[row] = ring.episodes[after] = stream.episodes
+    ring.index.marks[row], ring.index.marks[after] = (first_mark if begins else STEP), 0
+    ring.index.episodes[row] = ring.index.episodes[after] = stream.episodes
     return after
 
 
 @inline
 def _has_room(ring: Ring, first: int, streams: int, times: int) -> bool:
-    for owner in range(first, first + streams * ring.grows):
-        stream = ring.streams[owner]
+    for owner in range(first, first + streams * ring.index.grows):
+        stream = ring.index.streams[owner]
         if stream.end - stream.start + 2 * times > stream.size:
             return False
-    return not ring.logs.encode or call(ring.logs.has_room, (ring, first, streams, times)) != 0
+    for place in range(len(ring.columns)):
+        column = ring.columns[place]
+        if column.coder and call(column.has_room, (column.coder, first, streams, times)) == 0:
+            return False
+    return True
 
 
 @inline
 def _priorities_fit(ring: Ring, intake: Intake, times: int) -> bool:
     where, priority = intake.values[WHERE], intake.values[PRIORITY]
     for item in range(times * intake.streams if priority.stride else 0):
-        good = abs(load(given(priority, item), np.float64)) < ring.settings[LIMIT]
+        good = abs(load(given(priority, item), np.float64)) < ring.index.settings[LIMIT]
         if load(given(where, item), np.int8) and not good:
             return False
     return True
@@ -120,7 +122,9 @@ def _priorities_fit(ring: Ring, intake: Intake, times: int) -> bool:
 def _append_all(ring: Ring, intake: Intake, to: Destination, times: int) -> tuple[int, int, int]:
     """Returns the steps, the ended episodes, and the outcome."""
     values, inputs = intake.values, intake.inputs
-    default_mass = mass_of(ring, ring.settings[LARGEST]) if len(ring.levels) else 0.0
+    default_mass = (
+        mass_of(ring.index, ring.index.settings[LARGEST]) if len(ring.index.levels) else 0.0
+    )
     terminated, truncated = values[inputs[-2].now], values[inputs[-1].now]
     steps, episodes, cut, saw_reset = 0, 0, -1, False
 
@@ -129,7 +133,7 @@ def _append_all(ring: Ring, intake: Intake, to: Destination, times: int) -> tupl
             item = time * intake.streams + owner - to.first
             if not load(given(values[WHERE], item), np.int8):
                 continue
-            stream = ring.streams[owner]
+            stream = ring.index.streams[owner]
             row = row_of(stream, stream.end - 1)
             begins = True
             if stream.status == OPEN or stream.status == FLAGGED:
@@ -158,17 +162,19 @@ def _append_all(ring: Ring, intake: Intake, to: Destination, times: int) -> tupl
             steps += 1
             episodes += ends != 0
 
-            if len(ring.levels):
-                ring.sums[row], ring.sums[after] = default_mass, 0.0
+            if len(ring.index.levels):
+                ring.index.sums[row], ring.index.sums[after] = default_mass, 0.0
                 chosen = load(given(values[PRIORITY], item), np.float64)
-                if values[PRIORITY].stride and abs(chosen) < ring.settings[LIMIT]:  # even in a race
-                    ring.sums[row] = mass_of(ring, chosen)
-                    ring.settings[LARGEST] = max(ring.settings[LARGEST], abs(chosen))
+                if (
+                    values[PRIORITY].stride and abs(chosen) < ring.index.settings[LIMIT]
+                ):  # even in a race
+                    ring.index.sums[row] = mass_of(ring.index, chosen)
+                    ring.index.settings[LARGEST] = max(ring.index.settings[LARGEST], abs(chosen))
                 if after > row:
-                    refresh(ring, row, after)
+                    refresh(ring.index, row, after)
                 else:
-                    refresh(ring, row, row)
-                    refresh(ring, after, after)
+                    refresh(ring.index, row, row)
+                    refresh(ring.index, after, after)
     return steps, episodes, SAW_RESET * saw_reset + CUT * (cut + 1)
 
 
@@ -197,7 +203,7 @@ def write(
         steps, episodes, outcome = _append_all(ring, intake, to, times)
         if thread:
             take_gil(thread)
-        ring.changes[WRITES] += 1
+        ring.index.changes[WRITES] += 1
         to.tally[STEPS] += steps
         to.tally[EPISODES] += episodes
         if lessons.learn and steps:

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..controllers import AsyncInsertSampleRatioController
 from ..errors import TrajectoryClosed
+from ..kernels.native.locks import is_held
 from ..traces.storage.store import Store
 
 _LONGEST_NAP = 0.1  # seconds, so that a wake-up that a Ctrl-C swallowed is soon made up for
@@ -62,7 +63,7 @@ class Gate:
     def _when(self, ready: Callable[[], bool], act: Callable[[], None], awaited: str) -> bool:
         """Wait until `ready`, then `act` in the same moment. Returns False if it closed first."""
         timeout, began = self._controller.timeout, time.monotonic()
-        if self._store.held():
+        if is_held(self._store.lock):
             raise RuntimeError(
                 f"this may have to wait for {awaited} on another thread, which cannot come while "
                 "this thread holds traces.lock."

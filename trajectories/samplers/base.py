@@ -1,6 +1,7 @@
 """What the samplers share."""
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Literal, Protocol, runtime_checkable
 
 import numpy as np
@@ -11,12 +12,13 @@ from .._util.keys import convert_keys
 from .._util.parts import Seeded, show
 from ..batch import Batch
 from ..errors import NotEnoughData
-from ..kernels.cut import cut_windows
+from ..kernels.cut import measure
+from ..kernels.eligible import Rule
 from ..kernels.native.jit import entry
-from ..kernels.tables import Windows
 from ..traces.circular import CircularTraces, check_traces, store_of
-from ..traces.reading.reader import Request, gatherer, rounded
-from ..traces.reading.selectors import Selection, selection
+from ..traces.reading.plans import Request
+from ..traces.reading.reader import Reader, rounded
+from ..traces.reading.selectors import Starts, starts_of
 from ..traces.storage.store import Store
 
 Names = str | Iterable[str | Sequence[str | int]] | None
@@ -37,8 +39,12 @@ def check_sampler(name: str, sampler: Any) -> Sampler:
     return sampler
 
 
+#: Puts starts into `starts.windows`, and returns how many.
+Selector = Callable[[Store, Starts], int]
+
+
 class WindowSampler(Seeded):
-    """Selects starts, cuts a window from each, and gathers them in the subclass's form."""
+    """Selects the starts that its rule admits, and reads them by the subclass's plan."""
 
     _form: ClassVar[Request]
     _n = 1
@@ -54,6 +60,7 @@ class WindowSampler(Seeded):
             stack=None if stack is None else checks.integer("stack", stack),
             zero_padding=padding == "zero",
         )
+        self._rule = Rule(self._request.stack or 1)
         self.batch_size = batch_size
         self.reseed_stream(np.random.SeedSequence(checks.seed(seed)))
 
@@ -83,50 +90,51 @@ class WindowSampler(Seeded):
 
     def sample(self, traces: CircularTraces) -> Batch:
         """Draw a batch, with replacement: uniformly, or by priority if the traces have them."""
-        store = store_of(traces) if type(traces) is CircularTraces else check_traces(traces)
-        count, request = self._size, self._request
-        with store.lock:  # as `_batch`, but a small batch is mostly calls, so this saves some
-            ring, cached, history = store.ring, store.cache.get, request.stack or 1
-            chosen = cached((count, history)) or selection(store, count, history)
-            if not chosen.at_random(ring, chosen.draw, self.random_stream, count):
-                raise NotEnoughData(self._why_none(store))
-            steps = chosen.cut(ring, chosen.windows, count, self._n)
-            key = request, count, rounded(steps) if request.ragged else count
-            reader = cached(key) or gatherer(store, *key)
-            return reader.gather(store, chosen.windows, count, steps, self._gamma)
+        return self._batch(traces, self.select_starts)
 
     def eligible(self, traces: CircularTraces) -> NDArray[np.int64]:
         """The keys that can be drawn, in the order of `traces[name]`."""
-        return check_traces(traces).keys(self._history())
+        return check_traces(traces).keys(self._rule)
 
     def gather(self, traces: CircularTraces, keys: Any) -> Batch:
         """The batch that starts at `keys`. One that is not eligible raises `KeyError`."""
-        keys, store = convert_keys(keys), check_traces(traces)
-        with store.lock:
-            if len(keys) and store.ring is None:
-                raise KeyError(f"key {keys[0]} is not eligible: nothing has been pushed yet.")
-            size = len(keys) if len(keys) == self._size else rounded(len(keys))
-            return self._batch(store, self._select_keys(store, keys, size), len(keys), size)
+        return self._batch(traces, functools.partial(self._select_keys, convert_keys(keys)))
 
     def eligible_mass(self, store: Store) -> float:
         """The eligible starts' chances of a draw in all. Without priorities each has 1."""
-        return store.mass(self._history())
+        with store.lock:
+            return starts_of(store, self._rule).mass(store)
 
-    def _history(self) -> int:
-        """The rows of its episode that a start must still have, its own included."""
-        return self._request.stack or 1
+    def select_starts(self, store: Store, starts: Starts) -> int:
+        """The selector of `sample`."""
+        if starts.at_random(store, self.random_stream, self._size) < self._size:
+            raise NotEnoughData(self._why_none(store))
+        return self._size
 
-    def _selection(self, store: Store, size: int) -> Selection:
-        return selection(store, size, self._history())
+    def _select_keys(self, keys: NDArray[np.int64], store: Store, starts: Starts) -> int:
+        if (count := starts.by_key(store, keys)) < len(keys):
+            bad = keys[np.append(keys[:count] != starts.windows.key[:count], True).argmax()]
+            why = self._why_not() if store.schema else "nothing has been pushed yet."
+            raise KeyError(f"key {bad} is not eligible: {why}")
+        return count
 
-    def _select_keys(self, store: Store, keys: NDArray[np.int64], size: int) -> Windows:
-        return self._selection(store, size).by_key(store, keys)
+    def _batch(self, traces: CircularTraces, select: Selector) -> Batch:
+        """Every batch of every sampler is made here."""
+        store = store_of(traces) if type(traces) is CircularTraces else check_traces(traces)
+        with store.lock:
+            rule, request, n = self._rule, self._request, self._n
+            starts = store.selectors.get(rule) or starts_of(store, rule)
+            used = count = select(store, starts)
+            room = size = count if count == self._size else rounded(count)
+            if request.plan.ragged:
+                used = entry(measure)(store.ring.index, starts.windows, count, n)
+                room = rounded(used)
+            key = request, size, room
+            reader = store.readers.get(key) or store.readers.keep(key, Reader(store, *key))
+            return reader.read(store, starts.windows, count, used, n, self._gamma)
 
-    def _batch(self, store: Store, windows: Windows, count: int, size: int) -> Batch:
-        """Cut and gather the first `count` of `size` windows."""
-        steps, request = entry(cut_windows)(store.ring, windows, count, self._n), self._request
-        reader = gatherer(store, request, size, rounded(steps) if request.ragged else size)
-        return reader.gather(store, windows, count, steps, self._gamma)
+    def _why_not(self) -> str:
+        return "it names no stored step, or one whose stack of frames or burn-in was overwritten."
 
     def part_state(self) -> dict[str, Any]:
         return {"random": str(self.random_stream[0])}
@@ -146,7 +154,8 @@ class WindowSampler(Seeded):
     def __getstate__(self) -> dict[str, Any]:
         """It names no inner class, so that those are free to change."""
         kept = ("names", "stack", "zero_padding")
-        return vars(self) | {"_request": {name: getattr(self._request, name) for name in kept}}
+        state = {name: value for name, value in vars(self).items() if name != "_rule"}
+        return state | {"_request": {name: getattr(self._request, name) for name in kept}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -154,7 +163,7 @@ class WindowSampler(Seeded):
         if "_random" in state:  # as format 1 had it
             self.random_stream, self._size = vars(self).pop("_random"), request.size
             request = {x: getattr(request, x) for x in ("names", "stack", "zero_padding")}
-        self._request = self._form._replace(**request)
+        self._request, self._rule = self._form._replace(**request), Rule(request["stack"] or 1)
         self.random_stream = self.random_stream.copy()  # kernels write to it, and it may be shared
 
     def _check_size(self, value: Any) -> int:
@@ -162,8 +171,8 @@ class WindowSampler(Seeded):
 
     def _why_none(self, store: Store) -> str:
         if store.count() == 0:
-            return "no step is stored yet."
-        if store.count(self._history()):
+            return "no step is stored yet." if store.schema else "nothing has been pushed yet."
+        if store.count(self._rule.stack):
             return "every eligible step has priority 0. Give the traces an eps above 0."
         return (
             f"none of the {store.count()} stored steps still has its stack of {self.stack} frames. "

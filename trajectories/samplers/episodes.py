@@ -1,6 +1,5 @@
 """Whole episodes."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -8,13 +7,12 @@ from numpy.typing import NDArray
 
 from .._util import checks
 from .._util.parts import built_in
-from ..batch import Batch
 from ..errors import NotEnoughData
 from ..kernels import episodes, random
 from ..kernels.native.jit import entry
-from ..kernels.tables import Windows
 from ..traces.circular import CircularTraces, check_traces
-from ..traces.reading.reader import Request
+from ..traces.reading.plans import RaggedPlan, Request
+from ..traces.reading.selectors import Starts
 from ..traces.storage.store import Store
 from .base import Names, Padding, WindowSampler
 
@@ -30,7 +28,7 @@ class EpisodesSampler(WindowSampler):
         partial: also admit open episodes, and what is left of half-overwritten ones.
     """
 
-    _form = Request(("key", "steps"), ragged=True)
+    _form = Request(RaggedPlan, weighted=False)
     _n = 2**62
 
     def __init__(
@@ -51,33 +49,28 @@ class EpisodesSampler(WindowSampler):
         """Whether open and half-overwritten episodes are admitted."""
         return self._partial
 
-    def sample(self, traces: CircularTraces) -> Batch:
-        """All admitted episodes, or `batch_size` of them."""
-        with (store := check_traces(traces)).lock:
-            choose = functools.partial(self._draw_indices, store)
-            keys = store.episode_starts(self._history(), self._partial, choose)
-            if len(keys) == 0:
-                raise NotEnoughData(self._why_none(store))
-            return WindowSampler.gather(self, traces, keys)
-
     def eligible(self, traces: CircularTraces) -> NDArray[np.int64]:
         """The key of each admitted episode's first step."""
-        return check_traces(traces).episode_starts(self._history(), self._partial)
+        return check_traces(traces).episode_starts(self._rule.stack, self._partial)
 
-    def _select_keys(self, store: Store, keys: NDArray[np.int64], size: int) -> Windows:
-        check = entry(episodes.first_unadmitted)
-        if (bad := check(store.filled_ring(), self.stack or 1, self._partial, keys)) >= 0:
-            raise KeyError(f"key {keys[bad]} is not eligible: no admitted episode begins there.")
-        return super()._select_keys(store, keys, size)
+    def select_starts(self, store: Store, starts: Starts) -> int:
+        def draw(count: int) -> NDArray[np.int64]:
+            starts.reserve(self._size)  # which refuses a batch that cannot fit
+            entry(random.fill_below)(self.random_stream, count, drawn := np.empty(self._size, "i8"))
+            return drawn
 
-    def _draw_indices(self, store: Store, count: int) -> NDArray[np.int64]:
-        if not self._size:
-            return np.arange(count)
-        self._selection(store, self._size)  # which refuses a batch that cannot fit
-        entry(random.fill_below)(
-            self.random_stream, count, indices := np.empty(self._size, np.int64)
+        keys = store.episode_starts(
+            self._rule.stack, self._partial, draw if self._size else np.arange
         )
-        return indices
+        if len(keys) == 0:
+            raise NotEnoughData(self._why_none(store))
+        return starts.by_key(store, keys)
+
+    def _select_keys(self, keys: NDArray[np.int64], store: Store, starts: Starts) -> int:
+        check = entry(episodes.first_unadmitted)
+        if (bad := check(store.ring.index, self._rule.stack, self._partial, keys)) >= 0:
+            raise KeyError(f"key {keys[bad]} is not eligible: no admitted episode begins there.")
+        return starts.by_key(store, keys)
 
     def _check_size(self, value: Any) -> int:
         return 0 if value is None else super()._check_size(value)

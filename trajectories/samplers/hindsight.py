@@ -1,7 +1,6 @@
 """Hindsight experience replay (Andrychowicz et al., 2017), on the traces' public calls alone."""
 
 import functools
-import json
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -9,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._util import checks
-from .._util.parts import Seeded, show, title_of
+from .._util.parts import OwnsGenerator, show, title_of
 from .._util.trees import children, map_leaves
-from ..batch import Batch, adopt
+from ..batch import Batch, batch_of
 from ..errors import SchemaError
 from ..traces.circular import CircularTraces, check_traces
 from ..traces.storage.schema import Trace
@@ -22,7 +21,7 @@ Strategy = Literal["future", "final", "episode"]
 Judge = Callable[[Any, Any, Batch], Any]
 
 
-class HindsightSampler(Seeded):
+class HindsightSampler(OwnsGenerator):
     """Draws steps as `BatchSampler` does, and gives some a goal that their episode reached.
 
     `state` is a dict with an `achieved` and a `desired` goal. A relabelled step gets a new
@@ -108,7 +107,7 @@ class HindsightSampler(Seeded):
             goals = self._goals.gather(traces, reached).next_state[self._achieved]
         for state in (batch.state, batch.next_state):
             _put(state[self._desired], rows, goals, ("state", self._desired))
-        steps = adopt(_take(vars(batch), rows))
+        steps = batch_of(_take(vars(batch), rows))
         for name, judge in self._judges.items():
             result = judge(steps.next_state[self._achieved], steps.state[self._desired], steps)
             try:
@@ -160,18 +159,9 @@ class HindsightSampler(Seeded):
     def inner_parts(self) -> dict[str, Any]:
         return {"steps": self._steps}
 
-    def part_state(self) -> dict[str, Any]:
-        return {"random": json.dumps(self._generator.bit_generator.state)}
-
     def load_part_state(self, record: dict[str, Any]) -> None:
         self.share = record["arguments"]["share"]
-        self._generator.bit_generator.state = json.loads(record["random"])
-
-    def stream_entropy(self) -> int:
-        return int(self._generator.integers(2**63))
-
-    def reseed_stream(self, seeds: np.random.SeedSequence) -> None:
-        self._generator = np.random.default_rng(seeds)
+        super().load_part_state(record)
 
     def __repr__(self) -> str:
         return show(self, self.part_arguments())

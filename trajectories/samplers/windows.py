@@ -2,7 +2,7 @@
 
 from .._util import checks
 from .._util.parts import built_in
-from ..traces.reading.reader import Request
+from ..traces.reading.plans import FoldedPlan, RaggedPlan, Request, StepsPlan
 from .base import Names, Padding, SettableLength, WindowSampler
 
 
@@ -19,7 +19,7 @@ class BatchSampler(WindowSampler):
         seed: of this sampler's own random stream.
     """
 
-    _form = Request(("key", "weight"))
+    _form = Request(StepsPlan)
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class NStepBatchSampler(SettableLength):
     arguments are those of `BatchSampler`.
     """
 
-    _form = Request(("key", "steps", "discount", "weight"), folded=True)
+    _form = Request(FoldedPlan)
 
     def __init__(
         self,
@@ -85,7 +85,7 @@ class MultiStepSampler(SettableLength):
     those of `BatchSampler`.
     """
 
-    _form = Request(("key", "steps", "weight"), ragged=True)
+    _form = Request(RaggedPlan)
 
     def __init__(
         self,

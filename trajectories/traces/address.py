@@ -34,8 +34,7 @@ class Location(NamedTuple):
 def locate(store: Store, keys: Any) -> Location:
     flat, shape = integers("keys", keys)
     stream, before, after = np.empty_like(flat), np.empty_like(flat), np.empty_like(flat)
-    if not store.call_on_keys(entry(address.locate), flat, stream, before, after):
-        stream[:] = before[:] = after[:] = -1
+    store.call_on_keys(entry(address.locate), flat, stream, before, after)
     found = stream >= 0, stream, before, after
     return Location(*(found if len(shape) == 1 else (x.reshape(shape) for x in found)))
 
@@ -51,8 +50,8 @@ def advance(store: Store, keys: Any, steps: Any) -> NDArray[np.int64]:
             ) from None
         shape, flat, counts = both[0].shape, both[0].flatten(), both[1].flatten()
     out = np.empty_like(flat)
-    stored = store.call_on_keys(entry(address.advance), flat, counts, out)
-    return (out if stored else flat).reshape(shape)
+    store.call_on_keys(entry(address.advance), flat, counts, out)
+    return out.reshape(shape)
 
 
 def update(store: Store, keys: Any, values: dict[str, Any]) -> None:
@@ -71,9 +70,8 @@ def update(store: Store, keys: Any, values: dict[str, Any]) -> None:
     with store.lock:
         for name, value in values.items():
             conform(parse, value, _updatable(store, name), (name,))
-        if store.ring is not None:
-            store.check_writable()
-        arguments = np.empty_like(flat), np.array(columns, np.int64), tuple(arrays)
+        store.check_writable()
+        arguments = store.ring, np.empty_like(flat), np.array(columns, np.int64), tuple(arrays)
         store.call_on_keys(entry(address.overwrite), flat, *arguments)
 
 

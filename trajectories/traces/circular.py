@@ -82,7 +82,7 @@ class CircularTraces:
 
     def _attach(self, store: Store, schema: Mapping[str, Any] | None = None) -> None:
         if schema is not None:
-            store.allocate(store.schema_of(schema))
+            store.declare(schema)
         self._store, self._writer = store, Writer(store, store.num_envs)
 
     @property
@@ -108,7 +108,7 @@ class CircularTraces:
     @property
     def schema(self) -> dict[str, Any] | None:
         """The schema as it would be declared, or None until the first push fixes it."""
-        return self._store.schema and map_leaves(lambda x: x, self._store.schema.traces)
+        return map_leaves(lambda x: x, self._store.schema.traces) or None
 
     @property
     def nbytes(self) -> int:
@@ -118,22 +118,21 @@ class CircularTraces:
         """
         with self._store.lock:
             ring = self._store.ring
-            return ring.memory.nbytes + ring.sums.nbytes + ring.pages.nbytes if ring else 0
+            beside = ring.index.sums.nbytes + sum(column.nbytes for column in ring.kinds)
+            return ring.memory.nbytes + beside if self._store.schema else 0
 
     @property
     def full(self) -> bool:
         """Whether the oldest steps have begun to go."""
         with self._store.lock:
-            if self._store.ring is None:
-                return False
-            streams = self._store.ring.streams
+            streams = self._store.ring.index.streams
             return bool((streams["end"] - streams["start"] > streams["size"]).any())
 
     @property
     def cuts(self) -> int:
         """How often an episode was cut because a step did not follow the one before."""
         with self._store.lock:
-            return int(self._store.ring.streams["cuts"].sum()) if self._store.ring else 0
+            return int(self._store.ring.index.streams["cuts"].sum())
 
     def __len__(self) -> int:
         return self._store.count()
@@ -163,7 +162,7 @@ class CircularTraces:
             return read(store, keys, (name,))[name]
 
     def __contains__(self, name: object) -> bool:
-        return self._store.schema is not None and name in self._store.schema.step
+        return bool(self._store.schema) and name in self._store.schema.step
 
     __iter__ = None  # iterating by index would copy the keys once for every step
 
@@ -266,8 +265,9 @@ class CircularTraces:
         )
 
 
-#: The package's one way from traces to what stands behind them.
+#: The package's ways from traces to what stands behind them.
 store_of: Callable[[CircularTraces], Store] = operator.attrgetter("_store")
+writer_of: Callable[[CircularTraces], Writer] = operator.attrgetter("_writer")
 
 
 def check_traces(traces: Any) -> Store:

@@ -12,7 +12,7 @@ from ..errors import SchemaError
 from ..kernels.tables import JOINED, OPEN
 from . import address
 from .reading.reader import read
-from .storage import layout
+from .storage.index import rows_at
 from .storage.memory import PIECE_BYTES
 from .storage.schema import twin
 from .storage.store import Store
@@ -44,7 +44,7 @@ def copy_steps(source: Store, writer: Writer) -> None:
             stream = writer.of_stream(owner)
             for keys in _chunks(source, firsts[mine], lengths[mine]):
                 _copy(source, keys, stream, int(firsts[mine[0]]) if same else None)
-            if not (same and source.ring.streams["status"][owner] == OPEN):
+            if not (same and source.ring.index.streams["status"][owner] == OPEN):
                 stream.end_episode(None)
 
 
@@ -62,16 +62,16 @@ def _deal(lengths: NDArray[np.int64], target: Store) -> NDArray[np.int64]:
 def _check(source: Store, writer: Writer, firsts: Any, lengths: Any) -> None:
     """Give the target a schema if it has none, or else try every step that might not fit."""
     target = writer.store
-    if target.schema is None:
+    if not target.schema:
         twins = set(map(twin, target.shifted)) & set(source.schema.step)
         schema = target.schema_of({k: x for k, x in source.schema.step.items() if k not in twins})
         for name in schema.step.keys() - source.schema.step.keys():
             raise SchemaError(f"trace {name!r} is missing. Got only {list(source.schema.step)}.")
-        target.allocate(schema)
+        target.declare(schema.traces)
     target.check_writable()
     alike = dict(leaves(source.schema.step)) == dict(leaves(target.schema.step))
-    both = source.priorities and target.priorities
-    if not alike or (both and source.priorities.limit > target.priorities.limit):
+    ours, theirs = source.priorities, target.priorities
+    if not alike or (ours and theirs and ours.limit > theirs.limit):
         for keys in _chunks(source, firsts, lengths):
             steps, priorities = _read(source, keys, target)
             writer.parse(steps, None, priorities, True)
@@ -89,8 +89,8 @@ def _chunks(source: Store, firsts: Any, lengths: Any) -> Iterator[NDArray[np.int
 
 def _read(source: Store, keys: NDArray[np.int64], target: Store) -> tuple[dict[str, Any], Any]:
     steps = {name: x for name, x in read(source, keys).items() if name != "key"}
-    both = source.priorities and target.priorities
-    return steps, source.priorities.of_masses(source.masses(keys)) if both else None
+    ours = source.priorities
+    return steps, ours.of_masses(source.masses(keys)) if ours and target.priorities else None
 
 
 def _copy(source: Store, keys: NDArray[np.int64], stream: Writer, oldest: int | None) -> None:
@@ -100,7 +100,7 @@ def _copy(source: Store, keys: NDArray[np.int64], stream: Writer, oldest: int | 
     """
     steps, priorities = _read(source, keys, stream.store)
     begins = address.locate(source, keys).before == 0
-    joined = source.ring.marks[layout.rows_at(source.ring, keys)] & JOINED > 0
+    joined = source.ring.index.marks[rows_at(source.ring.index, keys)] & JOINED > 0
     joined &= oldest is not None and keys != oldest
     flagged = np.append(False, (steps["terminated"] | steps["truncated"])[:-1])
     parts = sorted({0, *np.flatnonzero(begins & (joined | ~flagged)).tolist(), len(keys)})

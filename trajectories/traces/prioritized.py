@@ -2,9 +2,13 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, cast
+
+import numpy as np
 
 from .._util import checks
+from ..kernels import tree
+from ..kernels.native.jit import entry
 from .circular import CircularTraces
 from .storage.priorities import Priorities
 from .storage.store import Store
@@ -36,23 +40,27 @@ class CircularPrioritizedTraces(CircularTraces):
         self._attach(Store(capacity, num_envs, shifted, directory, priorities, compressed), schema)
 
     @property
+    def _priorities(self) -> Priorities:
+        return cast(Priorities, self._store.priorities)
+
+    @property
     def alpha(self) -> float:
         """How strongly priorities count: 0 draws uniformly."""
-        return self._store.priorities.alpha
+        return self._priorities.alpha
 
     @property
     def eps(self) -> float:
         """What is added to each |priority|, so that every step can be drawn."""
-        return self._store.priorities.eps
+        return self._priorities.eps
 
     @property
     def beta(self) -> float:
         """How fully the weights correct for the priorities. Set it as training goes."""
-        return self._store.priorities.beta
+        return self._priorities.beta
 
     @beta.setter
     def beta(self, value: float) -> None:
-        self._store.priorities.beta = checks.number("beta", value)
+        self._priorities.beta = checks.number("beta", value)
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:
         """Give the steps of `keys` new priorities, from arrays or tensors. It is all or nothing.
@@ -60,7 +68,14 @@ class CircularPrioritizedTraces(CircularTraces):
         Keys have any shape. Those that are -1 or were overwritten are skipped, and the last of
         duplicates wins.
         """
-        self._store.update_priorities(*convert_update(keys, priorities))
+        flat, values = convert_update(keys, priorities)
+        try:
+            self._store.call_on_keys(
+                entry(tree.update_priorities), flat, values, np.empty_like(flat)
+            )
+        except KeyError:
+            self._priorities.check(values[flat != -1])
+            raise
 
 
 def traces_over(store: Store) -> CircularTraces:

@@ -12,7 +12,7 @@ import numpy as np
 from .._util.arrays import Array, is_tensor, is_text
 from .._util.parts import BUILT_IN, Part, is_built_in, show, title_of
 from .._util.trees import Path, children, label, map_leaves, rebuild, walk
-from ..batch import Batch, MissingAttribute, MissingKey, adopt
+from ..batch import Batch, MissingAttribute, MissingKey, batch_of
 from ..errors import SchemaError
 from ..ragged import Ragged
 from ..traces.storage.schema import BATCH_FIELDS
@@ -234,7 +234,7 @@ class Transform(Part):
                     result[out[0]] = change(trace, origin)
                 else:
                     result[out[0]] = walk(functools.partial(self._leaf, change, origin), trace)
-        return adopt(result)
+        return batch_of(result)
 
     def _map_named(self, change: Change, batch: Any, plan: Plan, mode: Mode) -> Any:
         found = {path: naming.find(batch, path) for path, _, _ in plan.moves}
@@ -331,7 +331,7 @@ def as_step(observation: Any) -> Batch:
         return leaf if array is None else array[()]
 
     plain = type(observation) is np.ndarray
-    return adopt({"state": observation if plain else map_leaves(typed, observation)})
+    return batch_of({"state": observation if plain else map_leaves(typed, observation)})
 
 
 def as_observation(step: Any) -> Any:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from .._util.arrays import Array, as_numpy
 from .._util.parts import built_in, is_built_in
 from .._util.trees import Path, is_branch, walk
-from ..batch import Batch, adopt
+from ..batch import Batch, batch_of
 from ..kernels.tables import DTYPES
 from ..ragged import Ragged, trusted
 from .base import Mode, Stage, Transform
@@ -84,7 +84,7 @@ class ToDevice(Transform):
                             break
                         traces[name] = trusted(traces[name], shared)
                 else:
-                    return adopt(traces)
+                    return batch_of(traces)
             except (TypeError, ValueError):
                 pass
         if self._target.type != "cuda":

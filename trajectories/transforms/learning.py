@@ -179,7 +179,7 @@ def _selected(steps: Steps) -> Iterator[Batch]:
 
 def _stored(store: Store) -> Iterator[Batch]:
     """The caller holds the lock."""
-    if store.schema is not None:
+    if store.schema:
         for keys in _pieces(store.keys(), sum(leaf.width for leaf in store.schema.leaves)):
             yield read(store, keys)
 

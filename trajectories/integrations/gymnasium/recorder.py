@@ -9,13 +9,12 @@ from numpy.typing import NDArray
 from ..._util import checks
 from ..._util.trees import leaves, map_leaves
 from ...errors import SchemaError
-from ...traces.circular import CircularTraces, store_of
+from ...traces.circular import CircularTraces, store_of, writer_of
 from ...traces.storage.schema import FLAGS, Schema, Trace
 from ...traces.stream import Stream, owner_of
 from ...traces.writing.inference import infer
 from ...traces.writing.priorities import parse_priority
 from ...traces.writing.values import Lead, Mask
-from ...traces.writing.writer import Writer
 from ...trajectory import Trajectory
 from .spaces import check_declared, copier, filled_from, side_by_side, snapshot, trace_of
 from .stacks import Stacks
@@ -116,8 +115,9 @@ class Recorder:
                     "this environment keeps its stack from one episode to the next, which a Ray "
                     "client cannot record one frame at a time. Leave stacked out."
                 )
-            first, store = into.index if isinstance(into, Stream) else 0, store_of(self._traces)
-            Writer(store, (*self.lead, None)[0], first).join_stacks(joined if self.lead else None)
+            writer = writer_of(self._traces)
+            writer = writer.of_stream(into.index) if isinstance(into, Stream) else writer
+            writer.join_stacks(joined if self.lead else None)
 
     def prepare(self, action: Any, extras: dict[str, Any], where: Mask) -> dict[str, Any]:
         """The agent's part of a step. It is checked first, so that a mistake loses no step."""
@@ -155,9 +155,7 @@ class Recorder:
     def _declare_text(self) -> None:
         """A first push cannot infer the width of text, but the spaces have it."""
         if any(trace.dtype.kind == "U" for _, trace in leaves(self._implied)):
-            with (store := store_of(self._traces)).lock:
-                if store.schema is None:
-                    store.allocate(store.schema_of(self._implied | self._extras))
+            store_of(self._traces).declare(self._implied | self._extras)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in _DERIVED}

@@ -40,7 +40,7 @@ class Client:
         self._where = np.ones((chunk, count), bool)
         self._priorities = np.zeros((chunk, count))
         self._cut = np.ones(count, bool)  # an earlier copy may have left episodes open
-        self._sent = np.zeros(count, np.int64)  # each stream's first position that is not sent
+        self._sent = np.full(count, -1, np.int64)  # each stream's last key that was sent
         self._filled = 0
         self._in_flight: tuple[Chunk, Any] | None = None  # with the reply to come, if any
 
@@ -108,9 +108,8 @@ class Client:
         connected()
         self._wait()  # Ray's retries keep no order, so a second chunk could overtake the first
         store = self._store
-        keys, ends = store.keys(), store.ring.streams["end"] - 1
-        positions, owners = np.divmod(keys, len(ends))
-        keys = keys[positions >= self._sent[owners]]
+        keys, ends = store.keys(), store.newest_keys()
+        keys = keys[keys > self._sent[keys % len(ends)]]
         last = np.append(np.diff(keys) != len(ends), True)  # an episode's end skips a position
         twins = tuple(map(twin, store.shifted))
         others = tuple(name for name in store.schema.step if name not in twins)

@@ -19,7 +19,6 @@ from ...samplers.base import WindowSampler
 from ...samplers.sequences import SequenceSampler
 from ...samplers.windows import BatchSampler, MultiStepSampler, NStepBatchSampler
 from ...traces.circular import CircularTraces, store_of
-from ...traces.prioritized import CircularPrioritizedTraces
 from ...traces.writing.priorities import convert_update
 from .actor import ShardActor
 from .client import Client
@@ -130,7 +129,8 @@ class ShardedReplay:
             self._tell()
         batch = self._ready.popleft()
         self._largest_key = int(batch.key.max(initial=self._largest_key))
-        return weigh(batch, store_of(self._traces).priorities.beta) if "weight" in batch else batch
+        settings = store_of(self._traces).priorities
+        return weigh(batch, settings.beta) if settings and "weight" in batch else batch
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:
         """`CircularPrioritizedTraces.update_priorities`, sent with the next round of calls.
@@ -140,7 +140,7 @@ class ShardedReplay:
         for those that `sample` has given are a `TypeError`.
         """
         self._check_open()
-        if not isinstance(self._traces, CircularPrioritizedTraces):
+        if (settings := store_of(self._traces).priorities) is None:
             raise SchemaError("update_priorities needs CircularPrioritizedTraces.")
         dtype = as_numpy(keys).dtype if hasattr(keys, "dtype") else np.dtype(np.int64)
         if dtype.kind in "iu" and np.iinfo(dtype).max < self._largest_key:
@@ -151,7 +151,7 @@ class ShardedReplay:
             )
         keys, values = convert_update(keys, priorities)
         keys, values = keys[keys != -1], values[keys != -1]
-        store_of(self._traces).priorities.check(values)
+        settings.check(values)
         if len(keys) and keys.min() < 0:
             raise KeyError(f"key {keys.min()} never named a step of these traces.")
         self._updates.append((keys, values))

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from ..._util.trees import leaves, map_leaves
 from ...batch import Batch
 from ...errors import CheckpointError, NotEnoughData
-from ...kernels.tables import LARGEST
 from ...loading import load
 from ...samplers.base import WindowSampler
 from ...samplers.sequences import SequenceSampler
@@ -36,11 +35,10 @@ class Shard:
             self._traces = blueprint.build()
         self._traces.end_episode()
         self._store = store_of(self._traces)
-        self._store.warned.update(("cut", "reset"))  # the clients have done that
-        self._ring = self._store.ring
+        self._store.trust_boundaries()  # the clients have done that
         self._prioritized = blueprint.priorities is not None
 
-        length = _STAMPS + len(self._ring.streams)
+        length = _STAMPS + self._store.streams
         directory.mkdir(parents=True, exist_ok=True)
         self._journal_path.touch()
         journal = np.fromfile(self._journal_path, np.int64)
@@ -54,7 +52,7 @@ class Shard:
                 "Give the same traces and shards as before, or a new directory."
             )
         journal[_LIFE] += 1
-        journal[_LOST] += max(journal[_WRITTEN] - self._written(), 0)
+        journal[_LOST] += max(journal[_WRITTEN] - self._store.written(), 0)
         self._journal = journal
         self._record()
 
@@ -67,7 +65,7 @@ class Shard:
         priorities = None
         if self._prioritized:
             given = np.where(chunk.where, chunk.priorities, np.nan).ravel()
-            default = np.fmax(np.fmax.accumulate(np.abs(given)), self._ring.settings[LARGEST])
+            default = np.fmax(np.fmax.accumulate(np.abs(given)), self._store.max_priority)
             priorities = np.where(np.isnan(given), default, given).reshape(chunk.where.shape)
 
         def spread(steps: NDArray[Any]) -> NDArray[Any]:
@@ -92,21 +90,20 @@ class Shard:
                 refused = True
         steps = len(self._traces)
         mass = 0.0 if sampler is None else sampler.eligible_mass(self._store)
-        largest = float(self._ring.settings[LARGEST]) if self._prioritized else 1.0
-        return Status(life, int(self._journal[_LOST]), steps, mass, largest, refused)
+        return Status(
+            life, int(self._journal[_LOST]), steps, mass, self._store.max_priority, refused
+        )
 
     def draw(self, sampler: WindowSampler | None, largest: float) -> Batch | None:
         """Learn the largest priority anywhere, and sample. `weight` holds each start's mass."""
-        settings = self._ring.settings
-        if self._prioritized:
-            settings[LARGEST] = max(settings[LARGEST], largest)
+        self._store.max_priority = max(self._store.max_priority, largest)
         if sampler is None:
             return None
         try:
             batch = sampler.sample(self._traces)
         except NotEnoughData:  # it has changed since it reported its mass
             return None
-        self._store.cache.clear()  # each has memory for one size, and sizes vary
+        self._store.readers.clear()  # each has memory for one size, and sizes vary
         ours: dict[str, Any] = {"key": self._shared_keys(batch.key)}
         if isinstance(sampler, SequenceSampler):  # with any other, it would be the user's trace
             ours["step_key"] = self._shared_keys(batch.step_key)
@@ -122,12 +119,8 @@ class Shard:
         shared = (self._journal[_LIFE] << LIFE_SHIFT) + keys * self._shards + self._index
         return np.where(keys < 0, -1, shared)
 
-    def _written(self) -> int:
-        """The steps that have gone into these traces: a row each, and one more an episode."""
-        return int((self._ring.streams["end"] - self._ring.streams["episodes"]).sum())
-
     def _record(self) -> None:
-        self._journal[_WRITTEN] = self._written()
+        self._journal[_WRITTEN] = self._store.written()
         with self._journal_path.open("r+b") as file:
             file.write(self._journal.tobytes())
 

@@ -11,6 +11,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from ..._util.arrays import differs
 from ..._util.trees import indexed, leaves
 from ...errors import SchemaError
+from ...kernels.eligible import Rule
 from ...samplers.episodes import EpisodesSampler
 from ...traces.circular import CircularTraces, store_of
 from . import models
@@ -113,7 +114,7 @@ def _as_traces(old: Any, new: ReplayBuffer) -> CircularTraces:
     rows = old.traces.capacity if ours else old.buffer_size * old.n_envs
     options: Any = {"num_envs": old.n_envs, "compressed": new.compressed}
     traces = CircularTraces(2 * rows, new.traces.schema, **options)
-    store_of(traces).warned.update(("cut", "reset"))  # each learn() began with a reset
+    store_of(traces).trust_boundaries()  # each learn() began with a reset
     length = max(_PIECE_BYTES // sum(x.nbytes for _, x in leaves(observation_of(old))), 1)
     frames = frames_of(new)
     for env in range(old.n_envs):
@@ -150,7 +151,7 @@ def _done(piece: Any) -> Any:
 
 
 def _our_pieces(old: ReplayBuffer, env: int, length: int) -> Iterator[Piece]:
-    keys = store_of(old.traces).keys(old.stack or 1)
+    keys = store_of(old.traces).keys(Rule(old.stack or 1))
     keys = keys[keys % old.n_envs == env]
     for low in range(0, len(keys), length):
         yield steps_at(old, keys[low : low + length])

@@ -15,11 +15,10 @@ from ..._util.trees import map_leaves
 from ...errors import NotEnoughData, SchemaError, warn
 from ...kernels.write import EPISODES
 from ...samplers.windows import MultiStepSampler, NStepBatchSampler
-from ...traces.circular import CircularTraces, store_of
+from ...traces.circular import CircularTraces, store_of, writer_of
 from ...traces.prioritized import traces_over
 from ...traces.saving import checkpoint
 from ...traces.storage.schema import Trace
-from ...traces.writing.writer import Writer
 from . import models
 from .frames import Frames, frames_of, observation_of
 from .slots import Slots, as_dones, frozen, steps_at
@@ -103,9 +102,9 @@ class ReplayBuffer(buffers.ReplayBuffer):
     @traces.setter
     def traces(self, traces: CircularTraces) -> None:
         # SB3's environments have no reset steps, and `_note_cut` knows which cuts to report.
-        store_of(traces).warned.update(("cut", "reset"))
-        self._traces, self._writer = traces, Writer(store_of(traces), self.n_envs)
-        self._episodes, self._cuts = 0, traces.cuts
+        store_of(traces).trust_boundaries()
+        self._traces, self._writer = traces, writer_of(traces)
+        self._episodes, self._cuts = self._writer.tally.item(EPISODES), traces.cuts
         self._slots: Slots | None = None  # until somebody asks for a row
         self._frames = frames_of(self)
         self._no_timeouts = np.zeros(self.n_envs, bool)

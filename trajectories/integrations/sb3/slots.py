@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ...kernels.eligible import Rule
 from ...samplers.windows import BatchSampler
 from ...traces.circular import CircularTraces, store_of
 from .frames import frames_of
@@ -23,7 +24,7 @@ class Slots:
 
     def __init__(self, traces: CircularTraces, rows: int, pos: int, stack: int) -> None:
         self._store, self._stack = store_of(traces), stack
-        count, keys = self._store.streams, self._store.keys(stack)
+        count, keys = self._store.streams, self._store.keys(Rule(stack))
         self._keys = np.full((rows, count), -1)
         edges = np.cumsum(np.bincount(keys % count, minlength=count))
         for stream, its in enumerate(np.split(keys, edges[:-1])):
@@ -32,19 +33,15 @@ class Slots:
 
     def note(self, row: int) -> None:
         """Every stream's newest step has gone into `row`."""
-        count = self._store.streams
-        self._keys[row] = (self._store.ring.streams["end"] - 2) * count + np.arange(count)
+        self._keys[row] = self._store.newest_keys()
 
     def keys(self, rows: Ints, envs: Ints, pos: int) -> Ints:
         """The steps in these places. For one that has gone, a newer step stands in."""
         size, count = self._keys.shape
-        streams = self._store.ring.streams
-        oldest = streams["end"] - streams["size"]
-        first = np.where(oldest > streams["start"], oldest + self._stack - 1, streams["start"])
-        first = np.minimum(first, streams["end"] - 2)
+        first = np.minimum(self._store.oldest_keys(self._stack), self._store.newest_keys())
         ages, keys = (pos - 1 - rows) % size, self._keys[rows, envs]
         for _ in range(size.bit_length() + count):
-            gone: Any = (keys < 0) | (keys // count < first[envs])
+            gone: Any = (keys < 0) | (keys < first[envs])
             if not gone.any():
                 break
             envs = np.where(gone & (ages == 0), (envs + 1) % count, envs)  # a stream with no step

@@ -35,5 +35,6 @@ def _call(typing_context: Any, address: Any, arguments: Any) -> Any:
     return types.int64(types.int64, arguments), generate
 
 
-#: `call(address, arguments)`, with a tuple that matches that kernel's annotations.
+#: `call(address, arguments)`, with a tuple that matches that kernel's annotations. A struct is
+#: passed as its address, so an int may stand for one.
 call: Any = _call

@@ -111,6 +111,10 @@ class Struct(bytearray):
         super().__init__(b"".join(_pack(kind, values[name]) for name, kind in fields))
         vars(self).update(values)
 
+    @property
+    def address(self) -> int:
+        return np.frombuffer(self, np.uint8).ctypes.data
+
     def but(self, **changes: Any) -> Self:
         """A copy with other values in some fields."""
         return type(self)(**vars(self) | changes)

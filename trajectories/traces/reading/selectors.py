@@ -3,47 +3,89 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from ...kernels import select
-from ...kernels.cut import cut_windows
+from ...kernels import select, sieve
+from ...kernels.eligible import Rule, candidates_for
 from ...kernels.native.jit import entry
-from ...kernels.tables import WINDOW_BYTES, Draw, Windows, make_windows
+from ...kernels.tables import WINDOW_BYTES, Index, Random, make_windows
 from ..storage.cache import Reusable
+from ..storage.index import empty_tree
 from ..storage.store import Store
 from .outputs import require
 
-
-class Selection(Reusable):
-    """Room for `size` windows whose starts have their `history`. The caller holds the lock."""
-
-    def __init__(self, store: Store, size: int, history: int) -> None:
-        store.filled_ring()
-        prioritized = store.priorities is not None
-        # Traces that grow overwrite nothing, so no step of theirs lacks its history.
-        parked = store.streams * min(history, store.size or 0) * prioritized
-        self.nbytes = (WINDOW_BYTES + 8 * prioritized) * size + 8 * (store.streams + parked)
-        require(self.nbytes)
-        self.windows = make_windows(size)
-        #: The kernels that draw starts, by priority if there are any, and that cut their windows.
-        self.at_random = entry(select.by_priority if prioritized else select.uniformly)
-        self.cut = entry(cut_windows)
-        self.draw = Draw(
-            windows=self.windows,
-            history=history,
-            totals=np.zeros(store.streams, np.int64),
-            counted=np.full(1, -1),
-            masses=np.zeros(size * prioritized),
-            parked=np.zeros(parked),
-        )
-
-    def by_key(self, store: Store, keys: NDArray[np.int64]) -> Windows:
-        if (bad := entry(select.by_key)(store.ring, self.draw, keys)) >= 0:
-            raise KeyError(
-                f"key {keys[bad]} is not eligible: it names no stored step, or one whose stack of "
-                "frames or burn-in was overwritten."
-            )
-        return self.windows
+_POOL = 1024  # steps that a later round draws at least, where not all are starts
+_RARE = 32  # if fewer than one draw in so many finds a start, the sieve is quicker
+_EVIDENCE = 256  # draws that it takes to tell
 
 
-def selection(store: Store, size: int, history: int) -> Selection:
-    key = size, history
-    return store.cache.get(key) or store.cache.keep(key, Selection(store, size, history))
+class Starts(Reusable):
+    """The starts that one `Rule` admits. The caller holds the lock.
+
+    Each selector puts its choice into `windows`, and returns how many it chose.
+    """
+
+    def __init__(self, store: Store, rule: Rule) -> None:
+        self.rule, self._candidates = rule, candidates_for(rule, store.streams)
+        self._draw = entry(select.by_priority if store.priorities else select.uniformly)
+        #: Where not every step is a start, it draws steps and keeps those that are.
+        self._steps = Starts(store, Rule(rule.stack, rule.back)) if rule.ahead else None
+        self._sieve: sieve.Sieve | None = None
+        self._size, self.windows = 0, make_windows(0)
+
+    def reserve(self, count: int) -> None:
+        """Have so many windows, or refuse a batch that cannot fit."""
+        if count > self._size:
+            require(2 * WINDOW_BYTES * count)  # a plan takes about as much again
+            self.windows, self._size, self.nbytes = make_windows(count), count, WINDOW_BYTES * count
+            self.claim(self.nbytes)
+
+    def at_random(self, store: Store, random: Random, count: int) -> int:
+        """With replacement, by priority if there are any. It chooses fewer if there is no start."""
+        if count > self._size:
+            self.reserve(count)
+        if self._steps is None:
+            done = self._draw(store.ring.index, self._candidates, self.windows, random, 0, count)
+        else:
+            done = self._from_steps(self._steps, store, random, count)
+        if done < count:
+            arguments = self._candidates, self.windows, random, done, count
+            return entry(select.by_priority)(self._tree(store), *arguments)
+        return done
+
+    def by_key(self, store: Store, keys: NDArray[np.int64]) -> int:
+        """Those that are eligible, in order."""
+        self.reserve(len(keys))
+        return self._keep(store, np.ascontiguousarray(keys, np.int64), 0, len(keys))
+
+    def mass(self, store: Store) -> float:
+        """Their chances of a draw in all. Without priorities each has 1."""
+        if not store.priorities and self.rule == Rule(self.rule.stack):
+            return float(store.count(self.rule.stack))
+        tree = store.ring.index if self.rule == Rule() else self._tree(store)
+        return float(tree.sums[tree.levels[-1] :].sum())
+
+    def _keep(self, store: Store, keys: NDArray[np.int64], done: int, count: int) -> int:
+        arguments = self._candidates, self.windows, keys, done, count
+        return entry(select.by_key)(store.ring.index, *arguments)
+
+    def _from_steps(self, steps: "Starts", store: Store, random: Random, count: int) -> int:
+        done, spent, draws = 0, 0, count + count // 4 + 8
+        most = max(draws, _POOL)
+        while done < count and (spent < _EVIDENCE or spent < _RARE * done):
+            drawn = steps.at_random(store, random, draws)
+            done = self._keep(store, steps.windows.key[:drawn], done, count)
+            spent, draws = spent + draws, min(2 * draws, most)
+        return done
+
+    def _tree(self, store: Store) -> Index:
+        """The index, with a tree in which only these starts have mass."""
+        index, known = store.ring.index, self._sieve
+        if known is None or known.tree.streams is not index.streams:
+            lows, ends = np.zeros((2, store.streams), np.int64)
+            tree, seen = index.but(**empty_tree(len(index.marks))), index.changes.copy()
+            known = self._sieve = sieve.Sieve(tree=tree, seen=seen, lows=lows, ends=ends)
+        entry(sieve.catch_up)(index, self._candidates, known)
+        return known.tree
+
+
+def starts_of(store: Store, rule: Rule) -> Starts:
+    return store.selectors.get(rule) or store.selectors.keep(rule, Starts(store, rule))

@@ -5,10 +5,12 @@ depend on that packing. The kernels need only offsets and strides, so they can s
 """
 
 import contextlib
+import functools
 import io
 import json
 import mmap
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -21,14 +23,14 @@ from ...checkpoints import container
 from ...checkpoints.container import Tensor
 from ...kernels.audit import first_unsound
 from ...kernels.native.jit import entry
-from ...kernels.tables import LARGEST, Ring
-from ..storage import layout
-from ..storage.layout import COUNTERS
+from ...kernels.tables import Index, Ring
+from ..storage import layout, memory
+from ..storage.column import Column
+from ..storage.index import COUNTERS, by_row, make_index, take_counters, used
 from ..storage.memory import PIECE_BYTES
 from ..storage.priorities import Priorities
 from ..storage.schema import Schema, Trace, name_of
 from ..storage.store import Store
-from . import saved_logs
 
 _INT64 = np.dtype(np.int64)
 
@@ -49,23 +51,35 @@ def _decode_schema(node: Any) -> Any:
     return Trace(node["shape"], node["dtype"])
 
 
-def _tensors(schema: Schema, rows: int, prioritized: bool) -> dict[str, Tensor]:
-    """A tensor for each of `layout.views`."""
+def _row_tensors(columns: Sequence[Column], rows: int, prioritized: bool) -> dict[str, Tensor]:
+    """Those that have an entry for each row."""
     tensors = {"marks": Tensor((rows,), np.dtype(np.uint8)), "episodes": Tensor((rows,), _INT64)}
-    for path, trace, _, compressed in schema.leaves:
-        shape, dtype = ((), _INT64) if compressed else (trace.shape, trace.dtype)
+    for column in columns:
+        shape, dtype = column.slot.shape, column.slot.dtype
         if dtype.kind == "U":  # which safetensors lacks
             shape, dtype = (*shape, dtype.itemsize // 4), np.dtype(np.uint32)
-        tensors[json.dumps(path)] = Tensor((rows, *shape), dtype)
+        tensors[_name(column)] = Tensor((rows, *shape), dtype)
     return tensors | ({"masses": Tensor((rows,), np.dtype(np.float64))} if prioritized else {})
 
 
-def _with_streams(tensors: dict[str, Tensor], count: int) -> dict[str, Tensor]:
-    return {"streams": Tensor((count, len(COUNTERS)), _INT64)} | tensors
+def _tensors(
+    store: Store, columns: Sequence[Column], rows: int, length: Callable[[str], int]
+) -> dict[str, Tensor]:
+    tensors = {"streams": Tensor((store.streams, len(COUNTERS)), _INT64)}
+    tensors |= _row_tensors(columns, rows, store.priorities is not None)
+    for column in columns:
+        for array, dtype in column.saves.items():
+            count = checks.integer("a tensor's length", length(_name(column, array)), least=0)
+            tensors[_name(column, array)] = Tensor((count,), np.dtype(dtype))
+    return tensors
+
+
+def _name(column: Column, array: str = "") -> str:
+    return array + json.dumps(column.leaf.path)
 
 
 def _transfer(
-    ring: Ring,
+    index: Index,
     views: dict[str, NDArray[Any]],
     move: Callable[[str, NDArray[Any], Any], None],
     progress: str | None,
@@ -74,9 +88,9 @@ def _transfer(
 
     It gets them as a slice, or as an index if they lie in several streams.
     """
-    row_bytes, used = sum(view.itemsize for view in views.values()), layout.used(ring)
-    step, ends = max(PIECE_BYTES // row_bytes, 1), np.cumsum(used)
-    total, gaps = int(ends[-1]), ring.streams["base"] - (ends - used)
+    row_bytes, counts = sum(view.itemsize for view in views.values()), used(index)
+    step, ends = max(PIECE_BYTES // row_bytes, 1), np.cumsum(counts)
+    total, gaps = int(ends[-1]), index.streams["base"] - (ends - counts)
     with contextlib.ExitStack() as stack:
         if progress:
             with needs("progress"):
@@ -99,27 +113,30 @@ def _transfer(
 def write(file: BinaryIO, store: Store, trajectory: Any, progress: bool) -> None:
     """A whole checkpoint. `trajectory` is that part of its manifest."""
     with store.lock:
-        ring, priorities = store.ring, store.priorities
-        if priorities is not None:
-            largest = float(ring.settings[LARGEST]) if ring else priorities.largest
-            priorities = {x: getattr(priorities, x) for x in ("alpha", "beta", "eps")}
-            priorities["largest"] = largest
+        ring, index, p = store.ring, store.ring.index, store.priorities
         settings = {name: getattr(store, name) for name in ("capacity", "num_envs", "shifted")}
-        settings |= {"schema": ring and _encode_schema(store.schema), "priorities": priorities}
+        settings["schema"] = _encode_schema(store.schema) if store.schema else None
+        settings["priorities"] = p and {x: getattr(p, x) for x in ("alpha", "beta", "eps")} | {
+            "largest": store.max_priority
+        }
         settings["compressed"] = store.compressed
         manifest = {"traces": settings, "trajectory": trajectory}
-        if ring is None:
-            container.Writer(file, manifest, {}).finish()
+        if not store.schema:
+            container.FileWriter(file, manifest, {}).finish()
             return
-        tensors = _tensors(store.schema, int(layout.used(ring).sum()), bool(priorities))
-        logs = saved_logs.Saving(store.schema, ring)
-        writer = container.Writer(
-            file, manifest, _with_streams(tensors, store.streams) | logs.tensors
-        )
-        writer.write("streams", np.stack([ring.streams[name] for name in COUNTERS], axis=1))
-        views, doing = dict(zip(tensors, logs.views, strict=True)), "saving" if progress else None
-        _transfer(ring, views, lambda name, view, rows: writer.write(name, view[rows]), doing)
-        logs.write(writer)
+        views, arrays = by_row(index), dict[str, list[NDArray[Any]]]()
+        for column in ring.kinds:
+            views[_name(column)], more = column.save(ring)
+            arrays |= {_name(column, name): pieces for name, pieces in more.items()}
+        rows = int(used(index).sum())
+        tensors = _tensors(store, ring.kinds, rows, lambda name: sum(map(len, arrays[name])))
+        writer = container.FileWriter(file, manifest, tensors)
+        writer.write("streams", np.stack([index.streams[name] for name in COUNTERS], axis=1))
+        doing = "saving" if progress else None
+        _transfer(index, views, lambda name, view, rows: writer.write(name, view[rows]), doing)
+        for name, pieces in arrays.items():
+            for piece in pieces:
+                writer.write(name, piece)
         writer.finish()
 
 
@@ -130,36 +147,34 @@ def dumps(store: Store) -> bytes:
 
 def loads(data: bytes, what: str) -> Store:
     with container.blaming(f"the pickled {what}"):
-        return read(container.Reader(io.BytesIO(data)))
+        return read(container.FileReader(io.BytesIO(data)))
 
 
 def read(
-    reader: container.Reader, mapped: bool = False, directory: Any = None, progress: bool = False
+    reader: container.FileReader,
+    mapped: bool = False,
+    directory: Any = None,
+    progress: bool = False,
 ) -> Store:
     """The store of a checkpoint. Its rows go to RAM or under `directory`, or stay if `mapped`."""
     saved = reader.manifest["traces"]
-    priorities = None if saved["priorities"] is None else Priorities(**saved["priorities"])
+    given = saved["priorities"]
+    priorities = None if given is None else Priorities(given["alpha"], given["beta"], given["eps"])
     settings = saved["capacity"], saved["num_envs"], saved["shifted"]
     store = Store(*settings, directory, priorities, saved.get("compressed"))
+    store.max_priority = given and given["largest"]
     if saved["schema"] is None:
         reader.expect({})
         return store
-    schema, count = store.schema_of(_decode_schema(saved["schema"])), store.streams
+    schema = store.schema_of(_decode_schema(saved["schema"]))
+    columns = store.columns_of(schema)
     rows = checks.integer("the number of rows", reader.length("marks"), least=0)
-    tensors = _tensors(schema, rows, priorities is not None)
-    reader.expect(_with_streams(tensors, count) | saved_logs.expected(reader, schema, count))
-    counters, used = _read_counters(reader, count, store.size, rows)
-
-    if mapped:
-        block = np.frombuffer(mmap.mmap(reader.file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-        widths = [1, 8, *(leaf.row_bytes for leaf in schema.leaves)]
-        places = [(reader.offsets[name], width) for name, width in zip(tensors, widths)]  # noqa: B905
-        ring = layout.ring_over(block, schema, places, count, used, store.tree_settings())
-    else:
-        ring = layout.allocate(
-            schema, count, store.size or used + 2, store.tree_settings(), store.directory
-        )
-    ring.streams["end"] = used
+    reader.expect(_tensors(store, columns, rows, reader.length))
+    counters, counts = _read_counters(reader, store.streams, store.size, rows)
+    ring = (
+        _mapped(reader, store, columns, counts) if mapped else store.allocate(columns, counts + 2)
+    )
+    ring.index.streams["end"] = counts
 
     def fill(name: str, view: NDArray[Any], rows: Any) -> None:
         direct = isinstance(rows, slice) and view.flags.carray
@@ -168,28 +183,63 @@ def read(
         if view.flags.writeable and not direct:
             view[rows] = buffer
 
-    views = dict(zip(tensors, layout.views(ring), strict=True))
-    _transfer(ring, views, fill, "loading" if progress else None)
-    sizes = saved_logs.read(reader, schema, ring)
-    reader.verify()
-    layout.adopt(ring, counters)
-    if (stream := entry(first_unsound)(ring)) >= 0:
+    views = by_row(ring.index) | {_name(column): column.slots(ring) for column in columns}
+    _transfer(ring.index, views, fill, "loading" if progress else None)
+    reader.verify(*views)
+    take_counters(ring.index, counters)
+    if (stream := entry(first_unsound)(ring.index)) >= 0:
         raise ValueError(f"the episode marks or priorities of stream {stream} are impossible.")
-    saved_logs.check(schema, ring, sizes)
+    for column in columns:
+        column.load(ring, functools.partial(_take, reader, column, ring.memory if mapped else None))
+    reader.verify()
     store.schema, store.ring = schema, ring
     return store
 
 
+def _mapped(
+    reader: container.FileReader, store: Store, columns: list[Column], counts: NDArray[np.int64]
+) -> Ring:
+    position = os.lseek(descriptor := reader.file.fileno(), 0, os.SEEK_CUR)
+    block = np.frombuffer(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ), np.uint8)
+    os.lseek(descriptor, position, os.SEEK_SET)  # on Windows, mapping rewinds it
+    marks, episodes = (block[reader.offsets[name] :] for name in ("marks", "episodes"))
+    index = make_index(marks, episodes, store.streams, counts, store.ring.index.settings.tolist())
+    places = [(reader.offsets[_name(column)], column.slot.nbytes) for column in columns]
+    return layout.ring_over(block, index, columns, places)
+
+
+def _take(
+    reader: container.FileReader,
+    column: Column,
+    file: NDArray[np.uint8] | None,
+    array: str,
+    count: int | None = None,
+    room: Callable[[int], Any] = memory.zeros,
+) -> NDArray[Any]:
+    """A column's `Take`."""
+    name, dtype = _name(column, array), np.dtype(column.saves[array])
+    begin, end = reader.place(name), reader.offsets[name] + reader.length(name) * dtype.itemsize
+    size = end - begin if count is None else count * dtype.itemsize
+    if not 0 <= size <= end - begin:
+        raise ValueError(f"the sizes of tensor {name} do not add up to its bytes.")
+    if file is None and not column.site.directory:
+        memory.require(end - begin, "its compressed traces", "Pass mmap=True.")
+    data = room(size) if file is None else file[begin : begin + size]
+    for piece in np.split(data, range(PIECE_BYTES, size, PIECE_BYTES)):
+        reader.read(name, piece if file is None else np.empty_like(piece))
+    return data.view(dtype)
+
+
 def _read_counters(
-    reader: container.Reader, count: int, size: int | None, rows: int
+    reader: container.FileReader, count: int, size: int | None, rows: int
 ) -> tuple[dict[str, NDArray[np.int64]], NDArray[np.int64]]:
     """Each stream's counters, and how many rows they imply."""
     table = np.empty((count, len(COUNTERS)), np.int64)
     reader.read("streams", table)
     reader.verify("streams")
     counters = dict(zip(COUNTERS, table.T, strict=True))
-    used = counters["end"] - counters["start"]
-    used = used if size is None else np.minimum(used, size)
-    if table.min() < 0 or table.max() > 2**60 // count or used.min() < 0 or used.sum() != rows:
+    counts = counters["end"] - counters["start"]
+    counts = counts if size is None else np.minimum(counts, size)
+    if table.min() < 0 or table.max() > 2**60 // count or counts.min() < 0 or counts.sum() != rows:
         raise ValueError(f"its streams' counters do not fit its capacity and its {rows:,} rows.")
-    return counters, used
+    return counters, counts

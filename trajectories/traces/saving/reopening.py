@@ -24,14 +24,14 @@ class _Source(NamedTuple):
 _sources: weakref.WeakKeyDictionary[Store, _Source] = weakref.WeakKeyDictionary()
 
 
-def remember(traces: CircularTraces, reader: container.Reader) -> None:
+def remember(traces: CircularTraces, reader: container.FileReader) -> None:
     """Note that `traces` map the file of `reader`."""
-    if store_of(traces).ring is not None:
+    if store_of(traces).schema:
         _sources[store_of(traces)] = _Source(os.path.realpath(reader.file.name), _rows_of(reader))
         ForkingPickler.register(type(traces), _reduce)
 
 
-def _rows_of(reader: container.Reader) -> Any:
+def _rows_of(reader: container.FileReader) -> Any:
     """What tells these rows from others. It leaves out what `_reduce` sends, so saving keeps it."""
     settings = reader.manifest["traces"]
     varying = ("streams", "masses", "manifest")
@@ -39,7 +39,7 @@ def _rows_of(reader: container.Reader) -> Any:
     return settings | {"priorities": settings["priorities"] is None}, sums
 
 
-def _check(reader: container.Reader, source: _Source) -> None:
+def _check(reader: container.FileReader, source: _Source) -> None:
     if _rows_of(reader) != source.rows:
         raise ValueError(
             "it has changed since it was loaded with mmap=True, so another process would sample "
@@ -54,7 +54,7 @@ def _reduce(traces: CircularTraces) -> Any:
     with container.reading(source.path) as reader:  # here the user sees the error
         _check(reader, source)
     with store.lock:  # all that can change while the rows cannot
-        arrays = {x: getattr(store.ring, x).copy() for x in ("streams", "sums", "settings")}
+        arrays = {x: getattr(store.ring.index, x).copy() for x in ("streams", "sums", "settings")}
     public = {name: x for name, x in vars(traces).items() if not name.startswith("_")}
     return _reopen, (source, arrays, store.priorities, public)
 
@@ -65,7 +65,7 @@ def _reopen(source: _Source, arrays: Any, priorities: Any, public: Any) -> Circu
         store = checkpoint.read(reader, mapped=True)
         remember(traces := traces_over(store), reader)
     for name, array in arrays.items():
-        getattr(store.ring, name)[...] = array
+        getattr(store.ring.index, name)[...] = array
     store.priorities = priorities
     vars(traces).update(public)
     return traces

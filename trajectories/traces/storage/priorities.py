@@ -9,14 +9,13 @@ from ...kernels.tree import MOST_MASS
 
 
 class Priorities:
-    """As `CircularPrioritizedTraces` takes them. Once there is a ring, it has the `largest`."""
+    """As `CircularPrioritizedTraces` takes them. The index has the largest priority so far."""
 
-    def __init__(self, alpha: float, beta: float, eps: float, largest: float = 1.0) -> None:
+    def __init__(self, alpha: float, beta: float, eps: float) -> None:
         self.alpha = checks.number("alpha", alpha, high=100)
         self.eps = checks.number("eps", eps, high=1)
         self.beta = checks.number("beta", beta)
         self.limit = MOST_MASS ** (1 / max(self.alpha, 1.0)) - self.eps
-        self.largest = checks.number("largest", largest, 1, self.limit)
 
     def of_masses(self, masses: NDArray[np.float64]) -> NDArray[np.float64]:
         """|p|, as nearly as each mass tells it. With alpha 0 it tells only 0 from the rest."""

@@ -87,11 +87,6 @@ class Leaf(NamedTuple):
     def width(self) -> int:
         return self.trace.nbytes
 
-    @property
-    def row_bytes(self) -> int:
-        """What it takes of a row: itself, or a reference to its compressed bytes."""
-        return 8 if self.compressed else self.width
-
 
 def twin(name: str) -> str:
     return sys.intern(f"next_{name}")  # as keywords are, so that finding it compares no text
@@ -152,6 +147,10 @@ class Schema:
         if len(self.leaves) > MAX_LEAVES:
             raise SchemaError(f"a step may have {MAX_LEAVES} arrays, but got {len(self.leaves)}.")
         self._columns = {leaf.path: index for index, leaf in enumerate(self.leaves)}
+
+    def __bool__(self) -> bool:
+        """False for that of traces whose first push has yet to fix one."""
+        return bool(self.traces)
 
     def column(self, path: Path) -> int:
         """The index of the leaf whose rows hold the array at `path` of a step."""

@@ -10,12 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..._util import checks
-from ...errors import NotEnoughData
-from ...kernels import episodes, select, tree
+from ...kernels import episodes, select
+from ...kernels.eligible import Rule, candidates_for
 from ...kernels.native.jit import entry
-from ...kernels.tables import Ring
-from . import forks, layout
+from ...kernels.native.objects import Intake
+from ...kernels.tables import LARGEST, Ring
+from . import forks, layout, memory
 from .cache import Cache
+from .column import Column, Site
+from .differences import Differences
+from .index import cleared, make_index, rows_at
 from .priorities import Priorities
 from .schema import Schema, check_shifted
 
@@ -24,12 +28,10 @@ class Store:
     """What stands behind `CircularTraces`, whose arguments it takes.
 
     Attributes:
-        schema: None until it is declared, or the first push fixes it.
-        ring: None until then too. Growing and clearing replace it whole.
-        lock: re-entrant. Whoever touches the ring or the cache holds it.
-        cache: what readers have worked out for this schema, with their memory.
-        intakes: what writers have worked out for it.
-        warned: the kinds of `BoundaryWarning` that were given, or are not wanted.
+        schema: empty, and so false, until it is declared or the first push fixes it.
+        ring: without rows until then. Growing and clearing replace it whole.
+        lock: re-entrant. Whoever touches the ring or the next three holds it.
+        selectors, readers, intakes: what those have worked out for this schema, with their memory.
         clears: how often it was cleared.
     """
 
@@ -52,114 +54,134 @@ class Store:
                 "compressed traces are kept in memory, so they take no directory=. Leave one of "
                 "the two out. A checkpoint of them can stay on disk, with load(path, mmap=True)."
             )
-        self.priorities: Any = priorities
+        self.priorities = p = priorities
         self.streams = self.num_envs or 1
         #: The rows that each stream owns, or None if they grow.
         self.size = self.capacity and -(-self.capacity // self.streams) + 1
-        self.schema: Any = None
-        self.ring: Any = None
+        nothing, settings = memory.zeros(0), () if p is None else (p.alpha, p.eps, 1.0, p.limit)
+        self.schema = Schema({}, ())
+        self.ring = layout.ring_over(
+            nothing, make_index(nothing, nothing, self.streams, 0, settings), (), ()
+        )
         self.lock: Any = threading.RLock()
-        self.cache = Cache()
-        self.intakes: dict[Any, Any] = {}
-        self.warned: set[str] = set()
+        self.selectors, self.readers = Cache(), Cache()
+        self.intakes: dict[tuple[tuple[int, ...], bool], Intake] = {}
         self.clears = 0
+        self._warned: set[str] = set()
         forks.watch(self)
-
-    def tree_settings(self) -> tuple[float, ...]:
-        p = self.priorities
-        return () if p is None else (p.alpha, p.eps, p.largest, p.limit)
 
     def schema_of(self, declared: Mapping[str, Any]) -> Schema:
         return Schema(declared, self.shifted, self.compressed)
 
-    def allocate(self, schema: Schema) -> None:
-        sizes = self.size or np.full(self.streams, 2)
-        ring = layout.allocate(schema, self.streams, sizes, self.tree_settings(), self.directory)
-        self.schema, self.ring = schema, ring
+    def declare(self, declared: Mapping[str, Any]) -> None:
+        """Fix the schema, unless it is fixed already."""
+        with self.lock:
+            if not self.schema:
+                self.make_room(self.schema_of(declared), slice(0, 0), 0)
 
-    def make_room(self, owners: slice, times: int) -> None:
-        """See that these streams can take so many more steps."""
-        streams = self.ring.streams[owners]
+    def columns_of(self, schema: Schema) -> list[Column]:
+        return [
+            (Differences if leaf.compressed else Column)(
+                leaf, Site(i, self.streams, self.directory)
+            )
+            for i, leaf in enumerate(schema.leaves)
+        ]
+
+    def allocate(self, columns: list[Column], rows: NDArray[np.int64]) -> Ring:
+        """An empty ring. If it is one that grows, its streams have so many `rows` at first."""
+        sizes, settings = self.size or rows, self.ring.index.settings.tolist()
+        return layout.allocate(columns, self.streams, sizes, settings, self.directory)
+
+    def make_room(self, schema: Schema, owners: slice, times: int) -> None:
+        """See that these streams can take so many more steps. Only then is a new schema fixed."""
+        ring = self.ring
+        if not self.schema:
+            ring = self.allocate(self.columns_of(schema), np.full(self.streams, 2, np.int64))
+        streams = ring.index.streams[owners]
         if (
-            self.ring.grows
+            ring.index.grows
             and (streams["end"] - streams["start"] + 2 * times > streams["size"]).any()
         ):
-            self.ring = layout.grown(self.ring, self.schema, owners, times, self.directory)
-        self.ring.pages.make_room(self.ring, range(owners.start, owners.stop), times)
+            ring = layout.grown(ring, owners, times, self.directory)
+        for column in ring.kinds:
+            column.make_room(ring, range(owners.start, owners.stop), times)
+        self.schema, self.ring = schema, ring
 
     def clear(self) -> None:
         with self.lock:
-            if self.ring is not None:
-                self.clears += 1
-                self.ring = layout.cleared(self.ring)
+            self.ring, self.clears = self.ring.but(index=cleared(self.ring.index)), self.clears + 1
+            for column in self.ring.kinds:
+                column.clear()
 
-    def held(self) -> bool:
-        """Whether this thread holds the lock, and so must not wait for another that needs it."""
-        return self.lock._is_owned()  # noqa: SLF001 (Python has no other way to ask)
+    def first_time(self, warning: str) -> bool:
+        """Whether this kind of warning is due. Traces give each once."""
+        due = warning not in self._warned
+        self._warned.add(warning)
+        return due
 
-    def filled_ring(self) -> Ring:
-        if self.ring is None:
-            raise NotEnoughData("nothing has been pushed yet.")
-        return self.ring
+    def trust_boundaries(self) -> None:
+        """Give no `BoundaryWarning` of cuts and resets: whoever writes here sees to those."""
+        self._warned.update(("cut", "reset"))
 
-    def count(self, history: int = 1) -> int:
-        """The steps that still have so many rows of their episode, their own included."""
+    @property
+    def max_priority(self) -> float:
+        return self.ring.index.settings.item(LARGEST) if self.priorities else 1.0
+
+    @max_priority.setter
+    def max_priority(self, value: float) -> None:
         with self.lock:
-            return 0 if self.ring is None else entry(select.count_steps)(self.ring, history)
+            if self.priorities:
+                most = self.priorities.limit
+                self.ring.index.settings[LARGEST] = checks.number("max_priority", value, high=most)
 
-    def keys(self, history: int = 1) -> NDArray[np.int64]:
-        """The keys of those steps: oldest first, stream after stream."""
+    def written(self) -> int:
+        """The steps that have ever gone in: a row each, and one more an episode."""
+        return int((self.ring.index.streams["end"] - self.ring.index.streams["episodes"]).sum())
+
+    def newest_keys(self) -> NDArray[np.int64]:
+        """That of each stream's last step. A later one's is larger."""
+        return (self.ring.index.streams["end"] - 2) * self.streams + np.arange(self.streams)
+
+    def oldest_keys(self, stack: int) -> NDArray[np.int64]:
+        """For each stream, a key from which on all its steps surely have their `stack`."""
+        start, end, size = (self.ring.index.streams[x] for x in ("start", "end", "size"))
+        first = np.where(end - size > start, end - size + stack - 1, start)
+        return first * self.streams + np.arange(self.streams)
+
+    def count(self, stack: int = 1) -> int:
+        """The steps that still have their `stack` of frames."""
         with self.lock:
-            keys = np.empty(self.count(history), np.int64)
-            if len(keys):
-                entry(select.list_eligible)(self.ring, history, keys)
-            return keys
+            return entry(select.count_steps)(self.ring.index, stack) if self.schema else 0
+
+    def keys(self, rule: Rule = Rule()) -> NDArray[np.int64]:  # noqa: B008 (it is a tuple)
+        """Those of the starts, by default of all steps: oldest first, stream after stream."""
+        with self.lock:
+            keys, rows = np.empty(self.count(), np.int64), candidates_for(rule, self.streams)
+            return keys[: entry(select.list_eligible)(self.ring.index, rows, keys)]
 
     def episode_starts(
         self, stack: int = 1, partial: bool = True, choose: Callable[[int], Any] = np.arange
     ) -> NDArray[np.int64]:
         """The first keys of the episodes that `choose(how many there are)` gives by index."""
         with self.lock:
-            totals = np.zeros(self.streams, np.int64)
-            if self.ring is not None:
-                entry(episodes.count_episodes)(self.ring, stack, partial, totals)
+            index, totals = self.ring.index, np.zeros(self.streams, np.int64)
+            entry(episodes.count_episodes)(index, stack, partial, totals)
             if totals[-1] == 0:
                 return totals[:0]
             keys = choose(int(totals[-1])).astype(np.int64, copy=False)
-            entry(episodes.find_episodes)(self.ring, stack, partial, totals, keys)
+            entry(episodes.find_episodes)(index, stack, partial, totals, keys)
             return keys
 
-    def mass(self, history: int) -> float:
-        """Their chances of a draw in all. Without priorities each has 1."""
-        with self.lock:
-            if self.priorities is None or self.ring is None:
-                return float(self.count(history))
-            parked = np.zeros(self.count() - self.count(history))
-            return entry(tree.eligible_mass)(self.ring, history, parked)
-
     def masses(self, keys: NDArray[np.int64]) -> NDArray[np.float64]:
-        """That of each of these stored steps."""
-        if self.priorities is None or len(keys) == 0:
-            return np.ones(len(keys))
-        return self.ring.sums[layout.rows_at(self.ring, keys)]
+        """The chance of a draw that each of these stored steps has. Without priorities it is 1."""
+        index = self.ring.index
+        return index.sums[rows_at(index, keys)] if self.priorities else np.ones(len(keys))
 
-    def call_on_keys(self, kernel: Any, keys: NDArray[np.int64], *arguments: Any) -> bool:
-        """Call a kernel that gives the index of a bad key or -1. False: there is no ring yet."""
+    def call_on_keys(self, kernel: Any, keys: NDArray[np.int64], *arguments: Any) -> None:
+        """Call a kernel of the index that gives the place of a bad key, or -1."""
         with self.lock:
-            if self.ring is None:
-                bad = next(iter(np.flatnonzero(keys != -1)), -1)
-            else:
-                bad = kernel(self.ring, keys, *arguments)
-            if bad >= 0:
+            if (bad := kernel(self.ring.index, keys, *arguments)) >= 0:
                 raise KeyError(f"key {keys[bad]} never named a step of these traces.")
-            return self.ring is not None
-
-    def update_priorities(self, keys: NDArray[np.int64], values: NDArray[np.float64]) -> None:
-        try:
-            self.call_on_keys(entry(tree.update_priorities), keys, values, np.empty_like(keys))
-        except KeyError:
-            self.priorities.check(values[keys != -1])
-            raise
 
     def check_writable(self) -> None:
         if not self.ring.memory.flags.writeable:

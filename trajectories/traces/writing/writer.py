@@ -83,9 +83,10 @@ class Writer:
     def parse(self, step: dict[str, Any], where: Any, priority: Any, many: bool) -> Steps:
         """Check and convert the arguments of `add`. Nothing changes."""
         store = self.store
-        steps = parse(step, where, many, self.lead, store.schema, store.shifted, store.compressed)
-        if "names" not in self.store.warned and steps.schema is not None:
-            self.store.warned.add("names")
+        steps = parse(
+            step, where, many, self.lead, store.schema or None, store.shifted, store.compressed
+        )
+        if steps.schema is not None and store.first_time("names"):
             check_flag_names(step)
         if priority is None or steps.schema is None:
             return steps
@@ -96,8 +97,9 @@ class Writer:
         store, many = self.store, len(steps.lead) > len(self.lead)
         if steps.schema is None:
             return
-        if store.schema is None:
-            store.allocate(steps.schema)
+        times = steps.lead[0] if many else 1
+        if not store.schema:
+            store.make_room(steps.schema, self._streams, times)
         elif store.schema is not steps.schema:  # another thread's first push came in between
             steps = self.parse(steps.values, steps.where, steps.priority, many)
         store.check_writable()
@@ -115,52 +117,49 @@ class Writer:
             steps.priority,
         )
         if (outcome := self._kernel(store.ring, *arguments)) == UNREADY:
-            store.make_room(self._streams, steps.lead[0] if many else 1)
+            store.make_room(store.schema, self._streams, times)
             outcome = self._kernel(store.ring, *arguments)
         assert outcome >= 0, "the kernel takes whatever has been parsed"
         self._warn(outcome, steps.where)
 
     def open_episodes(self, where: Any = None) -> NDArray[np.bool_]:
         """For each stream, whether `where` selects it and its episode is open."""
-        chosen = self._chosen(where)
-        if self.store.ring is None:
-            return np.zeros(self.lead or 1, bool)
-        return (self.store.ring.streams["status"][self._streams] == OPEN) & chosen
+        return (self._records()["status"] == OPEN) & self._chosen(where)
 
     def end_episode(self, where: Any) -> None:
         with self.store.lock:
-            ending = self.open_episodes(where)
-            if self.store.ring is not None:
-                status = self.store.ring.streams["status"][self._streams]
-                status[(status == JOINING) & self._chosen(where)] = CLOSED
+            ending, status = self.open_episodes(where), self._records()["status"]
+            status[(status == JOINING) & self._chosen(where)] = CLOSED
             if count := np.count_nonzero(ending):
                 # Python looks for a Ctrl-C at calls, and there is none between these two.
-                self.store.ring.streams["status"][self._streams][ending] = CLOSED
+                status[ending] = CLOSED
                 self.tally[EPISODES] += count
 
     def join_stacks(self, where: Any) -> None:
         """Let the stacks of the next episodes reach back into those that have just ended."""
         with self.store.lock:
-            if self.store.ring is not None:
-                streams = self.store.ring.streams[self._streams]
-                ended = (streams["status"] != OPEN) & (streams["end"] > streams["start"])
-                streams["status"][ended & self._chosen(where)] = JOINING
+            streams = self._records()
+            ended = (streams["status"] != OPEN) & (streams["end"] > streams["start"])
+            streams["status"][ended & self._chosen(where)] = JOINING
+
+    def _records(self) -> NDArray[Any]:
+        return self.store.ring.index.streams[self._streams]
 
     def _chosen(self, where: Any) -> Any:
         return True if where is None else parse_where(where, self.lead, self.lead)
 
     def _warn(self, outcome: int, where: Any) -> None:
-        messages, warned = {}, self.store.warned
-        if outcome >= CUT and "cut" not in warned:
+        messages, first_time = [], self.store.first_time
+        if outcome >= CUT and first_time("cut"):
             path = self.store.schema.leaves[outcome // CUT - 1].path
-            messages["cut"] = (
+            messages.append(
                 f"trace {label(path)} is not the {twin(str(path[0]))!r} of the step before, which "
                 "was neither terminated nor truncated, so that episode was cut there. Push "
                 "terminated= and truncated=, or call end_episode() if you reset without either. "
                 "`traces.cuts` counts further cuts."
             )
-        if outcome & SAW_RESET and where is None and self.lead and "reset" not in warned:
-            messages["reset"] = (
+        if outcome & SAW_RESET and where is None and self.lead and first_time("reset"):
+            messages.append(
                 "a step starts from the last state of the episode that just ended. It was stored, "
                 "but with a vector environment that has one of two causes. With next-step "
                 "autoreset, it is the reset step, which is no transition: leave those out with "
@@ -168,6 +167,5 @@ class Writer:
                 "first: push info['final_obs'] as next_state. "
                 "trajectories.integrations.gymnasium.Record handles both."
             )
-        warned.update(messages)
-        for message in messages.values():
+        for message in messages:
             warn(message)

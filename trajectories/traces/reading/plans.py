@@ -1,0 +1,182 @@
+"""Plans: from starts to the rows of each array in a batch, and to what else it holds."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..._util.trees import Path, leaves, walk
+from ...errors import SchemaError
+from ...kernels import cut, fold
+from ...kernels.native.jit import entry
+from ...kernels.tables import Windows
+from ..storage.schema import FLAGS, Trace
+from ..storage.store import Store
+from .outputs import require
+
+
+class Request(NamedTuple):
+    """What a batch holds of each start."""
+
+    plan: type["Plan"]
+    shape: tuple[Any, ...] = ()  # the plan's own arguments
+    names: tuple[Any, ...] | None = None
+    stack: int | None = None
+    zero_padding: bool = False
+    weighted: bool = True  # whether it has `weight`, if there are priorities
+
+
+class Rows:
+    """An array of a batch, as the row of a column for each place in its first axes. -1 is zeros."""
+
+    def __init__(self, column: int, rows: NDArray[np.int64]) -> None:
+        self.column, self.rows = column, rows
+
+
+class Plan:
+    """For up to `size` starts, or if it is ragged `room` steps. A subclass has `_lay_out`.
+
+    Attributes:
+        outputs: the batch, with `Rows` or an array that the plan fills in the place of each array.
+        nbytes: of all its arrays.
+    """
+
+    ragged = False
+    _kernel: Any  # of `kernels/cut.py`
+    _filled: Any  # the struct that this fills
+
+    def __init__(self, store: Store, request: Request, size: int, room: int) -> None:
+        self._schema, self._request, self.nbytes = store.schema, request, 0
+        self._stacks: dict[int, cut.Stacks] = {}
+        self.outputs = self._lay_out(size, room, *request.shape)
+        self._weights = None
+        if store.priorities and request.weighted:
+            self._weights = self.outputs["weight"] = self._array(size, dtype="f4")
+
+    def _lay_out(self, size: int, room: int, *shape: Any) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def fill(
+        self, store: Store, windows: Windows, count: int, used: int, n: int, gamma: float
+    ) -> None:
+        """Work out the batch of `count` windows, whose arrays of rows are `used` so far."""
+        index = store.ring.index
+        self._kernel(index, windows, count, n, self._filled)
+        for stacks in self._stacks.values():
+            entry(cut.stack_up)(index, used, stacks)
+        if self._weights is not None and store.priorities:
+            entry(cut.weigh)(index, windows, count, store.priorities.beta, self._weights)
+
+    def _array(self, *shape: int, dtype: str = "i8") -> NDArray[Any]:
+        self.nbytes += math.prod(shape) * np.dtype(dtype).itemsize
+        require(self.nbytes)
+        return np.zeros(shape, dtype)
+
+    def _fills(self, kernel: Any, struct: Any, **fields: Any) -> None:
+        flat = {k: x.reshape(-1) if isinstance(x, np.ndarray) else x for k, x in fields.items()}
+        self._kernel, self._filled = entry(kernel), struct(**flat)
+
+    def _named(self, *own: str) -> dict[str, Any]:
+        """The traces to gather, with their structure, for a batch that has `own` names too."""
+        traces, own = self._schema.step, (*own, "key", "weight")
+        if (names := self._request.names) is not None:
+            traces = self._schema.pick([x for x in names if x in traces or x not in own])
+        for name in traces.keys() & own:
+            raise SchemaError(
+                f"trace {name!r} cannot be in a batch of sequences, which has a {name!r} of its "
+                "own. Leave it out with names=."
+            )
+        return traces
+
+    def _rows(self, path: Path, own: NDArray[np.int64], after: NDArray[np.int64]) -> Rows:
+        """A trace at its `own` rows, or if it is a twin at those `after`, and stacked if asked."""
+        stored, stack = self._schema.stored_name(str(path[0])), self._request.stack
+        rows = own if stored == path[0] else after
+        if stack and stored == "state":
+            if id(rows) not in self._stacks:
+                self._stacks[id(rows)] = cut.Stacks(
+                    stack=stack,
+                    zero_padding=self._request.zero_padding,
+                    each=math.prod(rows.shape[1:]),
+                    newest=rows.reshape(-1),
+                    frames=self._array(rows.size * stack),
+                )
+            rows = self._stacks[id(rows)].frames.reshape(*rows.shape, stack)
+        return Rows(self._schema.column(path), rows)
+
+
+class StepsPlan(Plan):
+    """The step at each start."""
+
+    def _lay_out(self, size: int, room: int, *shape: Any) -> dict[str, Any]:
+        arrays = {x: self._array(size) for x in ("key", "start", "last", "after", "steps")}
+        self._fills(cut.cut_transitions, cut.Transitions, **arrays)
+        return self._outputs(self._filled)
+
+    def _outputs(self, rows: cut.Transitions) -> dict[str, Any]:
+        traces = walk(lambda path, _: self._rows(path, rows.start, rows.after), self._named())
+        return traces | {"key": rows.key}
+
+
+class FoldedPlan(StepsPlan):
+    """Each window as one n-step transition."""
+
+    def _outputs(self, rows: cut.Transitions) -> dict[str, Any]:
+        traces, size, sums = self._named("steps", "discount"), len(rows.key), []
+        if self._request.names is None and "reward" not in traces:
+            raise SchemaError(f"n-step returns need a trace 'reward', but got {list(traces)}.")
+
+        def output(path: Path, trace: Trace) -> Any:
+            if path[0] != "reward":
+                is_late = path[0] in FLAGS or str(path[0]).startswith("next_")
+                return self._rows(path, rows.last if is_late else rows.start, rows.after)
+            if trace.dtype.kind == "U":
+                raise SchemaError(f"n-step returns sum the rewards, but trace 'reward' is {trace}.")
+            array = self._array(size, *trace.shape, dtype="f8" if trace.dtype == "f8" else "f4")
+            sums.append((self._schema.column(path), array.ctypes.data))
+            return array
+
+        traces, discount = walk(output, traces), self._array(size, dtype="f4")
+        self._fold = entry(fold.fold)
+        self._returns = fold.Returns(cut=rows, sums=np.array(sums, fold.SUM), discount=discount)
+        return traces | {"key": rows.key, "steps": rows.steps, "discount": discount}
+
+    def fill(
+        self, store: Store, windows: Windows, count: int, used: int, n: int, gamma: float
+    ) -> None:
+        Plan.fill(self, store, windows, count, used, n, gamma)
+        self._fold(store.ring, windows, count, gamma, self._returns)
+
+
+class RaggedPlan(Plan):
+    """Every step of each window. The `offsets` say where each begins."""
+
+    ragged = True
+
+    def _lay_out(self, size: int, room: int, *shape: Any) -> dict[str, Any]:
+        fields = {"key": self._array(size), "steps": self._array(size)}
+        start, after, self.offsets = self._array(room), self._array(room), self._array(size + 1)
+        self._fills(
+            cut.unroll, cut.Unrolled, start=start, after=after, offsets=self.offsets, **fields
+        )
+        return walk(lambda path, _: self._rows(path, start, after), self._named("steps")) | fields
+
+
+class SequencesPlan(Plan):
+    """Every place of each sequence. Its shape is `n`, `burn_in`, whether to cross, and `once`."""
+
+    def _lay_out(self, size: int, room: int, *shape: Any) -> dict[str, Any]:
+        n, burn_in, cross, once = shape
+        masks = {x: self._array(size, burn_in + n, dtype="u1") for x in ("valid", "first")}
+        fields = {"step_key": self._array(size, burn_in + n)}
+        fields |= {"key": self._array(size), "steps": self._array(size)}
+        places = {x: self._array(size, burn_in + n) for x in ("start", "after")}
+        earliest = {x: self._array(size) for x in ("earliest", "after_earliest")}
+        arrays = masks | fields | places | earliest
+        self._fills(cut.lay_out, cut.Places, n=n, burn_in=burn_in, cross=cross, **arrays)
+        named, single = self._named(*masks, *fields), dict(leaves(self._schema.pick(once)))
+        traces = walk(
+            lambda x, _: self._rows(x, *(earliest if x in single else places).values()), named
+        )
+        return traces | {name: mask.view(bool) for name, mask in masks.items()} | fields

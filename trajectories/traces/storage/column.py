@@ -1,0 +1,81 @@
+"""What every kind of column does, and the plain kind, whose rows lie in the ring as they are."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..._util.trees import label
+from ...kernels.tables import Ring
+from .index import runs
+from .schema import Leaf, Trace
+
+
+class Site(NamedTuple):
+    """Where a column stands."""
+
+    place: int  # among the ring's columns
+    streams: int
+    directory: Path | None
+
+
+class Take(Protocol):
+    """Gives the next `count` items, or all, of an array in a checkpoint.
+
+    They are a view of the file if that is mapped, and else in the bytes that `room` gives.
+    """
+
+    def __call__(
+        self, name: str, count: int | None = None, room: Callable[[int], Any] = ...
+    ) -> NDArray[Any]: ...
+
+
+class Column:
+    """One array of each row. It knows nothing of episodes.
+
+    Attributes:
+        slot: what each row has in the ring's own memory, and in a checkpoint.
+        hooks: the last fields of its row in `Ring.columns`.
+        read: a kernel like `copy_rows` for this column alone, or None if that one serves.
+    """
+
+    #: The dtype of each flat array that a checkpoint has of it, beside the slots.
+    saves: ClassVar[dict[str, str]] = {}
+
+    def __init__(self, leaf: Leaf, site: Site) -> None:
+        self.leaf, self.site = leaf, site
+        self.slot: Trace = leaf.trace
+        self.hooks: tuple[int, ...] = 0, 0, 0, 0
+        self.read: Callable[..., None] | None = None
+
+    @property
+    def nbytes(self) -> int:
+        """What it holds beside the slots."""
+        return 0
+
+    def slots(self, ring: Ring) -> NDArray[Any]:
+        """A view of them, each as one item."""
+        offset, stride, *_ = ring.columns[self.site.place].tolist()
+        rows, dtype = len(ring.index.marks), f"V{self.slot.nbytes}"
+        return np.ndarray((rows,), dtype, ring.memory, offset, (stride,))
+
+    def make_room(self, ring: Ring, owners: range, times: int) -> None:
+        """Get whatever a write of so many steps to these streams may need."""
+
+    def clear(self) -> None:
+        """The rows are all unused now."""
+
+    def save(self, ring: Ring) -> tuple[NDArray[Any], dict[str, list[NDArray[Any]]]]:
+        """The slots as a checkpoint has them, and the pieces of each array in `saves`."""
+        return self.slots(ring), {}
+
+    def load(self, ring: Ring, take: Take) -> None:
+        """Read those arrays, once the slots are in. Raise ValueError for whatever is wrong."""
+        if self.slot.dtype.kind == "U":
+            letters = f"({self.slot.nbytes // 4},)u4"
+            for run in runs(ring.index):
+                if self.slots(ring)[run].view(letters).max(initial=0) > sys.maxunicode:
+                    raise ValueError(f"trace {label(self.leaf.path)} has a letter that is no text.")
