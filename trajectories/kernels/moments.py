@@ -22,8 +22,8 @@ from .tables import FLOAT32, Floats, rows_of, table
 MOMENTS, SUMS = 5, 6  # runs
 
 #: The addresses of moments and of their sums, and the index of their array in an `Intake`, or -1
-#: if it has been added up already.
-LESSON = table("elements", "moments", "sums", "value")
+#: if it has been added up already. Ranges are kept only where they are wanted.
+LESSON = table("elements", "moments", "sums", "value", "ranged")
 
 
 class Lessons(Struct):
@@ -44,7 +44,7 @@ def _widen(least: int, run: int, count: float, low: float, high: float) -> None:
 
 
 @inline
-def _add_number(sums: int, run: int, number: float) -> None:
+def _add_number(sums: int, run: int, number: float, ranged: bool) -> None:
     finite, count = math.isfinite(number), load(sums, np.float64)
     first = number if count == 0 else load(sums + run, np.float64)
     gap = number - first if finite else 0.0
@@ -52,18 +52,21 @@ def _add_number(sums: int, run: int, number: float) -> None:
     store(sums + run, first)
     store(sums + 2 * run, load(sums + 2 * run, np.float64) + gap)
     store(sums + 3 * run, load(sums + 3 * run, np.float64) + gap * gap)
-    number = number if finite else math.nan
-    _widen(sums + 4 * run, run, count, number, number)
+    if ranged:
+        number = number if finite else math.nan
+        _widen(sums + 4 * run, run, count, number, number)
 
 
 @inline
-def _add_step(sums: int, elements: int, step: int, dtype: int) -> None:
+def _add_step(sums: int, elements: int, step: int, dtype: int, ranged: bool) -> None:
     if dtype == FLOAT32:  # apart, so that it is vectorized
         for i in range(elements):
-            _add_number(sums + 8 * i, 8 * elements, np.float64(load(step + 4 * i, np.float32)))
+            number = np.float64(load(step + 4 * i, np.float32))
+            _add_number(sums + 8 * i, 8 * elements, number, ranged)
     else:
         for i in range(elements):
-            _add_number(sums + 8 * i, 8 * elements, read_number(step + itemsize(dtype) * i, dtype))
+            wide = read_number(step + itemsize(dtype) * i, dtype)
+            _add_number(sums + 8 * i, 8 * elements, wide, ranged)
 
 
 @inline
@@ -79,24 +82,24 @@ def _merge(lesson: Any) -> None:
         variance = (1 - share) * (load(moments + 2 * run, np.float64) + share * gap * gap)
         variance += share * (0.0 if spread < 0 else spread)
         if math.isfinite(variance):
-            low, high = load(sums + 4 * run, np.float64), load(sums + 5 * run, np.float64)
-            _widen(moments + 3 * run, run, total - count, low, high)
+            if lesson.ranged:
+                low, high = load(sums + 4 * run, np.float64), load(sums + 5 * run, np.float64)
+                _widen(moments + 3 * run, run, total - count, low, high)
             store(moments, total)
             store(moments + run, mean + share * gap)
             store(moments + 2 * run, variance)
-    for offset in range(0, SUMS * run, 8):
+    for offset in range(0, 4 * run, 8):  # a range begins anew when its count is 0
         store(lesson.sums + offset, 0.0)
     store(lesson.moments + MOMENTS * run, load(lesson.moments + MOMENTS * run, np.float64) + 1)
 
 
 @kernel
-def add_steps(sums: Floats, values: int, dtype: int, steps: int) -> None:
+def add_steps(sums: Floats, values: int, dtype: int, steps: int, ranged: int) -> None:
     """Add up so many `steps` from the address `values`."""
     elements = len(sums) // SUMS
     for step in range(steps):
-        _add_step(
-            int64(sums.ctypes.data), elements, values + step * elements * itemsize(dtype), dtype
-        )
+        address = values + step * elements * itemsize(dtype)
+        _add_step(int64(sums.ctypes.data), elements, address, dtype, ranged != 0)
 
 
 @kernel_with_gil
@@ -112,9 +115,9 @@ def learn_written(lessons: Lessons, intake: Intake) -> int:
     items = intake.values[THE_STEP].number * intake.streams
     for index in range(len(lessons.table)):
         lesson = lessons.table[index]
-        value = intake.values[lesson.value]
+        value, ranged = intake.values[lesson.value], lesson.ranged != 0
         for item in range(items if lesson.value >= 0 else 0):
             if load(given(intake.values[WHERE], item), np.int8):
-                _add_step(lesson.sums, lesson.elements, given(value, item), value.dtype)
+                _add_step(lesson.sums, lesson.elements, given(value, item), value.dtype, ranged)
         _merge(lesson)
     return 0

@@ -31,11 +31,12 @@ from .naming import is_group
 class RunningMoments:
     """The count, mean, variance and range of each element of a step, which kernels update."""
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
+    def __init__(self, shape: tuple[int, ...], ranged: bool) -> None:
         self.shape, self.numbers = shape, np.zeros(kernels.MOMENTS * math.prod(shape) + 1)
         runs = self.numbers[:-1].reshape(kernels.MOMENTS, *shape)
-        self.runs = [runs[i, ...] for i in range(kernels.MOMENTS)]
-        self.count, self.mean, self.variance, self.least, self.greatest = self.runs
+        every = [runs[i, ...] for i in range(kernels.MOMENTS)]
+        self.count, self.mean, self.variance, self.least, self.greatest = every
+        self.ranged, self.runs = ranged, every if ranged else every[:3]
 
     @property
     def taught(self) -> bool:
@@ -139,7 +140,8 @@ class _Studied:
     def _add(self, moments: RunningMoments, values: NDArray[Any]) -> None:
         sums = self._sums.setdefault(moments, np.zeros(kernels.SUMS * moments.mean.size))
         values = np.ascontiguousarray(values, values.dtype if values.dtype in DTYPES else float)
-        entry(kernels.add_steps)(sums, values.ctypes.data, DTYPES.index(values.dtype), len(values))
+        address, dtype = values.ctypes.data, DTYPES.index(values.dtype)
+        entry(kernels.add_steps)(sums, address, dtype, len(values), int(moments.ranged))
 
     def learn(self) -> None:
         entry(kernels.merge)(self.lessons())
@@ -148,7 +150,7 @@ class _Studied:
         """These sums, or with the `indices` of a push's values, the steps of any later write."""
         values = [indices[path] for path in self.sources] if indices else [-1] * len(self._sums)
         rows = [
-            (x.mean.size, x.numbers.ctypes.data, sums.ctypes.data, value)
+            (x.mean.size, x.numbers.ctypes.data, sums.ctypes.data, value, x.ranged)
             for (x, sums), value in zip(self._sums.items(), values, strict=True)
         ]
         table, learn = np.array(rows, kernels.LESSON), address_of(kernels.learn_written)

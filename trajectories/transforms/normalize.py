@@ -166,7 +166,7 @@ class Normalize(Learner):
                 if known is not None and not known.taught and known.shape != shape:
                     del self._moments[origin.path]  # of a push that was refused
                 moments = self._moments.get(origin.path) or self._moments.setdefault(
-                    origin.path, RunningMoments(shape)
+                    origin.path, RunningMoments(shape, self._mode == "range")
                 )
                 if shape != moments.shape:
                     raise _other_shape(moments, array, origin)
@@ -308,9 +308,8 @@ def _other_shape(moments: RunningMoments, array: Array, origin: Origin) -> Value
 
 
 def _restored(*runs: Any) -> RunningMoments:
-    """A range may be missing, where it is never used."""
-    moments = RunningMoments(np.shape(runs[1]))
-    for run, numbers in zip(moments.runs, runs, strict=False):
+    moments = RunningMoments(np.shape(runs[1]), ranged=len(runs) > 3)
+    for run, numbers in zip(moments.runs, runs, strict=True):
         run[...] = numbers
     moments.numbers[-1] = 1
     return moments
