@@ -15,6 +15,7 @@ from .ragged import Ragged
 from .samplers.combined import MetaSampler, MultiBatchSampler
 from .samplers.episodes import EpisodesSampler
 from .samplers.hindsight import HindsightSampler
+from .samplers.offsets import OffsetSampler
 from .samplers.sequences import SequenceSampler
 from .samplers.windows import BatchSampler, MultiStepSampler, NStepBatchSampler
 from .traces.circular import CircularTraces
@@ -62,6 +63,7 @@ __all__ = [
     "NStepBatchSampler",
     "Normalize",
     "NotEnoughData",
+    "OffsetSampler",
     "Ragged",
     "RandomCrop",
     "RandomShift",

@@ -1,6 +1,6 @@
 """Traces, a sampler, a controller and a transform, as one object for the training loop."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, Generic, Never, Protocol, Self, overload
 
@@ -13,9 +13,10 @@ from .kernels.native.locks import is_held
 from .pacing.blocking import Gate
 from .pacing.prefetch import Prefetcher
 from .samplers.base import Sampler, check_sampler
+from .samplers.epochs import Epoch
 from .traces.circular import HOW_TO_SAMPLE, CircularTraces, check_traces
 from .traces.saving import checkpoint
-from .traces.stream import Stream, check_stream
+from .traces.stream import Stream
 from .traces.writing.writer import Writer
 from .transforms.base import ArrayTransform, Transform, check_stage
 from .transforms.compose import Compose
@@ -133,6 +134,10 @@ class Trajectory(Generic[Traces_co, Batch_co]):
         """`CircularTraces.extend`, counted by the controller."""
         self._add(self._writer, steps, where, priority, True)
 
+    def add_episode(self, /, *, terminated: bool = False, **columns: Any) -> None:
+        """`CircularTraces.add_episode`, counted by the controller."""
+        self.stream(self._store.emptiest_stream()).add_episode(terminated=terminated, **columns)
+
     def _add(self, writer: Writer, step: Any, where: Any, priority: Any, many: bool) -> None:
         if (teacher := self._teacher) and teacher.has_learners():
             return teacher.add(writer, self._gate and self._gate.push, step, where, priority, many)
@@ -151,8 +156,7 @@ class Trajectory(Generic[Traces_co, Batch_co]):
 
     def stream(self, index: int) -> Stream:
         """`CircularTraces.stream`, counted by the controller."""
-        writer = self._writer.of_stream(check_stream(self._store, index))
-        return Stream(self, index, partial(self._add, writer), partial(self._end_episode, writer))
+        return Stream(self, index, self._writer, self._add, self._end_episode)
 
     def sample(self, *nothing: Never) -> Batch_co:
         """One transformed batch, now. The controller does not count it."""
@@ -161,6 +165,41 @@ class Trajectory(Generic[Traces_co, Batch_co]):
         delivery = self._delivery
         batch = self._draw(delivery.sampler)
         return batch if (finish := delivery.finish) is None else finish(batch)
+
+    def epoch(
+        self, *, shuffle: bool = True, drop_last: bool = False, part: tuple[int, int] | None = None
+    ) -> Epoch[Batch_co]:
+        """The sampler's `epoch`, transformed and prefetched. The controller does not count it."""
+        sampler: Any = self._sampler
+        if not hasattr(sampler, "epoch"):
+            raise TypeError(f"an epoch needs a sampler that has one, but got {sampler!r}.")
+        epoch = sampler.epoch(self._traces, shuffle=shuffle, drop_last=drop_last, part=part)
+        return Epoch(len(epoch), partial(self._delivered, epoch))
+
+    def _delivered(self, epoch: Iterable[Any]) -> Iterator[Batch_co]:
+        batches, delivery = iter(epoch), self._delivery
+
+        def draw(sampler: Any) -> Any:
+            if (batch := next(batches, None)) is None:
+                raise NotEnoughData("the epoch is over.")
+            self._teach()
+            return batch
+
+        if not self._prefetch or is_held(self._store.lock):
+            for batch in batches:
+                self._teach()
+                yield batch if delivery.finish is None else delivery.finish(batch)
+            return
+        prefetcher = Prefetcher(self._prefetch)
+        try:
+            while finish := prefetcher.take(partial(delivery.ahead, draw), None):
+                yield finish()
+        finally:
+            prefetcher.close(wait=not is_held(self._store.lock))
+
+    def _teach(self) -> None:
+        if (teacher := self._teacher) and teacher.has_learners():
+            teacher.catch_up()
 
     def _draw(self, sampler: Sampler) -> Any:
         with self._store.lock:
@@ -197,7 +236,7 @@ class Trajectory(Generic[Traces_co, Batch_co]):
                 if self._prefetcher is None or is_held(store.lock):
                     batch = self.sample()
                 else:
-                    version = store.clears, self._sampler, self._transform
+                    version = store.removals, self._sampler, self._transform
                     batch = (self._prefetcher.take(self._sample_ahead, version) or self.sample)()
             except BaseException as error:
                 with store.lock:

@@ -24,5 +24,7 @@ def integers(name: str, values: Any) -> tuple[NDArray[np.int64], tuple[int, ...]
 def convert_keys(keys: Any) -> NDArray[np.int64]:
     flat, shape = integers("keys", keys)
     if len(shape) > 1 and shape[1:] != (1,):
-        raise ValueError(f"keys must have one axis, but got shape {shape}.")
+        raise ValueError(
+            f"keys must have one axis, but got shape {shape}. traces.at(keys) takes any shape."
+        )
     return flat

@@ -24,7 +24,7 @@ from . import atomic
 
 PathLike = str | os.PathLike[str]
 
-VERSION = 2
+VERSION = 3
 MAX_HEADER = 1 << 26
 
 _MAGIC = b'{"__metadata__":{"format":"trajectories",'

@@ -9,7 +9,7 @@ from .native.objects import data_of, tuple_item
 from .native.raw import at, copy, int64, prefetch, prefetch_line
 from .native.structs import ContiguousEach
 from .ring import episode_span, key_of, oldest, row_of, split_key
-from .tables import STEP, Index, Ints, Ring
+from .tables import DROPPED, STEP, Index, Ints, Ring, Windows
 
 
 @inline
@@ -27,7 +27,9 @@ def find_rows(index: Index, keys: Ints, rows: Ints) -> int:
                 prefetch_line(at(index.marks, row, 1))
     for i in range(len(keys)):
         if rows[i] >= 0 and not index.marks[rows[i]] & STEP:
-            return i
+            if not index.marks[rows[i]] & DROPPED:
+                return i
+            rows[i] = -1
     return -1
 
 
@@ -43,6 +45,16 @@ def locate(index: Index, keys: Ints, stream: Ints, before: Ints, after: Ints) ->
             stream[i], position = split_key(index, keys[i])
             first, last = episode_span(index, stream[i], before[i])
             before[i], after[i] = position - first, last - position
+    return bad
+
+
+@kernel
+def place_keys(index: Index, keys: Ints, windows: Windows) -> int:
+    """Make each a window. One that is not stored gets a row and a key of -1."""
+    bad = find_rows(index, keys, windows.start)
+    for i in range(len(keys) if bad < 0 else 0):
+        windows.key[i] = keys[i] if windows.start[i] >= 0 else -1
+        windows.owner[i] = split_key(index, max(keys[i], 0))[0]
     return bad
 
 

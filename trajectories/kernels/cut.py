@@ -3,11 +3,15 @@
 Those that cut all take the same arguments, and fill a struct of their own.
 """
 
+from typing import Annotated, Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 from .native.jit import kernel
 from .native.structs import Struct
 from .ring import (
+    episode_span,
     following,
     key_of,
     mark_at,
@@ -19,7 +23,7 @@ from .ring import (
     stream_at,
     walk_back,
 )
-from .tables import FIRST, Bytes, Index, Ints, Singles, Windows
+from .tables import FIRST, Bytes, Index, Ints, Singles, Windows, rows_of, table
 
 
 class Transitions(Struct):
@@ -39,7 +43,7 @@ def cut_transitions(index: Index, windows: Windows, count: int, n: int, out: Tra
         last = row + length - 1
         last -= stream.size * (last >= stream.base + stream.size)
         out.key[i], out.start[i], out.steps[i] = windows.key[i], row, length
-        out.last[i], out.after[i] = last, following(stream, last)
+        out.last[i], out.after[i] = last, following(stream, last) if row >= 0 else -1
 
 
 @kernel
@@ -114,6 +118,43 @@ def lay_out(index: Index, windows: Windows, count: int, n: int, out: Places) -> 
                 steps += place >= out.burn_in
                 position = step_after(index, stream, position, out.cross)
         out.steps[i] = steps
+
+
+#: One trace's offsets: where they begin in `distances`, and how many. A twin's rows are 1 later.
+GROUP = table("first", "length", "later")
+
+
+class Offsets(Struct):
+    groups: Annotated[NDArray[Any], rows_of(GROUP)]
+    distances: Ints
+    zero_padding: bool
+    key: Ints
+    start: Ints
+    after: Ints
+    # For one group after another, these have `[len(key), its length]` entries.
+    rows: Ints
+    valid: Bytes
+
+
+@kernel
+def reach_out(index: Index, windows: Windows, count: int, n: int, out: Offsets) -> None:
+    """The steps at these distances from each start, or else the nearest of its episode."""
+    for i in range(count):  # apart, so that the cache misses overlap
+        windows.length[i] = index.episodes[windows.start[i]]
+    for i in range(count):
+        owner, position = split_key(index, windows.key[i])
+        stream, row = index.streams[owner], windows.start[i]
+        first, last = episode_span(index, owner, windows.length[i])
+        out.key[i], out.start[i], out.after[i] = windows.key[i], row, following(stream, row)
+        for number in range(len(out.groups)):
+            group = out.groups[number]
+            begin = group.first * len(out.key) + i * group.length
+            for place in range(group.length):
+                wanted = position + out.distances[np.uint64(group.first + place)]
+                nearest, to = min(max(wanted, first), last), np.uint64(begin + place)
+                out.valid[to] = valid = nearest == wanted
+                is_blank = out.zero_padding and not valid
+                out.rows[to] = -1 if is_blank else row_of(stream, nearest + group.later)
 
 
 class Stacks(Struct):

@@ -1,13 +1,15 @@
 """Which steps can be starts."""
 
-from typing import NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .native.jit import inline
 from .native.structs import Struct
 from .ring import (
     Stream,
+    episode_span,
     first_eligible,
     mark_at,
     oldest,
@@ -16,7 +18,13 @@ from .ring import (
     step_before,
     steps_ahead,
 )
-from .tables import RESIZES, STEP, WRITES, Index, Ints
+from .tables import RESETS, RESIZES, STEP, WRITES, Index, Ints, rows_of, table
+
+_RARE = 32  # if fewer than one draw in so many finds a start, it is quicker to find them all
+_EVIDENCE = 256  # draws that it takes to tell
+
+#: The positions from `low` to just before `high` hold so many `steps`.
+RECENT = table("low", "high", "steps")
 
 
 class Rule(NamedTuple):
@@ -26,6 +34,8 @@ class Rule(NamedTuple):
     back: int = 0  # the steps before it that are read if they exist, and so must not be lost either
     ahead: int = 0  # the steps that must exist from it on, or 0 if that is not asked
     cross: bool = False  # whether those two count the steps of its stream, or of its episode
+    before: int = 0  # the stored steps of its episode that must come before it, if `ahead` is asked
+    newest: int = 0  # it must be among so many of the newest steps, shared among the streams, or 0
 
 
 class Candidates(Struct):
@@ -35,20 +45,70 @@ class Candidates(Struct):
     back: int
     ahead: int
     cross: bool
+    before: int
+    newest: Ints  # one number, which may change: then `counted` must too
+    recent: Annotated[NDArray[Any], rows_of(RECENT)]  # for each stream, if that is not 0
     totals: Ints  # the running total of the runs' lengths. Each ends with its stream's newest step
-    counted: Ints  # the index's count of changes when those were made
+    counted: Ints  # the index's count of changes when those were made, and of RESETS
 
 
 def candidates_for(rule: Rule, streams: int) -> Candidates:
-    totals, counted = np.zeros(streams, np.int64), np.full(1, -1, np.int64)
-    return Candidates(**rule._asdict(), totals=totals, counted=counted)
+    fields: Any = rule._asdict() | {"newest": np.array([rule.newest], np.int64)}
+    return Candidates(
+        **fields,
+        recent=np.zeros(streams if rule.newest else 0, RECENT),
+        totals=np.zeros(streams, np.int64),
+        counted=np.full(2, -1, np.int64),
+    )
+
+
+def too_rare(done: int, spent: int) -> bool:
+    """Whether to give up drawing, having found `done` starts in `spent` draws."""
+    return spent >= _EVIDENCE and spent >= _RARE * done
+
+
+are_rare = inline(too_rare)
+
+
+@inline
+def steps_of(index: Index, stream: Stream, stack: int) -> int:
+    """How many have their stack: the rows from the first of them on, less one for each episode."""
+    low = first_eligible(index, stream, stack, 0)
+    if low == stream.end:
+        return 0
+    episodes = stream.episodes - index.episodes[row_of(stream, low)] + 1
+    return stream.end - low - episodes - stream.dropped
+
+
+@inline
+def _newest_from(index: Index, stream: Stream, wanted: int, recent: Any, fresh: bool) -> int:
+    """The position of the oldest of a stream's newest steps. It moves on from the last answer."""
+    low, high, steps = recent.low, recent.high, recent.steps
+    if fresh or low < oldest(stream) or steps < wanted:
+        stored = steps_of(index, stream, 1)
+        if stored <= wanted:
+            recent.low = -1
+            return oldest(stream)
+        if fresh or low < oldest(stream):  # begin at the nearer end
+            high = stream.end - 1
+            low, steps = (oldest(stream), stored) if 2 * wanted > stored else (high, 0)
+    for position in range(high, stream.end - 1):
+        steps += mark_at(index, stream, position) & STEP
+    while steps < wanted:
+        low -= 1
+        steps += mark_at(index, stream, low) & STEP
+    while steps > wanted or not mark_at(index, stream, low) & STEP:
+        steps -= mark_at(index, stream, low) & STEP
+        low += 1
+    recent.low, recent.high, recent.steps = low, stream.end - 1, steps
+    return low
 
 
 @inline
 def count_candidates(index: Index, rule: Candidates) -> int:
     """Bring the runs up to date, and return their rows in all."""
-    looks_back = rule.stack + rule.back > 1
-    changes = index.changes[WRITES if looks_back else RESIZES]
+    looks_back, newest = rule.stack + rule.back > 1, -(-rule.newest[0] // len(index.streams))
+    changes = index.changes[WRITES if looks_back or newest else RESIZES]
     if rule.counted[0] != changes:
         total = 0
         for owner in range(len(index.streams)):
@@ -56,9 +116,12 @@ def count_candidates(index: Index, rule: Candidates) -> int:
             low = oldest(stream)
             if looks_back:
                 low = first_eligible(index, stream, rule.stack, rule.back)
+            if newest:
+                fresh = rule.counted[1] != index.changes[RESETS]
+                low = max(low, _newest_from(index, stream, newest, rule.recent[owner], fresh))
             total += max(stream.end - 1 - low, 0)
             rule.totals[owner] = total
-        rule.counted[0] = changes
+        rule.counted[0], rule.counted[1] = changes, index.changes[RESETS]
     return rule.totals[-1]
 
 
@@ -70,7 +133,7 @@ def first_candidate(index: Index, rule: Candidates, owner: int) -> int:
 
 @inline
 def has_history(index: Index, rule: Candidates, stream: Stream, position: int) -> bool:
-    """Whether a step is in its stream's run. It needs no count."""
+    """Whether a step has lost nothing that is read with it. It needs no count."""
     if position - oldest(stream) >= rule.stack - 1 + rule.back:
         return True
     return position >= first_eligible(index, stream, rule.stack, rule.back)
@@ -78,9 +141,10 @@ def has_history(index: Index, rule: Candidates, stream: Stream, position: int) -
 
 @inline
 def _can_cross(index: Index, rule: Candidates, stream: Stream, position: int) -> bool:
-    """At least every other row is a step, so only near either end is there anything to count."""
+    """Every other row or more is a step, so there is nothing to count but near an end or a gap."""
     later, earlier = position, position
-    for _ in range(rule.ahead - 1 if stream.end - position < 2 * rule.ahead else 0):
+    may_end = stream.dropped or stream.end - position < 2 * rule.ahead
+    for _ in range(rule.ahead - 1 if may_end else 0):
         later = step_after(index, stream, later, True)
         if later < 0:
             return False
@@ -102,4 +166,7 @@ def fits(index: Index, rule: Candidates, owner: int, position: int) -> bool:
         return False
     if rule.cross:
         return _can_cross(index, rule, stream, position)
-    return steps_ahead(index, owner, row_of(stream, position), rule.ahead) >= rule.ahead
+    row = row_of(stream, position)
+    if rule.before and position - episode_span(index, owner, index.episodes[row])[0] < rule.before:
+        return False
+    return steps_ahead(index, owner, row, rule.ahead) >= rule.ahead

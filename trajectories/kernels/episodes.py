@@ -1,33 +1,54 @@
-"""Finding whole episodes."""
+"""Finding whole episodes, and dropping them."""
 
+from .eligible import are_rare
 from .native.jit import inline, kernel
+from .random import below
 from .ring import (
     episode_span,
     first_eligible,
     first_slot,
     key_of,
+    mark_at,
     oldest,
     row_of,
     split_key,
     stream_at,
 )
-from .tables import FIRST, OPEN, Index, Ints
+from .tables import (
+    CLOSED,
+    DROPPED,
+    FIRST,
+    GAP,
+    JOINED,
+    OPEN,
+    RESETS,
+    STEP,
+    WRITES,
+    Index,
+    Ints,
+    Random,
+)
+from .tree import refresh
 
 
 @kernel
 def index_episodes(index: Index) -> None:
-    """Fill `index.firsts` for rows that were copied in."""
+    """Fill `index.firsts`, and count the dropped steps, for rows that were copied in."""
     for owner in range(len(index.streams)):
         stream = index.streams[owner]
         for position in range(oldest(stream), stream.end):
             row = row_of(stream, position)
+            stream.dropped += index.marks[row] & DROPPED != 0
             if index.marks[row] & FIRST:
                 index.firsts[first_slot(stream, owner, index.episodes[row])] = position
 
 
 @inline
 def _admitted(index: Index, owner: int, stack: int, partial: bool) -> tuple[int, int, int]:
-    """The oldest eligible position, the number of the first admitted episode, and how many are."""
+    """The oldest eligible position, the number of the first admitted episode, and how many are.
+
+    Dropped ones are among them.
+    """
     stream = index.streams[owner]
     low = first_eligible(index, stream, stack, 0)
     if low == stream.end:
@@ -49,26 +70,72 @@ def count_episodes(index: Index, stack: int, partial: bool, totals: Ints) -> Non
         totals[owner] = total
 
 
-@kernel
-def find_episodes(index: Index, stack: int, partial: bool, totals: Ints, indices: Ints) -> None:
-    """Turn the index of each admitted episode, counted stream after stream, into its first key."""
-    for i in range(len(indices)):
-        owner = stream_at(totals, indices[i])
-        low, first, count = _admitted(index, owner, stack, partial)
-        position = episode_span(index, owner, first + count - totals[owner] + indices[i])[0]
-        indices[i] = key_of(index, owner, max(position, low))
+@inline
+def _first_key(index: Index, stack: int, partial: bool, totals: Ints, number: int) -> int:
+    """That of an admitted episode, counted stream after stream, or -1 if it was dropped."""
+    owner = stream_at(totals, number)
+    low, first, count = _admitted(index, owner, stack, partial)
+    position = max(episode_span(index, owner, first + count - totals[owner] + number)[0], low)
+    stream = index.streams[owner]
+    is_gone = stream.dropped and mark_at(index, stream, position) & DROPPED
+    return -1 if is_gone else key_of(index, owner, position)
 
 
 @kernel
-def first_unadmitted(index: Index, stack: int, partial: bool, keys: Ints) -> int:
-    """The index of the first key at which no admitted episode begins, or -1."""
+def list_episodes(index: Index, stack: int, partial: bool, totals: Ints, keys: Ints) -> int:
+    """Write the first key of each admitted episode, and return how many there are."""
+    done = 0
+    for number in range(totals[-1]):
+        keys[done] = _first_key(index, stack, partial, totals, number)
+        done += keys[done] >= 0
+    return done
+
+
+@kernel
+def draw_episodes(
+    index: Index, stack: int, partial: bool, totals: Ints, random: Random, keys: Ints
+) -> int:
+    """Likewise, at random. It gives up if nearly all were dropped."""
+    done, spent = 0, 0
+    while totals[-1] and done < len(keys) and not are_rare(done, spent):
+        keys[done] = _first_key(index, stack, partial, totals, below(random, totals[-1]))
+        done, spent = done + (keys[done] >= 0), spent + 1
+    return done
+
+
+@kernel
+def mark_admitted(index: Index, stack: int, partial: bool, keys: Ints) -> None:
+    """Turn into -1 each key at which no admitted episode begins."""
     for i in range(len(keys)):
         owner, position = split_key(index, keys[i])
         low, first, count = _admitted(index, owner, stack, partial)
-        if not low <= position < index.streams[owner].end:
-            return i
-        row = row_of(index.streams[owner], position)
-        begins = position == low or index.marks[row] & FIRST
-        if not (begins and first <= index.episodes[row] < first + count):
-            return i
-    return -1
+        begins = False
+        if low <= position < index.streams[owner].end:
+            row = row_of(index.streams[owner], position)
+            begins = position == low or index.marks[row] & FIRST != 0
+            begins &= index.marks[row] & STEP != 0 and first <= index.episodes[row] < first + count
+        keys[i] = keys[i] if begins else -1
+
+
+@kernel
+def drop(index: Index, firsts: Ints, rows: Ints) -> None:
+    """Drop the episodes whose first stored steps have these keys, and list their rows."""
+    done = 0
+    for i in range(len(firsts)):
+        owner, first = split_key(index, firsts[i])
+        stream = index.streams[owner]
+        last = episode_span(index, owner, index.episodes[row_of(stream, first)])[1]
+        for position in range(first, last + 2):
+            row = rows[done] = row_of(stream, position)
+            index.marks[row] = DROPPED | (index.marks[row] & FIRST) if position <= last else GAP
+            done += 1
+            if len(index.levels):
+                index.sums[row] = 0.0
+                refresh(index, row, row)
+        stream.dropped += last + 1 - first
+        if last + 2 == stream.end:
+            stream.status = CLOSED
+        else:
+            index.marks[row_of(stream, last + 2)] &= ~JOINED
+    index.changes[WRITES] += 1
+    index.changes[RESETS] += 1

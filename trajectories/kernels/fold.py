@@ -35,7 +35,7 @@ def _sum(
     for i in range(-_AHEAD, count):
         if i + _AHEAD < count:
             first = at(ring.memory, column.offset + cut.start[np.uint64(i + _AHEAD)] * stride, 1)
-            for step in range(cut.steps[np.uint64(i + _AHEAD)]):
+            for step in range(min(cut.steps[np.uint64(i + _AHEAD)], _AHEAD)):
                 prefetch_line(first + step * stride)
         for element in range(elements if i >= 0 else 0):
             stream, row = ring.index.streams[windows.owner[np.uint64(i)]], cut.start[np.uint64(i)]

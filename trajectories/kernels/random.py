@@ -27,3 +27,11 @@ def below(random: Random, limit: int) -> int:
 def fill_below(random: Random, limit: int, out: Ints) -> None:
     for i in range(len(out)):
         out[i] = below(random, limit)
+
+
+@kernel
+def shuffle(random: Random, items: Ints) -> None:
+    """Fisher and Yates' way."""
+    for i in range(len(items) - 1, 0, -1):
+        j = np.uint64(below(random, i + 1))
+        items[np.uint64(i)], items[j] = items[j], items[np.uint64(i)]

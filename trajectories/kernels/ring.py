@@ -11,6 +11,8 @@ takes T + 1 of them, because its last next_state needs a row too:
 An open episode looks like a finished one, so the write head needs no rule of its own. Only where an
 environment kept its stack from one episode to the next, as after a lost life, does a stack go on
 back past a FIRST row: that row is JOINED too.
+
+A dropped episode keeps its rows and its number until the ring comes round, but has no STEP.
 """
 
 from typing import Any
@@ -18,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from .native.jit import inline
-from .tables import FIRST, JOINED, STEP, Index, Ints
+from .tables import DROPPED, FIRST, GAP, JOINED, STEP, Index, Ints
 
 Stream = Any  # one record of `Index.streams`
 
@@ -133,7 +135,8 @@ def step_before(index: Index, stream: Stream, position: int, cross: bool) -> int
     """Likewise the step before, which may have been overwritten."""
     if not mark_at(index, stream, position) & FIRST:
         return position - 1
-    return position - 2 if cross and position > stream.start else -1
+    after_gap = position > oldest(stream) and mark_at(index, stream, position - 1) & GAP
+    return position - 2 if cross and position > stream.start and not after_gap else -1
 
 
 @inline
@@ -154,18 +157,20 @@ def walk_back(index: Index, stream: Stream, row: int, stack: int) -> tuple[int, 
 def first_eligible(index: Index, stream: Stream, stack: int, back: int) -> int:
     """The oldest step that has lost none of its `stack`, nor of the `back` steps before it.
 
-    Later steps have lost none either. It is `stream.end` if there is no such step.
+    Later steps have lost none either. It is `stream.end` if there is no such step. It stops at a
+    dropped one, since nothing reaches back past those.
     """
     first = position = oldest(stream)
     while position < stream.end:
         mark = mark_at(index, stream, position)
-        if mark & STEP and (mark & (FIRST | JOINED) == FIRST or position - first >= stack - 1):
+        has_stack = mark & (FIRST | JOINED) == FIRST or position - first >= stack - 1
+        if mark & DROPPED or (mark & STEP and has_stack):
             break
         position += 1
     whole = position
     while position < stream.end:
         mark = mark_at(index, stream, position)
-        if mark & STEP and (mark & FIRST or position - whole >= back):
+        if mark & DROPPED or (mark & STEP and (mark & FIRST or position - whole >= back)):
             break
         position += 1
     return position

@@ -5,11 +5,19 @@ Each kernel fills `owner`, `key` and `start` of the windows, and returns how man
 
 import numpy as np
 
-from .eligible import Candidates, count_candidates, first_candidate, fits, has_history
+from .eligible import (
+    Candidates,
+    are_rare,
+    count_candidates,
+    first_candidate,
+    fits,
+    has_history,
+    steps_of,
+)
 from .native.jit import inline, kernel
 from .native.raw import at, prefetch_line
 from .random import below, uniform
-from .ring import first_eligible, key_of, oldest, position_of, row_of, split_key, stream_at
+from .ring import key_of, oldest, position_of, row_of, split_key, stream_at
 from .tables import STEP, Index, Ints, Random, Windows
 from .tree import descend, total_mass
 
@@ -27,9 +35,10 @@ def _place(index: Index, windows: Windows, i: int, owner: int, position: int, ro
 def uniformly(
     index: Index, rule: Candidates, windows: Windows, random: Random, done: int, count: int
 ) -> int:
-    """Draw among the candidate rows, and again for those that are no step."""
-    total = count_candidates(index, rule)
-    while total and done < count:
+    """Draw among the candidates, and again for those that are no step, unless nearly all are."""
+    total, spent = count_candidates(index, rule), 0
+    while total and done < count and not are_rare(done, spent):
+        spent += count - done
         for i in range(np.uint64(done), np.uint64(count)):  # unsigned: no test for a sign
             number = below(random, total)
             owner = stream_at(rule.totals, number)
@@ -68,10 +77,13 @@ def by_key(
     index: Index, rule: Candidates, windows: Windows, keys: Ints, done: int, count: int
 ) -> int:
     """Add those of `keys` that are eligible to the `done` windows, up to `count`."""
+    if rule.newest[0]:
+        count_candidates(index, rule)
     for i in range(len(keys)):
         owner, position = split_key(index, keys[i])
         stream = index.streams[owner]
-        stored = done < count and oldest(stream) <= position < stream.end
+        low = first_candidate(index, rule, owner) if rule.newest[0] else oldest(stream)
+        stored = done < count and max(low, oldest(stream)) <= position < stream.end
         if stored and has_history(index, rule, stream, position):
             _place(index, windows, done, owner, position, row_of(stream, position))
             done += fits(index, rule, owner, position)
@@ -92,11 +104,25 @@ def list_eligible(index: Index, rule: Candidates, keys: Ints) -> int:
 
 @kernel
 def count_steps(index: Index, stack: int) -> int:
-    """How many have their stack: the rows from the first of them on, less one for each episode."""
+    """Those that have their stack."""
     count = 0
     for owner in range(len(index.streams)):
-        stream = index.streams[owner]
-        low = first_eligible(index, stream, stack, 0)
-        if low < stream.end:
-            count += stream.end - low - (stream.episodes - index.episodes[row_of(stream, low)] + 1)
+        count += steps_of(index, index.streams[owner], stack)
     return count
+
+
+@kernel
+def emptiest(index: Index) -> int:
+    """The stream with the fewest steps, or once all overwrite, that which was given the fewest."""
+    best, least = 0, (2, 0)
+    for owner in range(len(index.streams)):
+        stream = index.streams[owner]
+        written = stream.end - stream.start
+        fill = (
+            (1, written)
+            if written >= stream.size and not index.grows
+            else (0, steps_of(index, stream, 1))
+        )
+        if fill < least:
+            best, least = owner, fill
+    return best

@@ -8,7 +8,7 @@ from .eligible import Candidates, count_candidates, first_candidate, fits
 from .native.jit import inline, kernel
 from .native.structs import Struct
 from .ring import oldest, position_of, row_of, stream_at
-from .tables import UPDATES, Index, Ints
+from .tables import RESETS, UPDATES, Index, Ints
 from .tree import refresh
 
 
@@ -37,13 +37,14 @@ def catch_up(index: Index, rule: Candidates, sieve: Sieve) -> None:
     count_candidates(index, rule)
     changes, seen = index.changes, sieve.seen
     missed = changes[UPDATES] - seen[UPDATES] > len(index.updated)
+    missed |= changes[RESETS] != seen[RESETS]
     for owner in range(len(index.streams)):
         low, end = first_candidate(index, rule, owner), index.streams[owner].end
         if missed:
             sieve.ends[owner] = 0
         if low != sieve.lows[owner] or end != sieve.ends[owner]:
             # What is overwritten changes the starts near the oldest, and a push those near the end.
-            reach = max(low, sieve.lows[owner]) + 2 * rule.back + rule.stack
+            reach = max(low, sieve.lows[owner]) + 2 * rule.back + rule.stack + rule.before
             _sift(index, rule, sieve, owner, min(low, sieve.lows[owner]), reach)
             _sift(index, rule, sieve, owner, sieve.ends[owner] - 2 * rule.ahead - 1, end)
             sieve.lows[owner], sieve.ends[owner] = low, end
@@ -52,4 +53,4 @@ def catch_up(index: Index, rule: Candidates, sieve: Sieve) -> None:
         owner = stream_at(index.limits, row)
         position = position_of(index.streams[owner], row)
         _sift(index, rule, sieve, owner, position, position + 1)
-    seen[UPDATES] = changes[UPDATES]
+    seen[UPDATES], seen[RESETS] = changes[UPDATES], changes[RESETS]

@@ -43,12 +43,14 @@ STREAM = table(
     "episodes",  # how many episodes it has begun
     "status",  # of the newest episode
     "cuts",  # how many episodes were cut because a step did not follow the one before
+    "dropped",  # how many of its rows are marked so
 )
 #: FLAGGED is closed by `terminated` or `truncated`. JOINING is closed, and the next will be JOINED.
 CLOSED, OPEN, FLAGGED, JOINING = range(4)
 
 #: The bits of a row's mark. An episode is JOINED if its first stacks hold the frames before it.
-STEP, FIRST, JOINED = 1, 2, 4
+#: Dropping an episode turns its STEPs into DROPPED, and makes the row that closes it a GAP.
+STEP, FIRST, JOINED, DROPPED, GAP = 1, 2, 4, 8, 16
 
 
 class Index(Struct):

@@ -12,6 +12,8 @@ from .native.raw import at, copy, int64, load, magnitude, prefetch, same, store
 from .native.structs import Object, Struct
 from .ring import first_slot, following, preceding, row_of
 from .tables import (
+    CLOSED,
+    DROPPED,
     FIRST,
     FLAGGED,
     JOINED,
@@ -38,6 +40,7 @@ STEPS, EPISODES = range(2)
 class Destination(Struct):
     first: int  # the first stream that is written
     tally: Ints  # the steps and the ended episodes so far, which other buffers may add to as well
+    afresh: bool  # whether the first stream begins an episode, whatever came before
 
 
 @inline
@@ -83,6 +86,10 @@ def _append(ring: Ring, owner: int, intake: Intake, item: int, row: int, begins:
             copy(_stored(ring, column, row), now, column.width)
         if shifted:
             copy(_stored(ring, column, after), later, column.width)
+    if stream.dropped:  # of the rows that it takes, those that are in use may have been dropped
+        spare = stream.size - (stream.end - stream.start)
+        stream.dropped -= begins and spare <= 0 and ring.index.marks[row] & DROPPED != 0
+        stream.dropped -= spare <= begins and ring.index.marks[after] & DROPPED != 0
     if begins:
         stream.episodes += 1
         ring.index.firsts[first_slot(stream, owner, stream.episodes)] = stream.end
@@ -127,6 +134,9 @@ def _append_all(ring: Ring, intake: Intake, to: Destination, times: int) -> tupl
     )
     terminated, truncated = values[inputs[-2].now], values[inputs[-1].now]
     steps, episodes, cut, saw_reset = 0, 0, -1, False
+    if to.afresh:
+        episodes += ring.index.streams[to.first].status == OPEN
+        ring.index.streams[to.first].status = CLOSED
 
     for time in range(times):
         for owner in range(to.first, to.first + intake.streams):
@@ -144,7 +154,7 @@ def _append_all(ring: Ring, intake: Intake, to: Destination, times: int) -> tupl
                         stream.cuts += 1
                         episodes += 1
                         cut = mismatch if cut < 0 else cut
-                elif mismatch >= intake.state:  # it goes on from where an episode ended
+                elif mismatch >= intake.state > 0:  # it goes on from where an episode ended
                     flag = _stored(ring, ring.columns[-2], preceding(stream, row))
                     saw_reset |= load(flag, np.int8) == 0
                     if intake.reward >= 0:

@@ -1,7 +1,7 @@
 """What the samplers share."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, Literal, Protocol, runtime_checkable
 
 import numpy as np
@@ -12,14 +12,16 @@ from .._util.keys import convert_keys
 from .._util.parts import Seeded, show
 from ..batch import Batch
 from ..errors import NotEnoughData
+from ..kernels import random
 from ..kernels.cut import measure
 from ..kernels.eligible import Rule
 from ..kernels.native.jit import entry
 from ..traces.circular import CircularTraces, check_traces, store_of
 from ..traces.reading.plans import Request
-from ..traces.reading.reader import Reader, rounded
+from ..traces.reading.reader import reader_of, rounded
 from ..traces.reading.selectors import Starts, starts_of
 from ..traces.storage.store import Store
+from .epochs import Epoch, check_part, share_of
 
 Names = str | Iterable[str | Sequence[str | int]] | None
 Padding = Literal["repeat", "zero"]
@@ -67,11 +69,11 @@ class WindowSampler(Seeded):
     @property
     def batch_size(self) -> Any:
         """How many starts a batch has. It can be set at any time."""
-        return self._size or None
+        return self._size
 
     @batch_size.setter
     def batch_size(self, value: Any) -> None:
-        self._size = self._check_size(value)
+        self._size: Any = self._check_size(value)
 
     @property
     def stack(self) -> int | None:
@@ -90,7 +92,7 @@ class WindowSampler(Seeded):
 
     def sample(self, traces: CircularTraces) -> Batch:
         """Draw a batch, with replacement: uniformly, or by priority if the traces have them."""
-        return self._batch(traces, self.select_starts)
+        return self._batch(traces, self.select_starts, self._rule, self._request)
 
     def eligible(self, traces: CircularTraces) -> NDArray[np.int64]:
         """The keys that can be drawn, in the order of `traces[name]`."""
@@ -98,12 +100,50 @@ class WindowSampler(Seeded):
 
     def gather(self, traces: CircularTraces, keys: Any) -> Batch:
         """The batch that starts at `keys`. One that is not eligible raises `KeyError`."""
-        return self._batch(traces, functools.partial(self._select_keys, convert_keys(keys)))
+        select = functools.partial(self._select_keys, convert_keys(keys))
+        return self._batch(traces, select, self._rule, self._request)
+
+    def epoch(
+        self,
+        traces: CircularTraces,
+        *,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        part: tuple[int, int] | None = None,
+    ) -> Epoch[Batch]:
+        """Batches that have each start that is eligible now once. Priorities play no part.
+
+        Args:
+            traces: where the starts are. Those that go meanwhile are skipped.
+            shuffle: take them in a new order, which comes from the sampler's seed.
+            drop_last: leave out a last batch that is smaller than the others.
+            part: `(rank, count)`. Processes with one seed get disjoint parts of equal length.
+        """
+        rank, parts = check_part(part)
+        shuffle, drop_last = checks.flag("shuffle", shuffle), checks.flag("drop_last", drop_last)
+        if self._size == 0:
+            raise ValueError("an epoch needs a batch_size above 0.")
+        keys = self.eligible(traces)
+        if shuffle:  # by a stream of its own, so that this one moves on by just one draw
+            entry(random.fill_below)(self.random_stream, 2**53, seed := np.empty(1, np.int64))
+            entry(random.shuffle)(seed.view(np.uint64), keys)
+        keys = share_of(keys, rank, parts)
+        size = self._size or max(len(keys), 1)
+        begins = range(0, len(keys) - (size - 1) * drop_last, size)
+        rule, request = self._rule._replace(newest=0), self._request._replace(weighted=False)
+
+        def batches() -> Iterator[Batch]:
+            for begin in begins:
+                select = functools.partial(self._select_remaining, keys[begin : begin + size])
+                if len((batch := self._batch(traces, select, rule, request)).key):
+                    yield batch
+
+        return Epoch(len(begins), batches)
 
     def eligible_mass(self, store: Store) -> float:
         """The eligible starts' chances of a draw in all. Without priorities each has 1."""
         with store.lock:
-            return starts_of(store, self._rule).mass(store)
+            return starts_of(store, self._rule, self).mass(store)
 
     def select_starts(self, store: Store, starts: Starts) -> int:
         """The selector of `sample`."""
@@ -111,36 +151,43 @@ class WindowSampler(Seeded):
             raise NotEnoughData(self._why_none(store))
         return self._size
 
+    def _select_remaining(self, keys: NDArray[np.int64], store: Store, starts: Starts) -> int:
+        return starts.by_key(store, keys)
+
     def _select_keys(self, keys: NDArray[np.int64], store: Store, starts: Starts) -> int:
-        if (count := starts.by_key(store, keys)) < len(keys):
+        if (count := self._select_remaining(keys, store, starts)) < len(keys):
             bad = keys[np.append(keys[:count] != starts.windows.key[:count], True).argmax()]
             why = self._why_not() if store.schema else "nothing has been pushed yet."
             raise KeyError(f"key {bad} is not eligible: {why}")
         return count
 
-    def _batch(self, traces: CircularTraces, select: Selector) -> Batch:
+    def _batch(
+        self, traces: CircularTraces, select: Selector, rule: Rule, request: Request
+    ) -> Batch:
         """Every batch of every sampler is made here."""
         store = store_of(traces) if type(traces) is CircularTraces else check_traces(traces)
         with store.lock:
-            rule, request, n = self._rule, self._request, self._n
-            starts = store.selectors.get(rule) or starts_of(store, rule)
+            n = self._n
+            starts = store.selectors.get(rule) or starts_of(store, rule, self)
             used = count = select(store, starts)
             room = size = count if count == self._size else rounded(count)
             if request.plan.ragged:
                 used = entry(measure)(store.ring.index, starts.windows, count, n)
                 room = rounded(used)
-            key = request, size, room
-            reader = store.readers.get(key) or store.readers.keep(key, Reader(store, *key))
+            reader = store.readers.get((request, size, room)) or reader_of(
+                store, request, size, room
+            )
             return reader.read(store, starts.windows, count, used, n, self._gamma)
 
     def _why_not(self) -> str:
-        return "it names no stored step, or one whose stack of frames or burn-in was overwritten."
+        older = ", or one before the newest" if self._rule.newest else ""
+        return f"it names no stored step, or one whose stack of frames was overwritten{older}."
 
     def part_state(self) -> dict[str, Any]:
         return {"random": str(self.random_stream[0])}
 
     def load_part_state(self, record: dict[str, Any]) -> None:
-        for name in record["arguments"].keys() & {"n", "gamma", "batch_size"}:
+        for name in record["arguments"].keys() & {"n", "gamma", "batch_size", "newest"}:
             setattr(self, name, record["arguments"][name])
         self.random_stream[0] = checks.integer("random", int(record["random"]), 0, 2**64 - 1)
 
@@ -155,6 +202,7 @@ class WindowSampler(Seeded):
         """It names no inner class, so that those are free to change."""
         kept = ("names", "stack", "zero_padding")
         state = {name: value for name, value in vars(self).items() if name != "_rule"}
+        state["_newest"] = self._rule.newest
         return state | {"_request": {name: getattr(self._request, name) for name in kept}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -163,16 +211,19 @@ class WindowSampler(Seeded):
         if "_random" in state:  # as format 1 had it
             self.random_stream, self._size = vars(self).pop("_random"), request.size
             request = {x: getattr(request, x) for x in ("names", "stack", "zero_padding")}
-        self._request, self._rule = self._form._replace(**request), Rule(request["stack"] or 1)
+        self._request, self._rule = (
+            self._form._replace(**request),
+            Rule(request["stack"] or 1, newest=vars(self).pop("_newest", 0)),
+        )
         self.random_stream = self.random_stream.copy()  # kernels write to it, and it may be shared
 
-    def _check_size(self, value: Any) -> int:
-        return checks.integer("batch_size", value)
+    def _check_size(self, value: Any) -> int | None:
+        return checks.integer("batch_size", value, least=0)
 
     def _why_none(self, store: Store) -> str:
         if store.count() == 0:
             return "no step is stored yet." if store.schema else "nothing has been pushed yet."
-        if store.count(self._rule.stack):
+        if len(store.keys(self._rule)):
             return "every eligible step has priority 0. Give the traces an eps above 0."
         return (
             f"none of the {store.count()} stored steps still has its stack of {self.stack} frames. "
@@ -186,7 +237,24 @@ class WindowSampler(Seeded):
         return show(self, arguments)
 
 
-class SettableLength(WindowSampler):
+class StepSampler(WindowSampler):
+    """A sampler whose starts are steps, anywhere in their episodes."""
+
+    @property
+    def newest(self) -> int | None:
+        """Starts are among so many of the newest steps, shared evenly among the streams.
+
+        Windows and stacks may reach outside those. It can be set at any time, and None is all.
+        """
+        return self._rule.newest or None
+
+    @newest.setter
+    def newest(self, value: int | None) -> None:
+        newest = 0 if value is None else checks.integer("newest", value)
+        self._rule = self._rule._replace(newest=newest)
+
+
+class SettableLength(StepSampler):
     """A sampler whose windows have up to `n` steps."""
 
     @property

@@ -54,26 +54,34 @@ class EpisodesSampler(WindowSampler):
         return check_traces(traces).episode_starts(self._rule.stack, self._partial)
 
     def select_starts(self, store: Store, starts: Starts) -> int:
-        def draw(count: int) -> NDArray[np.int64]:
-            starts.reserve(self._size)  # which refuses a batch that cannot fit
-            entry(random.fill_below)(self.random_stream, count, drawn := np.empty(self._size, "i8"))
-            return drawn
-
-        keys = store.episode_starts(
-            self._rule.stack, self._partial, draw if self._size else np.arange
-        )
-        if len(keys) == 0:
+        admitted, size = (self._rule.stack, self._partial), self._size
+        if size is not None:
+            starts.reserve(size)  # which refuses a batch that cannot fit
+            totals, keys = store.episode_totals(*admitted), np.empty(size, np.int64)
+            arguments = *admitted, totals, self.random_stream, keys
+            if entry(episodes.draw_episodes)(store.ring.index, *arguments) == size:
+                return starts.by_key(store, keys)
+        if len(every := store.episode_starts(*admitted)) == 0:
             raise NotEnoughData(self._why_none(store))
+        if size is not None:  # nearly all were dropped
+            entry(random.fill_below)(self.random_stream, len(every), keys)
+        return starts.by_key(store, every if size is None else every[keys])
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_newest" not in state:  # before format 3, 0 stood for all
+            self._size = self._size or None
+
+    def _select_remaining(self, keys: NDArray[np.int64], store: Store, starts: Starts) -> int:
+        mark = entry(episodes.mark_admitted)
+        mark(store.ring.index, self._rule.stack, self._partial, keys := keys.copy())
         return starts.by_key(store, keys)
 
-    def _select_keys(self, keys: NDArray[np.int64], store: Store, starts: Starts) -> int:
-        check = entry(episodes.first_unadmitted)
-        if (bad := check(store.ring.index, self._rule.stack, self._partial, keys)) >= 0:
-            raise KeyError(f"key {keys[bad]} is not eligible: no admitted episode begins there.")
-        return starts.by_key(store, keys)
+    def _why_not(self) -> str:
+        return "no admitted episode begins there."
 
-    def _check_size(self, value: Any) -> int:
-        return 0 if value is None else super()._check_size(value)
+    def _check_size(self, value: Any) -> int | None:
+        return None if value is None else super()._check_size(value)
 
     def _why_none(self, store: Store) -> str:
         if self._partial or store.count() == 0:

@@ -6,17 +6,16 @@ import numpy as np
 
 from .._util import checks
 from .._util.parts import built_in
-from ..kernels.eligible import Rule
 from ..traces import address
 from ..traces.reading.plans import Request, SequencesPlan
 from ..traces.storage.store import Store
-from .base import Names, Padding, WindowSampler
+from .base import Names, Padding, StepSampler
 
 Ends = Literal["inside", "pad", "cross"]
 
 
 @built_in
-class SequenceSampler(WindowSampler):
+class SequenceSampler(StepSampler):
     """Gives every trace as a dense array `[batch_size, burn_in + n, …]`.
 
     The drawn step, the start, is at index `burn_in`. Places that hold no step are zeros.
@@ -54,6 +53,7 @@ class SequenceSampler(WindowSampler):
         stack: int | None = None,
         padding: Padding = "repeat",
         names: Names = None,
+        newest: int | None = None,
         seed: int | None = None,
     ) -> None:
         super().__init__(batch_size, stack, padding, names, seed)
@@ -61,7 +61,7 @@ class SequenceSampler(WindowSampler):
             raise ValueError(f"ends must be 'inside', 'pad' or 'cross', but got {ends!r}.")
         self._ends, self._once = ends, checks.paths("once", () if once is None else once)
         self._burn_in = checks.integer("burn_in", burn_in, least=0, most=2**40)
-        self.n = n
+        self.n, self.newest = n, newest
 
     @property
     def n(self) -> int:
@@ -72,7 +72,9 @@ class SequenceSampler(WindowSampler):
     def n(self, value: int) -> None:
         n, cross = checks.integer("n", value, most=2**40), self._ends == "cross"
         request = self._request._replace(shape=(n, self._burn_in, cross, self._once))
-        rule = Rule(self.stack or 1, self._burn_in, 1 if self._ends == "pad" else n, cross)
+        rule = self._rule._replace(
+            back=self._burn_in, ahead=1 if self._ends == "pad" else n, cross=cross
+        )
         self._n, self._request, self._rule = n, request, rule
 
     @property
@@ -107,6 +109,8 @@ class SequenceSampler(WindowSampler):
         longest, rows = int(runs.max(initial=0)), self._rule.stack + self._burn_in + self._n
         lost = " whose burn-in and stacks are still stored" if self._burn_in or self.stack else ""
         cure = " Lower n, or pass ends='pad'." if longest < self._n and self._ends != "pad" else ""
+        if self.newest and len(store.keys(self._rule._replace(newest=0))):
+            cure = f" None is among the newest={self.newest} steps: raise that."
         if store.size and store.size < rows:
             cure = f" Each stream has only {store.size} rows: raise the capacity."
         return (

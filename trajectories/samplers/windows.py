@@ -3,11 +3,11 @@
 from .._util import checks
 from .._util.parts import built_in
 from ..traces.reading.plans import FoldedPlan, RaggedPlan, Request, StepsPlan
-from .base import Names, Padding, SettableLength, WindowSampler
+from .base import Names, Padding, SettableLength, StepSampler
 
 
 @built_in
-class BatchSampler(WindowSampler):
+class BatchSampler(StepSampler):
     """Draws single steps: a batch has every trace at the drawn step, and its `key`.
 
     Args:
@@ -16,6 +16,7 @@ class BatchSampler(WindowSampler):
             on a new axis just before the frame's own.
         padding: what comes before an episode's first frame: "repeat" repeats it, "zero" is zeros.
         names: the traces to gather; all by default. In a list, a tuple is a nested path.
+        newest: draw only among so many of the newest steps, shared evenly among the streams.
         seed: of this sampler's own random stream.
     """
 
@@ -28,9 +29,11 @@ class BatchSampler(WindowSampler):
         stack: int | None = None,
         padding: Padding = "repeat",
         names: Names = None,
+        newest: int | None = None,
         seed: int | None = None,
     ) -> None:
         super().__init__(batch_size, stack, padding, names, seed)
+        self.newest = newest
 
 
 @built_in
@@ -48,7 +51,7 @@ class NStepBatchSampler(SettableLength):
     arguments are those of `BatchSampler`.
     """
 
-    _form = Request(FoldedPlan)
+    _form = Request(FoldedPlan, ("NStepBatchSampler",))
 
     def __init__(
         self,
@@ -59,9 +62,11 @@ class NStepBatchSampler(SettableLength):
         stack: int | None = None,
         padding: Padding = "repeat",
         names: Names = None,
+        newest: int | None = None,
         seed: int | None = None,
     ) -> None:
         super().__init__(batch_size, stack, padding, names, seed)
+        self.newest = newest
         self.n, self.gamma = n, gamma
 
     @property
@@ -95,7 +100,9 @@ class MultiStepSampler(SettableLength):
         stack: int | None = None,
         padding: Padding = "repeat",
         names: Names = None,
+        newest: int | None = None,
         seed: int | None = None,
     ) -> None:
         super().__init__(batch_size, stack, padding, names, seed)
+        self.newest = newest
         self.n = n

@@ -10,16 +10,19 @@ from typing import TYPE_CHECKING, Any, NoReturn, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from .._util import checks
+from .._util.keys import integers
 from .._util.trees import indexed, map_leaves
 from ..batch import Batch
 from ..checkpoints import container
 from . import address, display
+from . import episodes as whole_episodes
 from .address import Location
 from .copying import copy_steps
 from .reading.reader import read
 from .saving import checkpoint
 from .storage.store import Store
-from .stream import Stream, check_stream
+from .stream import Stream
 from .writing.writer import Writer
 
 HOW_TO_SAMPLE = (
@@ -60,6 +63,8 @@ class CircularTraces:
             space that goes when the traces do; use `save` to keep the steps.
         compressed: the traces or nested paths to store compressed, without loss. It pays where a
             step differs from the one before in few places, as an emulator's frames do.
+        transitions: with False, steps are plain, as imitation needs: nothing is shifted, and there
+            is no `next_state`. Episodes then end only by the flags or by `end_episode`.
     """
 
     lock = _StoresLock()
@@ -77,8 +82,10 @@ class CircularTraces:
         shifted: str | Iterable[str] = ("state",),
         directory: str | os.PathLike[str] | None = None,
         compressed: str | Iterable[Any] = (),
+        transitions: bool = True,
     ) -> None:
-        self._attach(Store(capacity, num_envs, shifted, directory, None, compressed), schema)
+        store = Store(capacity, num_envs, shifted, directory, None, compressed, transitions)
+        self._attach(store, schema)
 
     def _attach(self, store: Store, schema: Mapping[str, Any] | None = None) -> None:
         if schema is not None:
@@ -99,6 +106,11 @@ class CircularTraces:
     def shifted(self) -> tuple[str, ...]:
         """The traces that have a `next_` twin."""
         return self._store.shifted
+
+    @property
+    def transitions(self) -> bool:
+        """As given."""
+        return bool(self._store.shifted)
 
     @property
     def compressed(self) -> tuple[Any, ...]:
@@ -156,6 +168,11 @@ class CircularTraces:
                 return keys
             if isinstance(name, str) and name == "priority" and store.priorities:
                 return store.priorities.of_masses(store.masses(keys))
+            if isinstance(name, list) or getattr(name, "ndim", None):
+                raise KeyError(
+                    "traces take a name, an index or a slice. For the steps of a mask or of "
+                    "several indices, call traces.at(traces['key'][mask])."
+                )
             if not isinstance(name, str) or name not in self:
                 known = list(store.schema.step) if store.schema else "nothing yet"
                 raise KeyError(f"there is no trace {name!r}. A step has {known}.")
@@ -169,7 +186,8 @@ class CircularTraces:
     def __repr__(self) -> str:
         fill = f"{len(self):,} steps, capacity={self.capacity}"
         streams = "" if self.num_envs is None else f", num_envs={self.num_envs}"
-        shifted = "" if len(self.shifted) == 1 else f", shifted={self.shifted}"
+        shifted = f", shifted={self.shifted}" if len(self.shifted) > 1 else ""
+        shifted += "" if self.shifted else ", transitions=False"
         compressed = f", compressed={self.compressed}" if self.compressed else ""
         return f"{type(self).__name__}({fill}{streams}{shifted}{compressed}, schema={self.schema})"
 
@@ -190,35 +208,81 @@ class CircularTraces:
         """Do what many pushes would, all or nothing. Each argument has time on a further axis 0."""
         self._writer.add(steps, where, priority, True)
 
-    def extend_from(self, other: "CircularTraces") -> None:
-        """Copy every stored step of other traces, and keep every episode's end.
+    def add_episode(self, /, *, terminated: bool = False, **columns: Any) -> None:
+        """Store one whole episode, all or nothing, with `num_envs` in the emptiest stream.
+
+        It ends an open episode first. Give `state` one entry more than the others, for the last
+        `next_state`. Without that no transition is invented: a terminated last step gets its own
+        state as the next, and any other last step is left out.
+
+        Args:
+            terminated: whether the last step is. Otherwise it is truncated.
+            **columns: each trace, with time on axis 0, but no flags and no `next_` twins. A `str`
+                stands for every step. There may be a `priority` for each step too.
+        """
+        self.stream(self._store.emptiest_stream()).add_episode(terminated=terminated, **columns)
+
+    def extend_from(self, other: "CircularTraces", *, episodes: Any = None) -> None:
+        """Copy the steps of other traces, or only of the `episodes` that hold these keys.
 
         Their capacity, streams, dtypes and compression may differ. With equal `num_envs` it goes
         stream to stream, and open episodes stay open. Otherwise it deals whole episodes to the
         emptiest stream, oldest first, and ends each. What does not fit goes as in any push.
-        Priorities come along if both have them. If the schema refuses a step, none is copied.
+        Every episode keeps its end. Priorities and `max_priority` come along if both have them.
+        If the schema refuses a step, none is copied.
         """
-        copy_steps(check_traces(other), self._writer)
+        copy_steps(check_traces(other), self._writer, episodes)
 
     def end_episode(self, where: Any = None) -> None:
         """Cut the open episode of each stream, or of those in `where`. Its last step bootstraps."""
         self._writer.end_episode(where)
 
     def stream(self, index: int) -> Stream:
-        """One stream, with the `push`, `extend` and `end_episode` of traces without `num_envs`.
+        """One stream, with the `push`, `extend` and other writes of traces without `num_envs`.
 
         This is how actors that run at their own pace, or the agents of one game, share a buffer.
         """
-        writer = self._writer.of_stream(check_stream(self._store, index))
-        return Stream(self, index, writer.add, writer.end_episode)
+        return Stream(self, index, self._writer, Writer.add, Writer.end_episode)
+
+    def episodes(self) -> Batch:
+        """A row for each stored episode, in the order of `traces[name]`.
+
+        It has the `key` of its first stored step, its `stream`, its stored `steps`, whether it is
+        `terminated`, `truncated` or `open`, whether it is `whole`, with its beginning stored, and
+        the sum of `reward`, if there is one.
+        """
+        return whole_episodes.table(self._store)
 
     def locate(self, keys: Any) -> Location:
         """Whether each is `stored`, its `stream`, and its episode's steps `before` and `after`.
 
         Here and below, keys are arrays or tensors of any shape. A key of -1, or one that was
-        overwritten, is not stored. One that never named a step raises `KeyError`.
+        overwritten or dropped, is not stored. One that never named a step raises `KeyError`.
         """
         return address.locate(self._store, keys)
+
+    def at(self, keys: Any, names: Any = None) -> Batch:
+        """Those steps, or their traces in `names`, with the keys' shape before each one's own.
+
+        Where a key is not stored, it has zeros and a `key` of -1.
+        """
+        flat, shape = integers("keys", keys)
+        batch = read(
+            self._store, flat, None if names is None else checks.paths("names", names), True
+        )
+        return (
+            batch
+            if len(shape) == 1
+            else map_leaves(lambda x: x.reshape(shape + x.shape[1:]), batch)
+        )
+
+    def drop(self, keys: Any) -> int:
+        """Remove the whole episodes that hold these keys, and return how many steps went.
+
+        Their rows are used again when the ring comes round. After an open episode is dropped, the
+        next step begins a new one.
+        """
+        return whole_episodes.drop(self._store, keys)
 
     def advance(self, keys: Any, steps: Any) -> NDArray[np.int64]:
         """The keys so many `steps` later, or earlier if negative, and -1 where not stored.

@@ -11,27 +11,33 @@ from .._util.trees import indexed, leaves
 from ..errors import SchemaError
 from ..kernels.tables import JOINED, OPEN
 from . import address
+from .episodes import holding
 from .reading.reader import read
 from .storage.index import rows_at
 from .storage.memory import PIECE_BYTES
-from .storage.schema import twin
+from .storage.schema import check_transitions, twin
 from .storage.store import Store
 from .writing.writer import Writer
 
 
-def copy_steps(source: Store, writer: Writer) -> None:
+def copy_steps(source: Store, writer: Writer, episodes: Any) -> None:
     target = writer.store
     if source is target:
         raise ValueError("traces cannot be extended from themselves. Copy them to others first.")
     one, other = sorted([source, target], key=id)  # so that two opposite copies cannot deadlock
     with one.lock, other.lock:
-        firsts = source.episode_starts()
+        if target.shifted:
+            check_transitions(source.shifted, "a copy into traces of transitions")
+        firsts, lengths = holding(source, source.episode_starts() if episodes is None else episodes)
         if len(firsts) == 0:
             return
-        found = address.locate(source, firsts)
-        lengths, same = found.after + 1, source.streams == target.streams
+        same, most = source.streams == target.streams, max(source.max_priority, target.max_priority)
+        lasts = firsts + (lengths - 1) * source.streams
+        # Stacks go on over an end only into the very episode that they reached before.
+        joins = firsts[1:][same & (firsts[1:] == lasts[:-1] + 2 * source.streams)]
+        joins = joins[source.ring.index.marks[rows_at(source.ring.index, joins)] & JOINED > 0]
         if same:
-            owners = found.stream
+            owners = firsts % source.streams
         else:
             order = np.argsort(firsts)
             firsts, lengths = firsts[order], lengths[order]
@@ -43,9 +49,12 @@ def copy_steps(source: Store, writer: Writer) -> None:
             owner = int(owners[mine[0]])
             stream = writer.of_stream(owner)
             for keys in _chunks(source, firsts[mine], lengths[mine]):
-                _copy(source, keys, stream, int(firsts[mine[0]]) if same else None)
-            if not (same and source.ring.index.streams["status"][owner] == OPEN):
+                _copy(source, keys, stream, joins)
+            is_newest = same and lasts[mine[-1]] == source.newest_keys()[owner]
+            if not (is_newest and source.ring.index.streams["status"][owner] == OPEN):
                 stream.end_episode(None)
+        if source.priorities and target.priorities:
+            target.max_priority = min(most, target.priorities.limit)
 
 
 def _deal(lengths: NDArray[np.int64], target: Store) -> NDArray[np.int64]:
@@ -63,13 +72,15 @@ def _check(source: Store, writer: Writer, firsts: Any, lengths: Any) -> None:
     """Give the target a schema if it has none, or else try every step that might not fit."""
     target = writer.store
     if not target.schema:
-        twins = set(map(twin, target.shifted)) & set(source.schema.step)
+        twins = set(map(twin, target.shifted or source.shifted))
         schema = target.schema_of({k: x for k, x in source.schema.step.items() if k not in twins})
         for name in schema.step.keys() - source.schema.step.keys():
             raise SchemaError(f"trace {name!r} is missing. Got only {list(source.schema.step)}.")
         target.declare(schema.traces)
     target.check_writable()
-    alike = dict(leaves(source.schema.step)) == dict(leaves(target.schema.step))
+    alike = dict(leaves(source.schema.pick(_names(source, target)))) == dict(
+        leaves(target.schema.step)
+    )
     ours, theirs = source.priorities, target.priorities
     if not alike or (ours and theirs and ours.limit > theirs.limit):
         for keys in _chunks(source, firsts, lengths):
@@ -87,21 +98,24 @@ def _chunks(source: Store, firsts: Any, lengths: Any) -> Iterator[NDArray[np.int
         yield firsts[episodes] + (counted - ends[episodes] + lengths[episodes]) * source.streams
 
 
+def _names(source: Store, target: Store) -> tuple[str, ...]:
+    """Plain steps have no use for the twins."""
+    twins = () if target.shifted else tuple(map(twin, source.shifted))
+    return tuple(name for name in source.schema.step if name not in twins)
+
+
 def _read(source: Store, keys: NDArray[np.int64], target: Store) -> tuple[dict[str, Any], Any]:
-    steps = {name: x for name, x in read(source, keys).items() if name != "key"}
+    names = _names(source, target)
+    steps = {name: x for name, x in read(source, keys, names).items() if name != "key"}
     ours = source.priorities
     return steps, ours.of_masses(source.masses(keys)) if ours and target.priorities else None
 
 
-def _copy(source: Store, keys: NDArray[np.int64], stream: Writer, oldest: int | None) -> None:
-    """Write in pieces, parted where no flag ends an episode, and where stacks go on over an end.
-
-    They do so only if a whole stream is copied, from its `oldest` key on.
-    """
+def _copy(source: Store, keys: NDArray[np.int64], stream: Writer, joins: NDArray[np.int64]) -> None:
+    """Write in pieces, parted where no flag ends an episode, and at the keys in `joins`."""
     steps, priorities = _read(source, keys, stream.store)
     begins = address.locate(source, keys).before == 0
-    joined = source.ring.index.marks[rows_at(source.ring.index, keys)] & JOINED > 0
-    joined &= oldest is not None and keys != oldest
+    joined = np.isin(keys, joins)
     flagged = np.append(False, (steps["terminated"] | steps["truncated"])[:-1])
     parts = sorted({0, *np.flatnonzero(begins & (joined | ~flagged)).tolist(), len(keys)})
     for piece in map(slice, parts, parts[1:]):

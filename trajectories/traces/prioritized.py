@@ -18,7 +18,7 @@ from .writing.priorities import convert_update
 class CircularPrioritizedTraces(CircularTraces):
     """`CircularTraces` from which samplers draw a step with probability P ∝ (|p| + eps)^alpha.
 
-    A new step gets p = max(1, the largest |p| ever applied), unless it is pushed with `priority=`.
+    A new step gets p = `max_priority`, unless it is pushed with `priority=`.
     Batches gain `weight` = (the batch's smallest P / P)^beta, to multiply each sample's loss by.
     The other arguments are those of `CircularTraces`.
     """
@@ -35,9 +35,11 @@ class CircularPrioritizedTraces(CircularTraces):
         shifted: str | Iterable[str] = ("state",),
         directory: str | os.PathLike[str] | None = None,
         compressed: str | Iterable[Any] = (),
+        transitions: bool = True,
     ) -> None:
         priorities = Priorities(alpha, beta, eps)
-        self._attach(Store(capacity, num_envs, shifted, directory, priorities, compressed), schema)
+        store = Store(capacity, num_envs, shifted, directory, priorities, compressed, transitions)
+        self._attach(store, schema)
 
     @property
     def _priorities(self) -> Priorities:
@@ -61,6 +63,15 @@ class CircularPrioritizedTraces(CircularTraces):
     @beta.setter
     def beta(self, value: float) -> None:
         self._priorities.beta = checks.number("beta", value)
+
+    @property
+    def max_priority(self) -> float:
+        """What a new step gets. It begins at 1, rises to each larger |p|, and can be set."""
+        return self._store.max_priority
+
+    @max_priority.setter
+    def max_priority(self, value: float) -> None:
+        self._store.max_priority = value
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:
         """Give the steps of `keys` new priorities, from arrays or tensors. It is all or nothing.

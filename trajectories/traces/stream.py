@@ -6,6 +6,8 @@ from typing import Any
 
 from .._util import checks
 from .storage.store import Store
+from .writing.episodes import add_episode
+from .writing.writer import Writer
 
 
 class Stream:
@@ -17,21 +19,37 @@ class Stream:
     """
 
     def __init__(
-        self, owner: Any, index: int, add: Callable[..., None], end: Callable[[Any], None]
+        self,
+        owner: Any,
+        index: int,
+        writer: Writer,
+        add: Callable[..., None],
+        end: Callable[..., None],
     ) -> None:
-        self.owner, self.index, self._add, self._end = owner, index, add, end
+        """`add` and `end` are like the methods of `Writer`, and are given one for this stream."""
+        self.owner, self.index = owner, check_stream(writer.store, index)
+        self._all, self._writer, self._add, self._end = (
+            writer,
+            writer.of_stream(self.index),
+            add,
+            end,
+        )
 
     def push(self, /, *, where: Any = None, priority: Any = None, **step: Any) -> None:
         """Copy one step in."""
-        self._add(step, where, priority, False)
+        self._add(self._writer, step, where, priority, False)
 
     def extend(self, /, *, where: Any = None, priority: Any = None, **steps: Any) -> None:
         """Do what many pushes would, all or nothing. Each argument has time on axis 0."""
-        self._add(steps, where, priority, True)
+        self._add(self._writer, steps, where, priority, True)
+
+    def add_episode(self, /, *, terminated: bool = False, **columns: Any) -> None:
+        """`CircularTraces.add_episode`, into this stream."""
+        add_episode(self._all.of_stream(self.index, afresh=True), self._add, terminated, columns)
 
     def end_episode(self, where: Any = None) -> None:
         """Cut this stream's open episode. Its last step bootstraps."""
-        self._end(where)
+        self._end(self._writer, where)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return methodcaller("stream", self.index), (self.owner,)  # a deep copy copies arguments

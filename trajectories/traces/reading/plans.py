@@ -1,5 +1,6 @@
 """Plans: from starts to the rows of each array in a batch, and to what else it holds."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from ...errors import SchemaError
 from ...kernels import cut, fold
 from ...kernels.native.jit import entry
 from ...kernels.tables import Windows
-from ..storage.schema import FLAGS, Trace
+from ..storage.schema import FLAGS, Trace, check_transitions
 from ..storage.store import Store
 from .outputs import require
 
@@ -77,14 +78,14 @@ class Plan:
         flat = {k: x.reshape(-1) if isinstance(x, np.ndarray) else x for k, x in fields.items()}
         self._kernel, self._filled = entry(kernel), struct(**flat)
 
-    def _named(self, *own: str) -> dict[str, Any]:
+    def _named(self, *own: str, names: Any = None) -> dict[str, Any]:
         """The traces to gather, with their structure, for a batch that has `own` names too."""
         traces, own = self._schema.step, (*own, "key", "weight")
-        if (names := self._request.names) is not None:
+        if (names := self._request.names if names is None else names) is not None:
             traces = self._schema.pick([x for x in names if x in traces or x not in own])
         for name in traces.keys() & own:
             raise SchemaError(
-                f"trace {name!r} cannot be in a batch of sequences, which has a {name!r} of its "
+                f"trace {name!r} cannot be in this sampler's batch, which has a {name!r} of its "
                 "own. Leave it out with names=."
             )
         return traces
@@ -120,9 +121,11 @@ class StepsPlan(Plan):
 
 
 class FoldedPlan(StepsPlan):
-    """Each window as one n-step transition."""
+    """Each window as one n-step transition. Its shape names who needs a `next_state`, if any."""
 
     def _outputs(self, rows: cut.Transitions) -> dict[str, Any]:
+        for who in self._request.shape:
+            check_transitions(self._schema.shifted, who)
         traces, size, sums = self._named("steps", "discount"), len(rows.key), []
         if self._request.names is None and "reward" not in traces:
             raise SchemaError(f"n-step returns need a trace 'reward', but got {list(traces)}.")
@@ -180,3 +183,47 @@ class SequencesPlan(Plan):
             lambda x, _: self._rows(x, *(earliest if x in single else places).values()), named
         )
         return traces | {name: mask.view(bool) for name, mask in masks.items()} | fields
+
+
+class OffsetsPlan(Plan):
+    """Traces at their own distances from each start. Its shape is pairs of a path and those."""
+
+    def _lay_out(self, size: int, room: int, *shape: Any) -> dict[str, Any]:
+        schema, total = self._schema, sum(np.size(offsets) for _, offsets in shape)
+        arrays = {x: self._array(size) for x in ("key", "start", "after")}
+        arrays |= {
+            "rows": self._array(size * total),
+            "valid": self._array(size * total, dtype="u1"),
+        }
+        groups, rows_of, valid, first = [], {}, dict[Any, Any](), 0
+        for path, offsets in shape:
+            part, form = (
+                slice(size * first, size * (first + np.size(offsets))),
+                (size, *np.shape(offsets)),
+            )
+            groups.append((first, np.size(offsets), schema.stored_name(path[0]) != path[0]))
+            holder = functools.reduce(lambda node, key: node.setdefault(key, {}), path[:-1], valid)
+            holder[path[-1]] = arrays["valid"][part].view(bool).reshape(form)
+            rows_of[path], first = arrays["rows"][part].reshape(form), first + np.size(offsets)
+        self._fills(
+            cut.reach_out,
+            cut.Offsets,
+            groups=np.array(groups, cut.GROUP),
+            distances=np.hstack([offsets for _, offsets in shape]).astype(np.int64),
+            zero_padding=self._request.zero_padding,
+            **arrays,
+        )
+
+        def output(path: Path, trace: Trace) -> Rows:
+            for named, rows in rows_of.items():
+                if path[: len(named)] == named:
+                    return Rows(schema.column(path), rows)
+            return self._rows(path, arrays["start"], arrays["after"])
+
+        names = self._request.names
+        if names is None:
+            names = tuple(name for name in schema.step if schema.stored_name(name) == name)
+        traces = self._named("valid", names=[*names, *(x if x[1:] else x[0] for x in rows_of)])
+        if "valid" in [path[0] for path in rows_of]:
+            raise SchemaError("a trace 'valid' can have no offsets: the batch has its own 'valid'.")
+        return walk(output, traces) | {"valid": valid, "key": arrays["key"]}

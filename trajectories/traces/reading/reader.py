@@ -10,16 +10,14 @@ from numpy.typing import NDArray
 from ..._util.trees import leaves, nester
 from ...batch import Batch, batch_of
 from ...errors import NotEnoughData
-from ...kernels import gather, threads
-from ...kernels.eligible import Rule
+from ...kernels import address, gather, threads
 from ...kernels.native.jit import entry
-from ...kernels.tables import Ring, Windows
+from ...kernels.tables import Ring, Windows, make_windows
 from ...ragged import trusted
 from ..storage.memory import round_up
 from ..storage.store import Store
 from .outputs import OutputPool, Slot
 from .plans import RaggedPlan, Request, Rows, StepsPlan
-from .selectors import Starts
 
 _CHUNK_BYTES = 3 << 10  # of output: about what the processor can be fetching at once
 
@@ -97,11 +95,21 @@ class Reader(OutputPool):
             kernel(ring, outputs, low, high, out)
 
 
-def read(store: Store, keys: NDArray[np.int64], names: tuple[Any, ...] | None = None) -> Batch:
-    """The steps at `keys`, which are stored, in memory that is not kept. Hold the lock."""
-    starts, request = Starts(store, Rule()), Request(StepsPlan, names=names, weighted=False)
-    count = starts.by_key(store, keys)
-    return Reader(store, request, count, count).read(store, starts.windows, count, count, 1, 1.0)
+def reader_of(store: Store, request: Request, size: int, room: int) -> Reader:
+    key = request, size, room
+    return store.readers.get(key) or store.readers.keep(key, Reader(store, *key))
+
+
+def read(
+    store: Store, keys: NDArray[np.int64], names: tuple[Any, ...] | None = None, often: bool = False
+) -> Batch:
+    """The steps at `keys`, and zeros where none is stored. With `often`, memory is kept."""
+    request, count = Request(StepsPlan, names=names, weighted=False), len(keys)
+    with store.lock:
+        store.call_on_keys(entry(address.place_keys), keys, windows := make_windows(count))
+        size = rounded(count) if often else count
+        reader = (reader_of if often else Reader)(store, request, size, size)
+        return reader.read(store, windows, count, count, 1, 1.0)
 
 
 def rounded(count: int) -> int:

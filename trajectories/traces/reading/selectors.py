@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...kernels import select, sieve
-from ...kernels.eligible import Rule, candidates_for
+from ...kernels.eligible import Rule, candidates_for, too_rare
 from ...kernels.native.jit import entry
 from ...kernels.tables import WINDOW_BYTES, Index, Random, make_windows
 from ..storage.cache import Reusable
@@ -13,8 +13,6 @@ from ..storage.store import Store
 from .outputs import require
 
 _POOL = 1024  # steps that a later round draws at least, where not all are starts
-_RARE = 32  # if fewer than one draw in so many finds a start, the sieve is quicker
-_EVIDENCE = 256  # draws that it takes to tell
 
 
 class Starts(Reusable):
@@ -27,9 +25,19 @@ class Starts(Reusable):
         self.rule, self._candidates = rule, candidates_for(rule, store.streams)
         self._draw = entry(select.by_priority if store.priorities else select.uniformly)
         #: Where not every step is a start, it draws steps and keeps those that are.
-        self._steps = Starts(store, Rule(rule.stack, rule.back)) if rule.ahead else None
+        self._steps = (
+            Starts(store, Rule(rule.stack, rule.back, newest=rule.newest)) if rule.ahead else None
+        )
+        self._sifts = bool(store.priorities and rule.newest)  # older steps may have all the mass
         self._sieve: sieve.Sieve | None = None
         self._size, self.windows = 0, make_windows(0)
+
+    def set_newest(self, newest: int) -> None:
+        """From one number above 0 to another. What it knows of the streams stays."""
+        self._candidates.newest[0], self._candidates.counted[0] = newest, -1
+        if self._steps is not None:
+            self._steps.set_newest(newest)
+        self.rule = self.rule._replace(newest=newest)
 
     def reserve(self, count: int) -> None:
         """Have so many windows, or refuse a batch that cannot fit."""
@@ -42,7 +50,9 @@ class Starts(Reusable):
         """With replacement, by priority if there are any. It chooses fewer if there is no start."""
         if count > self._size:
             self.reserve(count)
-        if self._steps is None:
+        if self._sifts:
+            done = 0
+        elif self._steps is None:
             done = self._draw(store.ring.index, self._candidates, self.windows, random, 0, count)
         else:
             done = self._from_steps(self._steps, store, random, count)
@@ -70,7 +80,7 @@ class Starts(Reusable):
     def _from_steps(self, steps: "Starts", store: Store, random: Random, count: int) -> int:
         done, spent, draws = 0, 0, count + count // 4 + 8
         most = max(draws, _POOL)
-        while done < count and (spent < _EVIDENCE or spent < _RARE * done):
+        while done < count and not too_rare(done, spent):
             drawn = steps.at_random(store, random, draws)
             done = self._keep(store, steps.windows.key[:drawn], done, count)
             spent, draws = spent + draws, min(2 * draws, most)
@@ -87,5 +97,10 @@ class Starts(Reusable):
         return known.tree
 
 
-def starts_of(store: Store, rule: Rule) -> Starts:
-    return store.selectors.get(rule) or store.selectors.keep(rule, Starts(store, rule))
+def starts_of(store: Store, rule: Rule, sampler: object = None) -> Starts:
+    """Samplers share them, unless they have a `newest`, which each may keep changing."""
+    key = (rule[:-1], id(sampler)) if rule.newest else rule
+    starts = store.selectors.get(key) or store.selectors.keep(key, Starts(store, rule))
+    if starts.rule.newest != rule.newest:
+        starts.set_newest(rule.newest)
+    return starts

@@ -161,7 +161,7 @@ def read(
     given = saved["priorities"]
     priorities = None if given is None else Priorities(given["alpha"], given["beta"], given["eps"])
     settings = saved["capacity"], saved["num_envs"], saved["shifted"]
-    store = Store(*settings, directory, priorities, saved.get("compressed"))
+    store = Store(*settings, directory, priorities, saved.get("compressed"), saved["shifted"] != [])
     store.max_priority = given and given["largest"]
     if saved["schema"] is None:
         reader.expect({})

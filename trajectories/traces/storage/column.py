@@ -65,6 +65,11 @@ class Column:
     def make_room(self, ring: Ring, owners: range, times: int) -> None:
         """Get whatever a write of so many steps to these streams may need."""
 
+    def forget(self, ring: Ring, rows: NDArray[np.int64]) -> None:
+        """These rows were dropped, and nothing reads them again."""
+        slots = self.slots(ring)
+        slots[rows] = np.zeros((), slots.dtype)
+
     def clear(self) -> None:
         """The rows are all unused now."""
 

@@ -93,6 +93,9 @@ class Differences(Column):
                 self._add_page(owners[i], size, need)
             logs["patience"][i] = _PATIENCE
 
+    def forget(self, ring: Ring, rows: NDArray[np.int64]) -> None:
+        """Their frames stay in the log, since later ones may depend on them."""
+
     def clear(self) -> None:
         self._table[:], self._pages = 0, [deque() for _ in self._pages]
 

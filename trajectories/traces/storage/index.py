@@ -99,5 +99,5 @@ def cleared(index: Index) -> Index:
     """An empty one in the same memory. Positions go on, so no key is used twice."""
     streams, sums = index.streams.copy(), memory.zeros(index.sums.nbytes).view(np.float64)
     streams["start"] = streams["lap"] = streams["end"]
-    streams["status"] = CLOSED
+    streams["status"], streams["dropped"] = CLOSED, 0
     return index.but(streams=streams, sums=sums, changes=index.changes + 1)

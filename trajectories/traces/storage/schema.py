@@ -105,14 +105,20 @@ class Schema:
 
     def __init__(
         self,
-        declared: Mapping[str, Any],
+        declared: Mapping[str, Any] | None,
         shifted: tuple[str, ...],
         compressed: tuple[Any, ...] = (),
     ) -> None:
-        if not isinstance(declared, Mapping):
+        if declared is None:
+            declared = {}
+        elif not isinstance(declared, Mapping):
             raise SchemaError(f"a schema maps names to Trace objects, but got {declared!r}.")
+        elif not (shifted or declared.keys() - set(FLAGS)):
+            raise SchemaError(f"a step needs a trace beside the flags, but got {list(declared)}.")
         for name in declared:
             check_name(name)
+            if name == "next_state":
+                check_transitions(shifted, "a step with a 'next_state'")
         given = {
             name: walk(_check_trace, node, (name,), _is_structure, plain)
             for name, node in declared.items()
@@ -164,6 +170,8 @@ class Schema:
             node, place = self.step, picked
             for depth, key in enumerate(path):
                 if key not in (parts := children(node)):
+                    if path[0] == "next_state":
+                        check_transitions(self.shifted, "this batch")
                     holder = f"Trace {label(path[:depth])}" if depth else "A step"
                     raise SchemaError(
                         f"there is no trace {label(path)}. {holder} has {list(parts)}. A nested "
@@ -191,14 +199,25 @@ def check_name(name: Any) -> None:
         )
 
 
-def check_shifted(shifted: Any) -> tuple[str, ...]:
+def check_shifted(shifted: Any, transitions: bool) -> tuple[str, ...]:
     """The shifted traces' names, `state` first."""
     names = tuple(dict.fromkeys(("state", *checks.names("shifted", shifted))))
     for name in names:
         check_name(name)
         if name in FLAGS or name in map(twin, names):
             raise SchemaError(f"trace {name!r} cannot be shifted: it is implied by the others.")
-    return names
+    if checks.flag("transitions", transitions):
+        return names
+    if len(names) > 1:
+        raise ValueError(f"with transitions=False nothing is shifted, but got shifted={shifted!r}.")
+    return ()
+
+
+def check_transitions(shifted: tuple[str, ...], who: str) -> None:
+    if not shifted:
+        raise SchemaError(
+            f"{who} needs traces that have a 'next_state', but these have transitions=False."
+        )
 
 
 def check_depth(path: Path) -> None:

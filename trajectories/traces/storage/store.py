@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,7 @@ class Store:
         ring: without rows until then. Growing and clearing replace it whole.
         lock: re-entrant. Whoever touches the ring or the next three holds it.
         selectors, readers, intakes: what those have worked out for this schema, with their memory.
-        clears: how often it was cleared.
+        removals: how often it was cleared, or had episodes dropped.
     """
 
     def __init__(
@@ -43,10 +43,11 @@ class Store:
         directory: str | os.PathLike[str] | None,
         priorities: Priorities | None,
         compressed: Any,
+        transitions: bool,
     ) -> None:
         self.capacity = None if capacity is None else checks.integer("capacity", capacity)
         self.num_envs = None if num_envs is None else checks.integer("num_envs", num_envs)
-        self.shifted = check_shifted(shifted)
+        self.shifted = check_shifted(shifted, transitions)
         self.directory = None if directory is None else Path(directory).expanduser().absolute()
         self.compressed = checks.paths("compressed", () if compressed is None else compressed)
         if self.compressed and self.directory is not None:
@@ -59,14 +60,14 @@ class Store:
         #: The rows that each stream owns, or None if they grow.
         self.size = self.capacity and -(-self.capacity // self.streams) + 1
         nothing, settings = memory.zeros(0), () if p is None else (p.alpha, p.eps, 1.0, p.limit)
-        self.schema = Schema({}, ())
+        self.schema = Schema(None, ())
         self.ring = layout.ring_over(
             nothing, make_index(nothing, nothing, self.streams, 0, settings), (), ()
         )
         self.lock: Any = threading.RLock()
         self.selectors, self.readers = Cache(), Cache()
         self.intakes: dict[tuple[tuple[int, ...], bool], Intake] = {}
-        self.clears = 0
+        self.removals = 0
         self._warned: set[str] = set()
         forks.watch(self)
 
@@ -109,7 +110,10 @@ class Store:
 
     def clear(self) -> None:
         with self.lock:
-            self.ring, self.clears = self.ring.but(index=cleared(self.ring.index)), self.clears + 1
+            self.ring, self.removals = (
+                self.ring.but(index=cleared(self.ring.index)),
+                self.removals + 1,
+            )
             for column in self.ring.kinds:
                 column.clear()
 
@@ -159,18 +163,24 @@ class Store:
             keys, rows = np.empty(self.count(), np.int64), candidates_for(rule, self.streams)
             return keys[: entry(select.list_eligible)(self.ring.index, rows, keys)]
 
-    def episode_starts(
-        self, stack: int = 1, partial: bool = True, choose: Callable[[int], Any] = np.arange
-    ) -> NDArray[np.int64]:
-        """The first keys of the episodes that `choose(how many there are)` gives by index."""
+    def episode_totals(self, stack: int, partial: bool) -> NDArray[np.int64]:
+        """The running total of the streams' admitted episodes, dropped or not."""
+        totals = np.zeros(self.streams, np.int64)
+        entry(episodes.count_episodes)(self.ring.index, stack, partial, totals)
+        return totals
+
+    def episode_starts(self, stack: int = 1, partial: bool = True) -> NDArray[np.int64]:
+        """The first key of each episode that `EpisodesSampler` admits."""
         with self.lock:
-            index, totals = self.ring.index, np.zeros(self.streams, np.int64)
-            entry(episodes.count_episodes)(index, stack, partial, totals)
-            if totals[-1] == 0:
-                return totals[:0]
-            keys = choose(int(totals[-1])).astype(np.int64, copy=False)
-            entry(episodes.find_episodes)(index, stack, partial, totals, keys)
-            return keys
+            totals = self.episode_totals(stack, partial)
+            keys = np.empty(totals[-1], np.int64)
+            return keys[
+                : entry(episodes.list_episodes)(self.ring.index, stack, partial, totals, keys)
+            ]
+
+    def emptiest_stream(self) -> int:
+        with self.lock:
+            return entry(select.emptiest)(self.ring.index) if self.schema else 0
 
     def masses(self, keys: NDArray[np.int64]) -> NDArray[np.float64]:
         """The chance of a draw that each of these stored steps has. Without priorities it is 1."""

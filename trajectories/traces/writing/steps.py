@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ..._util.trees import Path, label, leaves, walk
 from ...errors import SchemaError
-from ..storage.schema import FLAGS, Schema, Trace, check_name, twin
+from ..storage.schema import FLAGS, Schema, Trace, check_name, check_transitions, twin
 from .advice import check_lone_axis
 from .inference import infer
 from .timeline import by_time, has_none
@@ -40,7 +40,7 @@ def parse(
 ) -> Steps:
     """Check a push, or with `many` an extend, against `schema` or the one that it implies."""
     if many:
-        step, times = by_time(step, schema)
+        step, times = by_time(step, schema, shifted)
     lead = (times, *streams) if many else streams
     if schema is None and 0 in lead:
         for path, value in leaves(step):
@@ -57,6 +57,8 @@ def parse(
     for name in step:
         if name not in schema.step:
             check_name(name)
+            if name == "next_state":
+                check_transitions(shifted, "a step with a 'next_state'")
             raise SchemaError(f"there is no trace {name!r}. A step has {list(schema.step)}.")
 
     def leaf(value: Any, trace: Trace, path: Path) -> NDArray[Any]:

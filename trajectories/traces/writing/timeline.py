@@ -11,26 +11,42 @@ from typing import Any
 
 import numpy as np
 
-from ..._util.arrays import as_numpy
-from ..._util.trees import Path, children, is_branch, label
+from ..._util.arrays import as_numpy, is_tensor
+from ..._util.trees import Path, children, is_branch, label, map_leaves
 from ...errors import SchemaError, warn
 from ..storage.schema import FLAGS, Schema, Trace, check_depth
 
 
-def by_time(steps: Mapping[str, Any], schema: Schema | None) -> tuple[dict[str, Any], int]:
+def by_time(
+    steps: Mapping[str, Any], schema: Schema | None, shifted: tuple[str, ...]
+) -> tuple[dict[str, Any], int]:
     """`steps` with structures outside and time on axis 0 of each leaf, and the length of that."""
-    if "state" not in steps:
+    first = "state" if shifted or "state" in steps or not steps else next(iter(steps))
+    if first not in steps:
         raise SchemaError(f"trace 'state' is missing. Got only {list(steps)}.")
     nodes = schema.step if schema else dict.fromkeys(("reward", *FLAGS), Trace())
     lengths = {name: _lengths(x, nodes.get(name), (name,)) for name, x in steps.items()}
-    if not lengths["state"]:
+    if not lengths[first]:
         raise SchemaError(
-            f"extend takes time on axis 0, but trace 'state' is {reprlib.repr(steps['state'])}. "
+            f"extend takes time on axis 0, but trace {first!r} is {reprlib.repr(steps[first])}. "
             "Use push for one step."
         )
-    agreed = set(lengths["state"]).intersection(*filter(None, lengths.values()))
-    times = max(lengths["state"], key=agreed.__contains__)  # the first that all can have
+    agreed = set(lengths[first]).intersection(*filter(None, lengths.values()))
+    times = max(lengths[first], key=agreed.__contains__)  # the first that all can have
     return {name: _column(x, nodes.get(name), (name,), times) for name, x in steps.items()}, times
+
+
+def over_time(value: Any, node: Any, path: Path) -> Any:
+    """Likewise for one value by itself. Each leaf is a list, an array or a tensor."""
+    value = list(value) if isinstance(value, tuple) and isinstance(node, Trace) else value
+    if not (lengths := _lengths(value, node, path)):
+        raise SchemaError(
+            f"an episode has time on axis 0, but trace {label(path)} is {reprlib.repr(value)}."
+        )
+    column = _column(value, node, path, lengths[0])
+    return map_leaves(
+        lambda x: x if isinstance(x, list) or is_tensor(x) else np.asanyarray(x), column
+    )
 
 
 def has_none(value: Any, axes: int) -> bool:

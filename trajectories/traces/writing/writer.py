@@ -10,8 +10,9 @@ from ...errors import warn
 from ...kernels.moments import NO_LESSONS, Lessons
 from ...kernels.native.intake import converting
 from ...kernels.native.jit import entry
-from ...kernels.tables import CLOSED, JOINING, OPEN
+from ...kernels.tables import CLOSED, JOINING, OPEN, STEP
 from ...kernels.write import CUT, DECLINED, EPISODES, SAW_RESET, UNREADY, Destination, write
+from ..storage.index import rows_at
 from ..storage.schema import twin
 from ..storage.store import Store
 from .advice import check_flag_names
@@ -29,6 +30,7 @@ class Writer:
         num_envs: how many streams it writes, on axis 0 of a push. None is one, with no such axis.
         first: the first of them.
         tally: the steps and ended episodes so far, which the kernel that stores them adds to.
+        afresh: whether each write begins an episode. It is for a writer of one stream.
     """
 
     def __init__(
@@ -37,21 +39,24 @@ class Writer:
         num_envs: int | None,
         first: int = 0,
         tally: NDArray[np.int64] | None = None,
+        afresh: bool = False,
     ) -> None:
         self.store = store
         self.lead: Lead = () if num_envs is None else (num_envs,)
         self._streams = slice(first, first + (num_envs or 1))
         self.tally = np.zeros(2, np.int64) if tally is None else tally
-        self._to = Destination(first=first, tally=self.tally)
+        self._to = Destination(first=first, tally=self.tally, afresh=afresh)
         self._intakes: list[Any] = [None, None]  # of a push, and of an extend
         self._kernel: Any = None
-        self._singles: dict[int, Writer] = {}
+        self._singles: dict[tuple[int, bool], Writer] = {}
 
-    def of_stream(self, index: int) -> "Writer":
+    def of_stream(self, index: int, afresh: bool = False) -> "Writer":
         """The writer of one of these streams alone, with the same tally."""
-        if index not in self._singles:
-            self._singles[index] = Writer(self.store, None, self._streams.start + index, self.tally)
-        return self._singles[index]
+        if (key := (index, afresh)) not in self._singles:
+            self._singles[key] = Writer(
+                self.store, None, self._streams.start + index, self.tally, afresh
+            )
+        return self._singles[key]
 
     def add(
         self, step: Any, where: Any, priority: Any, many: bool, lessons: Lessons = NO_LESSONS
@@ -140,6 +145,9 @@ class Writer:
         with self.store.lock:
             streams = self._records()
             ended = (streams["status"] != OPEN) & (streams["end"] > streams["start"])
+            if ended.any():  # but not into one that was dropped
+                index, keys = self.store.ring.index, self.store.newest_keys()[self._streams]
+                ended[ended] = index.marks[rows_at(index, keys[ended])] & STEP > 0
             streams["status"][ended & self._chosen(where)] = JOINING
 
     def _records(self) -> NDArray[Any]:
