@@ -9,6 +9,7 @@ import torch
 import trajectories as tj
 
 from ..helpers import assert_same
+from .simulated import Accelerator
 from .test_compose import through_json
 
 #: Every frame is the same, and its middle pixel tells how it was moved.
@@ -154,3 +155,21 @@ def test_per_is_saved(make, tmp_path):
         assert_same(each(batch), expected)
     with pytest.raises(ValueError, match=r"per must be.*'frame'"):
         make(per="frame")
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("size", [0, 16])
+def test_a_trajectory_delivers_chunks_from_the_offset_sampler(device, size):
+    stored, state = tj.CircularTraces(20), {"wrist": frames(12, 2), "top": frames(12, 2)}
+    stored.extend(state=state, next_state=state, action=100 + 10 * np.arange(12.0))
+    offsets = {("state", "wrist"): [-1, 0], "action": range(4)}
+    sampler = tj.OffsetSampler(offsets=offsets, batch_size=size, seed=0)
+    with Accelerator().installed():
+        normalize = tj.Normalize("action", mode="range", restore=True)
+        transform = tj.Compose(tj.ToDevice(device), tj.RandomShift(per="step", seed=0), normalize)
+        batch = tj.Trajectory(stored, sampler, None, transform).sample()
+        batch, actions = tj.to_numpy(batch), transform.inverse(batch.action)
+    assert batch.valid["state"]["wrist"].shape == (size, 2)
+    assert varying(batch.state["wrist"]) == [0, 1][:size]
+    assert varying(batch.state["top"]) == [0][:size]
+    np.testing.assert_allclose(actions, sampler.gather(stored, batch.key).action)
