@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
@@ -81,6 +82,47 @@ def test_every_row_is_labelled_with_its_state():
     with pytest.raises(TypeError, match="labels must be"):
         labels(traces, "state")
     assert labels(tj.CircularTraces(9), True) == []
+
+
+def test_a_dropped_episode_is_hatched_and_has_no_end_or_labels():
+    traces = play(play(tj.CircularTraces(99), [1, 2], "truncated"), [4, 5, 6], "terminated")
+    batch = everything(tj.BatchSampler(batch_size=1, stack=2), play(traces, [8, 9]))
+    traces.drop(batch.key[1:2])
+    artists = drawn(traces, batch, stack=2)
+    assert artists["dropped"].get_paths()[0].get_extents().intervalx.tolist() == [2, 5]
+    assert "terminated" not in artists
+    assert labels(traces, True) == ["1", "2", "8", "9"]
+
+
+def test_plain_steps_are_drawn_with_the_starts_of_offsets():
+    traces = tj.CircularTraces(9, transitions=False)
+    traces.add_episode(state=[1, 2, 3], action=[5, 5, 5])
+    sampler = tj.OffsetSampler(offsets={"action": range(3)}, batch_size=0)
+    assert spans(traces, sampler.gather(traces, [0, 2])) == {"window": [[0, 1], [2, 3]]}
+    assert spans(traces, sampler.sample(traces)) == {}
+    assert labels(traces, True) == ["1", "2", "3"]
+
+
+def test_an_episode_is_a_strip_of_frames_for_each_image_trace():
+    traces = tj.CircularTraces(99, num_envs=2, transitions=False)
+    for t in np.arange(3), np.arange(100, 119):
+        frames = t[:, None, None, None] + np.zeros((3, 5, 6), int)
+        state = {"x": t, "$_$": frames.astype("u1"), "depth": frames[:, 0] / 2}
+        traces.add_episode(state=state, last=np.moveaxis(frames, 1, 3)[..., :1].astype("u1"))
+    figure = tj.plot(traces, episode=traces["key"][7], ax=Figure().subplots())
+    figure.draw_without_rendering()
+    images = np.array([x.get_array() for x in figure.axes[0].images]).reshape(3, 10, 5, 6, 3)
+    shown = [range(100, 119, 2), np.linspace(0, 1, 10), range(100, 119, 2)]
+    assert images[..., 0, 0, 0] == pytest.approx(np.array(shown))
+    assert [x.get_text() for x in figure.axes[0].get_xticklabels()][-2:] == ["16", "18"]
+
+    traces.drop([0])
+    with pytest.raises(KeyError, match="key 0 is not stored"):
+        tj.plot(traces, episode=0)
+    with pytest.raises(ValueError, match="takes no batch, labels"):
+        tj.plot(traces, episode=1, labels=True)
+    with pytest.raises(ValueError, match="draws image traces"):
+        tj.plot(play(tj.CircularTraces(9), [1, 2]), episode=0)
 
 
 def test_a_notebook_shows_names_as_text():

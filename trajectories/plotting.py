@@ -1,4 +1,4 @@
-"""Drawing a buffer: its streams, episodes and priorities, and a batch's windows."""
+"""Drawing a buffer: its episodes and priorities, a batch's windows, and an episode's frames."""
 
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -9,11 +9,10 @@ from numpy.typing import NDArray
 from ._util import checks
 from ._util.arrays import as_numpy
 from ._util.extras import needs
-from ._util.trees import indexed
+from ._util.trees import indexed, label, leaves
 from .batch import Batch
-from .kernels.tables import OPEN, STEP
+from .kernels.tables import DROPPED, GAP, OPEN, STEP
 from .ragged import Ragged
-from .samplers.windows import BatchSampler
 from .traces.circular import CircularTraces, store_of
 from .traces.storage.index import by_row, rows_at, used
 
@@ -21,6 +20,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_STREAMS, _MOST_ROWS, _MOST_LABELS, _MOST_LANES = 16, 2000, 60, 12
+_MOST_FRAMES, _LEAST_SIDE = 10, 5
 _EPISODE_COLOURS = np.array([[0.55, 0.72, 0.88], [0.70, 0.85, 0.68]])
 _ENDS = {
     "terminated": {"marker": "X", "color": "firebrick"},
@@ -42,14 +42,16 @@ def plot(
     *,
     labels: bool | Callable[[Any], Any] = False,
     stack: int | None = None,
+    episode: int | None = None,
     ax: Any = None,
 ) -> "Figure":
     """Draw each stream as a band of its rows, oldest on the left, and return the figure.
 
     Episodes alternate in colour. The grey row after each one holds its last `next_state`, and a
     marker there says what ended it. Bars show how likely each step is to be drawn, if the traces
-    have priorities. Lines under the band show the windows or sequences of `batch`. Only the first
-    16 streams and their newest 2,000 rows are drawn, or 60 with labels. Needs the `plot` extra.
+    have priorities. Lines under the band show the windows or sequences of `batch`, or the starts
+    of an `OffsetSampler`'s. Only the first 16 streams and their newest 2,000 rows are drawn, or 60
+    with labels. Needs the `plot` extra.
 
     Args:
         traces: the buffer.
@@ -57,6 +59,8 @@ def plot(
         labels: write each row's state in it: True for states that are one number, or else a
             function from a state to its label.
         stack: the sampler's, to show the earlier frames in each window's first stack.
+        episode: a key. In place of the bands, draw the episode that holds it: for each image trace
+            a strip of up to 10 frames, evenly spread from its first stored step to its last.
         ax: the matplotlib axes to draw on; by default those of a new pyplot figure.
     """
     if not isinstance(traces, CircularTraces):
@@ -65,6 +69,10 @@ def plot(
         raise TypeError(f"plot takes one batch, with its keys, but got {batch!r:.200}.")
     if not (isinstance(labels, bool) or callable(labels)):
         raise TypeError(f"labels must be a bool or a function of a state, but got {labels!r}.")
+    if episode is not None:
+        if batch is not None or labels or stack is not None:
+            raise ValueError("episode= draws frames, so it takes no batch, labels or stack.")
+        return _plot_frames(traces, checks.integer("episode", episode, least=0), ax)
     stack = 1 if stack is None else checks.integer("stack", stack)
     count = traces.num_envs or 1
     shown, most = min(count, _MOST_STREAMS), _MOST_LABELS if labels else _MOST_ROWS
@@ -74,10 +82,7 @@ def plot(
         bands = [_Band(traces, stream, most) for stream in range(shown)] if traces.schema else []
         texts = [band.labels(traces, labels) if labels else {} for band in bands]
         windows = _Windows(traces, batch, stack) if batch is not None and bands else None
-    if ax is None:
-        with needs("plot"):
-            from matplotlib import pyplot
-        ax = pyplot.subplots(figsize=(10, 1.6 + 0.7 * shown), layout="constrained")[1]
+    ax = _new_axes(1.6 + 0.7 * shown) if ax is None else ax
 
     width = max((len(band.steps) for band in bands), default=0)
     tallest = max((band.masses.max(initial=0) for band in bands), default=0)
@@ -101,6 +106,55 @@ def plot(
     return ax.figure
 
 
+def _new_axes(height: float) -> Any:
+    with needs("plot"):
+        from matplotlib import pyplot
+    return pyplot.subplots(figsize=(10, height), layout="constrained")[1]
+
+
+def _plot_frames(traces: CircularTraces, key: int, ax: Any) -> "Figure":
+    shapes = {path: trace.shape for path, trace in leaves(traces.schema or {})}
+    paths = [
+        path for path, x in shapes.items() if len(x) in (2, 3) and sorted(x)[-2] >= _LEAST_SIDE
+    ]
+    if not paths:
+        raise ValueError(
+            "episode= draws image traces, of shape (H, W), (C, H, W) or (H, W, C) with sides of "
+            f"{_LEAST_SIDE} or more, but the schema is {traces.schema}."
+        )
+    with store_of(traces).lock:
+        found = traces.locate([key])
+        if not found.stored[0]:
+            raise KeyError(
+                f"key {key} is not stored any more. traces.episodes() has those that are."
+            )
+        length = int(found.before[0] + found.after[0]) + 1
+        steps = np.linspace(0, length - 1, min(length, _MOST_FRAMES)).round().astype(np.int64)
+        arrays = dict(leaves(traces.at(traces.advance([key], steps - found.before), paths)))
+    ax = _new_axes(1.2 + len(paths)) if ax is None else ax
+    for row, path in enumerate(paths):
+        for place, frame in enumerate(_as_rgb(arrays[path])):
+            ax.imshow(frame, extent=(place - 0.48, place + 0.48, row + 0.48, row - 0.48))
+    ax.set_xticks(range(len(steps)), steps)
+    ax.set_yticks(range(len(paths)), map(label, paths), parse_math=False)
+    ax.set(xlim=(-0.5, len(steps) - 0.5), ylim=(len(paths) - 0.5, -0.5), xlabel="step")
+    ax.set_title(f"the episode of key {key}, {length:,} steps")
+    return ax.figure
+
+
+def _as_rgb(frames: NDArray[Any]) -> NDArray[Any]:
+    """Of stacked frames it keeps the newest. All but bytes are scaled to their own range."""
+    if frames.ndim == 3:
+        frames = frames[..., None]
+    elif frames.shape[1] < frames.shape[3]:
+        frames = np.moveaxis(frames, 1, 3)
+    frames = frames[..., [-1, -1, -1] if frames.shape[3] % 3 else [-3, -2, -1]]
+    if frames.dtype == np.uint8:
+        return frames
+    frames = np.nan_to_num(frames.astype(np.float64), posinf=0, neginf=0)
+    return (frames - frames.min()) / (np.ptp(frames) or 1)
+
+
 class _Band:
     """A copy of what there is to draw of one stream."""
 
@@ -113,7 +167,7 @@ class _Band:
         rows = rows_at(ring.index, self.keys)
         kept = {name: view[rows] for name, view in by_row(ring.index).items()}
         self.episodes, self.masses = kept["episodes"], kept.get("masses", np.zeros(0))
-        self.steps = kept["marks"] & STEP > 0
+        self.steps, self.dropped = kept["marks"] & STEP > 0, kept["marks"] & (DROPPED | GAP) > 0
 
         terminated, truncated = (column.slots(ring)[rows].view(bool) for column in ring.kinds[-2:])
         lasts = np.flatnonzero(self.steps[:-1] & ~self.steps[1:])
@@ -122,21 +176,21 @@ class _Band:
         ends = np.select(causes, ["terminated", "truncated", "open"], "cut")
         self.ends = {name: lasts[ends == name] + 1 for name in _ENDS}
 
-    def labels(self, traces: CircularTraces, label: Any) -> dict[int, str]:
+    def labels(self, traces: CircularTraces, labels: Any) -> dict[int, str]:
         """The text of each row's state."""
-        sampler = BatchSampler(batch_size=1, names=("state", "next_state"))
-        steps, rows = sampler.gather(traces, self.keys[self.steps]), np.flatnonzero(self.steps)
-        if label is True and getattr(steps.state, "ndim", None) != 1:
+        names = ("state", "next_state") if traces.transitions else ("state",)
+        steps, rows = traces.at(self.keys[self.steps], names), np.flatnonzero(self.steps)
+        if labels is True and getattr(steps.state, "ndim", None) != 1:
             raise ValueError(
                 "labels=True is for states that are one number. Pass a function from a state to "
                 "its label, such as labels=lambda state: state[0]."
             )
         states = {
             row + later: indexed(steps[name], i)
-            for later, name in enumerate(("state", "next_state"))
+            for later, name in enumerate(names)
             for i, row in enumerate(rows.tolist())
         }
-        return {row: _text(x if label is True else label(x)) for row, x in states.items()}
+        return {row: _text(x if labels is True else labels(x)) for row, x in states.items()}
 
     def draw(self, ax: Any, tallest: float, size: float, labels: dict[int, str]) -> None:
         edges, y = np.arange(len(self.steps) + 1), self.index
@@ -145,6 +199,10 @@ class _Band:
         colours = np.where(self.steps[:, None], _EPISODE_COLOURS[self.episodes % 2], 0.92)
         lines = {"edgecolors": "white", "linewidth": 0.8} if len(edges) < 150 else {}
         ax.pcolormesh(edges, [y - 0.25, y + 0.25], colours[None], **lines)
+        if self.dropped.any():
+            style: Any = {"facecolor": "white", "hatch": "///", "edgecolor": "silver"}
+            runs = np.flatnonzero(np.diff(self.dropped, prepend=False, append=False)).reshape(-1, 2)
+            ax.broken_barh([(a, b - a) for a, b in runs], (y - 0.25, 0.5), label="dropped", **style)
         if tallest:
             tops = y + 0.25 - 0.5 * self.masses / tallest
             style = {"color": "indigo", "alpha": 0.5, "label": "chance of a draw"}

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,29 +10,64 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._util.trees import label, leaves
+from ..batch import Batch
 from ..checkpoints import container
 from ..plotting import plot
-from ..samplers.episodes import EpisodesSampler
 from ..traces.circular import CircularTraces, store_of
 from ..traces.prioritized import traces_over
 from ..traces.saving import checkpoint
 from ..traces.storage.index import used
-from ..traces.storage.schema import Trace, name_of
+from ..traces.storage.schema import Trace, name_of, twin
 
-_STEPS_AT_ONCE = 1 << 20
+_BYTES_AT_ONCE = 1 << 24
+_MOST_LINES = 20  # of episodes, in the text
 
 
-def episode_returns(traces: CircularTraces) -> NDArray[np.float64]:
-    """The undiscounted return of each episode that is stored whole, if rewards are scalars."""
+def pieces(traces: CircularTraces, episodes: Batch) -> Iterator[tuple[NDArray[np.int64], Any]]:
+    """Every stored value once, a few steps at a time, with their keys and by the schema's names."""
+    schema, streams = traces.schema or {}, traces.num_envs or 1
+    size = 1 + _BYTES_AT_ONCE // (256 + sum(trace.nbytes for _, trace in leaves(schema)))
+    ends, lasts = np.cumsum(episodes.steps), episodes.key + (episodes.steps - 1) * streams
+    for begin in range(0, len(traces), size):
+        numbers = np.arange(begin, min(begin + size, ends[-1]))
+        owners = np.searchsorted(ends, numbers, "right")
+        keys = lasts[owners] - (ends[owners] - 1 - numbers) * streams
+        yield keys, traces.at(keys, list(schema))
+        for name in traces.shifted:
+            finals = keys[keys == lasts[owners]]
+            yield finals, {name: traces.at(finals, twin(name))[twin(name)]}
+
+
+def describe_traces(traces: CircularTraces, episodes: Batch) -> list[dict[str, Any]]:
+    """Each array's shape and dtype, and of numbers the range, the NaNs and the first key of one."""
+    found: dict[Any, dict[str, Any]] = {
+        path: {"path": path, "shape": trace.shape, "dtype": name_of(trace.dtype)}
+        for path, trace in leaves(traces.schema or {})
+    }
+    for keys, piece in pieces(traces, episodes):
+        for path, values in leaves(piece):
+            if path not in found or values.dtype.kind == "U" or not values.size:
+                continue
+            leaf, nans = found[path], np.isnan(values)
+            for name, extreme in ("min", np.fmin), ("max", np.fmax):
+                value = extreme.reduce(values, axis=None)
+                leaf[name] = extreme(leaf.setdefault(name, value), value).item()
+            leaf["nans"] = leaf.get("nans", 0) + int(np.count_nonzero(nans))
+            if nans.any():
+                first = int(keys[nans.reshape(len(keys), -1).any(1)].min())
+                leaf["first_nan"] = min(leaf.get("first_nan", first), first)
+    return list(found.values())
+
+
+def describe_episodes(traces: CircularTraces, episodes: Batch) -> dict[str, NDArray[Any]]:
+    """The columns of their table. It has returns if a reward is one number."""
+    ends = "terminated", "truncated", "open"
+    table = {name: episodes[name] for name in ("key", "stream", "steps", "whole")}
+    table["end"] = np.select([episodes[name] for name in ends], ends, "cut")
     reward = (traces.schema or {}).get("reward")
-    if not isinstance(reward, Trace) or reward.shape or reward.dtype.kind == "U":
-        return np.zeros(0)
-    sampler = EpisodesSampler(names="reward")
-    returns = [np.zeros(0)]
-    for keys in np.array_split(sampler.eligible(traces), 1 + len(traces) // _STEPS_AT_ONCE):
-        rewards = sampler.gather(traces, keys).reward
-        returns.append(np.add.reduceat(rewards.values, rewards.offsets[:-1], dtype=np.float64))
-    return np.concatenate(returns)
+    if "reward" in episodes and isinstance(reward, Trace) and not reward.shape:
+        table["return"] = episodes.reward.astype(np.float64)
+    return table
 
 
 def compression(traces: CircularTraces) -> float | None:
@@ -45,40 +81,68 @@ def compression(traces: CircularTraces) -> float | None:
     )
 
 
-def summarize(traces: CircularTraces, returns: NDArray[np.float64]) -> dict[str, Any]:
+def statistics(values: NDArray[Any]) -> dict[str, float] | None:
     with np.errstate(all="ignore"):
-        functions = {"mean": np.mean, "std": np.std, "min": np.min, "max": np.max}
-        figures = {name: float(f(returns)) for name, f in functions.items() if len(returns)}  # type: ignore[operator]
+        names = ("mean", "std", "min", "max") if len(values) else ()
+        return {name: float(getattr(values, name)()) for name in names} or None
+
+
+def summarize(traces: CircularTraces) -> tuple[dict[str, Any], NDArray[np.float64]]:
+    """All that is printed, and the returns of the finished episodes that are stored whole."""
+    episodes = traces.episodes()
+    table, whole = describe_episodes(traces, episodes), episodes.whole & ~episodes.open
+    returns = table["return"][whole] if "return" in table else np.zeros(0)
     return {
         "kind": type(traces).__name__,
         "steps": len(traces),
         "capacity": traces.capacity,
         "full": traces.full,
         "streams": traces.num_envs or 1,
-        "episodes": len(EpisodesSampler(partial=True).eligible(traces)),
-        "whole_episodes": len(EpisodesSampler().eligible(traces)),
+        "episodes": len(whole),
+        "whole_episodes": int(whole.sum()),
         "cuts": traces.cuts,
-        "returns": {k: v if math.isfinite(v) else None for k, v in figures.items()} or None,
-        "schema": [
-            {"path": path, "shape": trace.shape, "dtype": name_of(trace.dtype)}
-            for path, trace in leaves(traces.schema or {})
-        ],
+        "lengths": statistics(episodes.steps[whole]),
+        "returns": statistics(returns),
+        "schema": describe_traces(traces, episodes),
         "shifted": traces.shifted,
         "compression": compression(traces),
-    }
+        "each_episode": table,
+    }, returns
+
+
+def for_json(value: Any) -> Any:
+    """JSON has no NaN and no infinity: they become null."""
+    if isinstance(value, dict):
+        return {name: for_json(x) for name, x in value.items()}
+    if isinstance(value, list | np.ndarray):
+        return [for_json(x) for x in (value if isinstance(value, list) else value.tolist())]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def as_text(summary: dict[str, Any]) -> str:
-    returns = (summary["returns"] or {}).items()
+    def short(value: Any) -> str:
+        return format(value, "g" if isinstance(value, float) else "")
+
+    def trace(leaf: dict[str, Any]) -> str:
+        text = f"{label(leaf['path'])}: {leaf['dtype']} {leaf['shape']}"
+        if "nans" in leaf:
+            text += f", from {short(leaf['min'])} to {short(leaf['max'])}, {leaf['nans']:,} NaN"
+        return text + (f", the first at key {leaf['first_nan']}" if "first_nan" in leaf else "")
+
+    table, below = summary["each_episode"], "\n" + " " * 16
+    rows = [list(table), *zip(*(x[-_MOST_LINES:] for x in table.values()), strict=True)]
+    lines = [" ".join(f"{short(x):>11}" for x in row) for row in rows]
+    if summary["episodes"] > _MOST_LINES:
+        lines.append(f"These are the last {_MOST_LINES}. --json lists them all.")
     shown = summary | {
         "capacity": summary["capacity"] or "unbounded",
-        "returns": ", ".join(f"{k} {math.nan if v is None else v:g}" for k, v in returns) or "none",
-        "shifted": ", ".join(map(repr, summary["shifted"])),
+        "shifted": ", ".join(map(repr, summary["shifted"])) or "none",
         "compression": f"{ratio:.1f} to 1" if (ratio := summary["compression"]) else "none",
-        "schema": ("\n" + " " * 16).join(
-            f"{label(leaf['path'])}: {leaf['dtype']} {leaf['shape']}" for leaf in summary["schema"]
-        ),
+        "schema": below.join(map(trace, summary["schema"])),
+        "each_episode": below.join(lines) if summary["episodes"] else "none",
     }
+    for name in "lengths", "returns":
+        shown[name] = ", ".join(f"{k} {x:g}" for k, x in (summary[name] or {}).items()) or "none"
     return "\n".join(
         f"{name.replace('_', ' '):16}{format(value, ',' if type(value) is int else '')}"
         for name, value in shown.items()
@@ -102,12 +166,12 @@ def run(path: Path, as_json: bool, picture: Path | bool | None) -> None:
     with container.reading(path) as reader:
         traces = traces_over(checkpoint.read(reader, mapped=True))
         holds = "traces" if reader.manifest["trajectory"] is None else "a trajectory"
-    returns = episode_returns(traces)
-    summary = {"holds": holds, "bytes": reader.nbytes} | summarize(traces, returns)
+    summary, returns = summarize(traces)
+    summary = {"holds": holds, "bytes": reader.nbytes} | summary
     if picture:
         image = Path(f"{path}.png") if picture is True else picture
         if image.exists() and image.samefile(path):
             raise FileExistsError(f"{image} is the checkpoint itself. Name another image.")
         save_picture(traces, returns, image)
         summary["plot"] = str(image)
-    print(json.dumps(summary, indent=2) if as_json else as_text(summary))
+    print(json.dumps(for_json(summary), indent=2) if as_json else as_text(summary))
