@@ -102,8 +102,8 @@ test-newest test-free-threaded: test-%: $(ENVS)/%/done $(UV)
 # With numpy 1.26, whose integers have 32 bits on Windows unless told otherwise.
 test-wine: export WINEPREFIX := $(abspath $(ENVS))/wine-prefix
 test-wine: export WINEDEBUG := -all
-# After a crash, Wine would wait in its debugger.
-test-wine: export WINEDLLOVERRIDES := winedbg.exe=d
+# With Wine's own C++ runtime torch corrupts the heap, and after a crash Wine waits in its debugger.
+test-wine: export WINEDLLOVERRIDES := msvcp140,vcruntime140,vcruntime140_1=n;winedbg.exe=d
 # torch's OpenMP would ask for what Wine lacks, and Python under Wine cannot write to a redirected file.
 test-wine: export KMP_AFFINITY := disabled
 test-wine: SHELL := bash

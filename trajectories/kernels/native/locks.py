@@ -33,10 +33,7 @@ class Refusal:
     def __init__(self, reason: str) -> None:
         self._reason = reason
 
-    def acquire(self, *arguments: object, **keywords: object) -> None:
+    def __enter__(self) -> None:
         raise RuntimeError(self._reason)
 
-    __enter__ = __exit__ = release = acquire
-
-    def _is_owned(self) -> bool:
-        return False
+    def __exit__(self, *error: object) -> None: ...
