@@ -43,7 +43,7 @@ $(BIN)/python:
 	@touch $@
 
 .venv/dev.done: setup.cfg requirements-dev.txt | $(BIN)/python
-	$(BIN)/pip install -q -r requirements-dev.txt -e ".[atari,minari,ray,sb3,testing]"
+	$(BIN)/pip install -q -r requirements-dev.txt -e ".[atari,jpeg,minari,ray,sb3,testing]"
 	@touch $@
 
 # Every "name>=version" of setup.cfg, as an exact version.

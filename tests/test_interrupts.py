@@ -177,3 +177,23 @@ def test_a_ctrl_c_within_a_mode_of_torch_is_not_swallowed():
     with pytest.raises(KeyboardInterrupt), Interrupting():
         traces.push(state=states[3], next_state=states[4])
     assert len(traces) == 3
+
+
+@pytest.mark.parametrize("before", [0, 3])
+def test_a_ctrl_c_in_a_first_push_or_a_compressed_clear_comes_out_as_itself(before):
+    frames = np.arange(5)[:, None] * np.ones(64, int)
+
+    def make():
+        traces = tj.CircularTraces(9, compressed="state")
+        traces.extend(state=frames[:before], next_state=frames[1 : before + 1])
+        return traces
+
+    def act(traces):
+        traces.clear() if before else traces.push(state=frames[0], next_state=frames[1])
+
+    def check(traces):
+        traces.end_episode()
+        traces.push(state=frames[3], next_state=frames[4])
+        assert (traces["next_state"] == traces["state"] + 1).all()
+
+    at_every_moment(make, act, check)

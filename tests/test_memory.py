@@ -109,3 +109,23 @@ def test_the_check_on_compressed_memory_counts_the_whole_extend(monkeypatch):
     with pytest.raises(MemoryError, match="extend in smaller pieces"):
         traces.extend(state=frames[:-1], next_state=frames[1:])
     assert len(traces) == 0
+
+
+def test_one_streams_extend_takes_little_disk(tmp_path):
+    traces = tj.CircularTraces(None, num_envs=64, directory=tmp_path)
+    frames = np.zeros((1001, 84, 84), np.uint8)
+    for stream in range(12):
+        traces.stream(stream).extend(state=frames[:-1], next_state=frames[1:])
+        disk = sum(file.stat().st_size for file in tmp_path.iterdir())
+        assert disk < 3.3 * (stream + 1) * frames.nbytes
+
+
+@pytest.mark.parametrize("options", [{"capacity": None}, {"capacity": 9, "compressed": "state"}])
+def test_a_first_push_that_fails_for_memory_fixes_no_schema(options, monkeypatch):
+    traces, frames = tj.CircularTraces(**options), np.zeros((3000, 84, 84), np.uint8)
+    with monkeypatch.context() as patch:
+        patch.setattr(memory, "available", lambda: 10**7)
+        with pytest.raises(MemoryError):
+            traces.extend(state=frames, next_state=frames)
+    assert traces.schema is None
+    assert len(play(traces, [1, 2])) == 1

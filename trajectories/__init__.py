@@ -20,6 +20,7 @@ from .samplers.sequences import SequenceSampler
 from .samplers.windows import BatchSampler, MultiStepSampler, NStepBatchSampler
 from .traces.circular import CircularTraces
 from .traces.prioritized import CircularPrioritizedTraces
+from .traces.storage.jpeg import JPEG
 from .traces.storage.schema import Trace
 from .trajectory import Trajectory
 from .transforms import (
@@ -42,6 +43,7 @@ from .transforms import (
 __version__ = "0.2.0"
 
 __all__ = [
+    "JPEG",
     "AsyncInsertSampleRatioController",
     "Batch",
     "BatchSampler",

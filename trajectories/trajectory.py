@@ -12,7 +12,7 @@ from .errors import NotEnoughData, warn
 from .kernels.native.locks import is_held
 from .pacing.blocking import Gate
 from .pacing.prefetch import Prefetcher
-from .samplers.base import Sampler, check_sampler
+from .samplers.base import Sampler, check_sampler, drafts
 from .samplers.epochs import Epoch
 from .traces.circular import HOW_TO_SAMPLE, CircularTraces, check_traces
 from .traces.saving import checkpoint
@@ -202,10 +202,14 @@ class Trajectory(Generic[Traces_co, Batch_co]):
             teacher.catch_up()
 
     def _draw(self, sampler: Sampler) -> Any:
-        with self._store.lock:
+        kind: Any = type(self._sampler)
+        if drafts(kind):
             batch = sampler.sample(self._traces)
-            if (teacher := self._teacher) and teacher.has_learners():
-                teacher.catch_up()
+        else:
+            with self._store.lock:
+                batch = sampler.sample(self._traces)
+        if self._teacher:
+            self._teach()
         return batch
 
     def _sample_ahead(self) -> Callable[[], Any]:

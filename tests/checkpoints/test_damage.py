@@ -130,8 +130,8 @@ def test_counters_and_marks_that_lie_are_refused_unless_pushes_could_have_made_t
 
 def test_each_cause_is_named(path, sound):
     header, tensors = take_apart(sound)
-    header["__metadata__"]["version"] = "3"
-    assert "version '3'" in refusal(path, put_together(header, tensors))
+    header["__metadata__"]["version"] = "4"
+    assert "version '4'" in refusal(path, put_together(header, tensors))
     assert "cut short" in refusal(path, sound[:-1])
     assert "cut short" in refusal(path, sound[:100])
     assert "checksum" in refusal(path, sound[:-99] + b"x" + sound[-98:])
@@ -145,3 +145,14 @@ def test_what_is_no_file_is_refused(tmp_path):
     for path in (tmp_path, tmp_path / "pipe"):
         with pytest.raises(tj.CheckpointError, match="plain file"):
             tj.load(path)
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_a_letter_beyond_unicode_is_refused(path, mmap, tmp_path):
+    traces = tj.CircularTraces(3, {"state": tj.Trace(), "task": tj.Trace((), "U2")})
+    traces.push(state=0, next_state=1, task="ab")
+    traces.save(tmp_path / "text")
+    header, tensors = take_apart((tmp_path / "text").read_bytes())
+    tensors['["task"]'] = np.uint32([97, 0x110000, 0, 0]).tobytes()
+    path.touch()
+    assert "'task' has a letter" in refusal(path, put_together(header, tensors), mmap)

@@ -108,9 +108,9 @@ def test_threads_sample_large_batches_while_pages_come_and_go():
     pusher.join()
 
 
-def test_mistakes_are_named(tmp_path):
-    with pytest.raises(ValueError, match="directory="):
-        tj.CircularTraces(9, compressed="state", directory=tmp_path)
+def test_mistakes_are_named():
+    with pytest.raises(TypeError, match="to True or to a JPEG"):
+        tj.CircularTraces(9, compressed={"state": "jpeg"})
     traces = tj.CircularTraces(9, compressed=["picture"])
     with pytest.raises(tj.SchemaError, match="no trace 'picture'"):
         traces.push(state=0, next_state=1)

@@ -63,6 +63,12 @@ def indexed(tree: Any, index: Any) -> Any:
     return walk(lambda _, leaf: leaf[index], tree)
 
 
+def part_at(tree: Any, path: Path) -> Any:
+    for key in path:
+        tree = tree[key]
+    return tree
+
+
 def leaves(tree: Any, path: Path = ()) -> list[tuple[Path, Any]]:
     """Each leaf of `tree` with its path, in order."""
     found: list[tuple[Path, Any]] = []

@@ -86,3 +86,18 @@ def overwrite(
             if rows[i] >= 0:
                 copy(at(ring.memory, offset + rows[i] * stride, width), source + i * width, width)
     return bad
+
+
+@kernel
+def rows_placed(index: Index, first: int, streams: int, placed: Ints, rows: Ints) -> None:
+    """Three runs of rows for what a write has `placed`, with -1 for none, or one that has gone.
+
+    They are each step's own row, that again if it begins an episode, and the row after it.
+    """
+    count = len(placed)
+    for item in range(count):
+        stream, position = index.streams[first + item % streams], placed[item] >> 1
+        own = row_of(stream, position) if position >= oldest(stream) else -1
+        after = row_of(stream, position + 1) if position + 1 >= max(oldest(stream), 1) else -1
+        rows[item], rows[count + item] = own, own if placed[item] & 1 else -1
+        rows[2 * count + item] = after

@@ -41,6 +41,7 @@ class Destination(Struct):
     first: int  # the first stream that is written
     tally: Ints  # the steps and the ended episodes so far, which other buffers may add to as well
     afresh: bool  # whether the first stream begins an episode, whatever came before
+    placed: Ints  # if not empty, gets twice each step's position, plus 1 if it begins an episode
 
 
 @inline
@@ -163,6 +164,8 @@ def _append_all(ring: Ring, intake: Intake, to: Destination, times: int) -> tupl
             if begins:
                 row = following(stream, row)
             after = _append(ring, owner, intake, item, row, begins)
+            if len(to.placed):
+                to.placed[item] = 2 * (stream.end - 2) + begins
 
             # With many streams, their next rows are more than the processor can foresee.
             prefetch(_stored(ring, ring.columns[-2], after) + 1, ring.columns[-2].stride)

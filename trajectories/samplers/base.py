@@ -18,7 +18,7 @@ from ..kernels.eligible import Rule
 from ..kernels.native.jit import entry
 from ..traces.circular import CircularTraces, check_traces, store_of
 from ..traces.reading.plans import Request
-from ..traces.reading.reader import reader_of, rounded
+from ..traces.reading.reader import Later, reader_of, rounded
 from ..traces.reading.selectors import Starts, starts_of
 from ..traces.storage.store import Store
 from .epochs import Epoch, check_part, share_of
@@ -39,6 +39,12 @@ def check_sampler(name: str, sampler: Any) -> Sampler:
     if isinstance(sampler, type) or not isinstance(sampler, Sampler):
         raise TypeError(f"{name} must be an object with sample(traces), but got {sampler!r}.")
     return sampler
+
+
+@functools.cache
+def drafts(kind: type) -> bool:
+    """Whether this class's `sample` takes the lock itself, and has a `draft_batch` beside it."""
+    return next(("draft_batch" in vars(x) for x in kind.__mro__ if "sample" in vars(x)), False)
 
 
 #: Puts starts into `starts.windows`, and returns how many.
@@ -161,23 +167,35 @@ class WindowSampler(Seeded):
             raise KeyError(f"key {bad} is not eligible: {why}")
         return count
 
+    def draft_batch(self, traces: CircularTraces, later: Later) -> Batch:
+        """`sample`, but what needs no lock is left in `later`."""
+        return self._batch(traces, self.select_starts, self._rule, self._request, later)
+
     def _batch(
-        self, traces: CircularTraces, select: Selector, rule: Rule, request: Request
+        self,
+        traces: CircularTraces,
+        select: Selector,
+        rule: Rule,
+        request: Request,
+        later: Later | None = None,
     ) -> Batch:
         """Every batch of every sampler is made here."""
         store = store_of(traces) if type(traces) is CircularTraces else check_traces(traces)
+        jobs, n = [] if later is None else later, self._n
         with store.lock:
-            n = self._n
             starts = store.selectors.get(rule) or starts_of(store, rule, self)
             used = count = select(store, starts)
             room = size = count if count == self._size else rounded(count)
             if request.plan.ragged:
                 used = entry(measure)(store.ring.index, starts.windows, count, n)
                 room = rounded(used)
-            reader = store.readers.get((request, size, room)) or reader_of(
-                store, request, size, room
-            )
-            return reader.read(store, starts.windows, count, used, n, self._gamma)
+            key = request, size, room
+            reader = store.readers.get(key) or reader_of(store, *key)
+            batch = reader.read(store, starts.windows, count, used, n, self._gamma, jobs)
+        if jobs and later is None:
+            for job in jobs:
+                job()
+        return batch
 
     def _why_not(self) -> str:
         older = ", or one before the newest" if self._rule.newest else ""

@@ -5,7 +5,8 @@ from typing import Any
 from .._util import checks
 from .._util.parts import Part, built_in, show
 from ..traces.circular import CircularTraces, check_traces
-from .base import Sampler, check_sampler
+from ..traces.reading.reader import Later
+from .base import Sampler, check_sampler, drafts
 
 
 @built_in
@@ -21,8 +22,10 @@ class MetaSampler(Part):
 
     def sample(self, traces: CircularTraces) -> dict[str, Any]:
         """One batch from each sampler. Each draws its own steps, and no push comes in between."""
-        with check_traces(traces).lock:
-            return {name: sampler.sample(traces) for name, sampler in self.samplers.items()}
+        return _finished(self, traces)
+
+    def draft_batch(self, traces: CircularTraces, later: Later) -> dict[str, Any]:
+        return {name: _draft(sampler, traces, later) for name, sampler in self.samplers.items()}
 
     def inner_parts(self) -> dict[str, Any]:
         return self.samplers
@@ -44,8 +47,10 @@ class MultiBatchSampler(Part):
 
     def sample(self, traces: CircularTraces) -> list[Any]:
         """`count` batches. Each has its own draws, and no push comes in between."""
-        with check_traces(traces).lock:
-            return [self.sampler.sample(traces) for _ in range(self.count)]
+        return _finished(self, traces)
+
+    def draft_batch(self, traces: CircularTraces, later: Later) -> list[Any]:
+        return [_draft(self.sampler, traces, later) for _ in range(self.count)]
 
     def inner_parts(self) -> dict[str, Any]:
         return {"sampler": self.sampler}
@@ -55,3 +60,17 @@ class MultiBatchSampler(Part):
 
     def __repr__(self) -> str:
         return f"MultiBatchSampler({self.sampler!r}, count={self.count})"
+
+
+def _draft(sampler: Any, traces: CircularTraces, later: Later) -> Any:
+    kind: Any = type(sampler)
+    return sampler.draft_batch(traces, later) if drafts(kind) else sampler.sample(traces)
+
+
+def _finished(sampler: Any, traces: CircularTraces) -> Any:
+    later: Later = []
+    with check_traces(traces).lock:
+        batches = sampler.draft_batch(traces, later)
+    for job in later:
+        job()
+    return batches

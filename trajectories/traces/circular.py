@@ -1,5 +1,6 @@
 """The buffer that users push steps into."""
 
+import copy
 import numbers
 import operator
 import os
@@ -62,7 +63,8 @@ class CircularTraces:
         directory: keep the rows in a memory-mapped file there, not in RAM. The file is working
             space that goes when the traces do; use `save` to keep the steps.
         compressed: the traces or nested paths to store compressed, without loss. It pays where a
-            step differs from the one before in few places, as an emulator's frames do.
+            step differs from the one before in few places, as an emulator's frames do. For
+            cameras, map each to `JPEG(quality)`, and any others to True.
         transitions: with False, steps are plain, as imitation needs: nothing is shifted, and there
             is no `next_state`. Episodes then end only by the flags or by `end_episode`.
     """
@@ -81,7 +83,7 @@ class CircularTraces:
         num_envs: int | None = None,
         shifted: str | Iterable[str] = ("state",),
         directory: str | os.PathLike[str] | None = None,
-        compressed: str | Iterable[Any] = (),
+        compressed: str | Iterable[Any] | Mapping[Any, Any] = (),
         transitions: bool = True,
     ) -> None:
         store = Store(capacity, num_envs, shifted, directory, None, compressed, transitions)
@@ -113,9 +115,9 @@ class CircularTraces:
         return bool(self._store.shifted)
 
     @property
-    def compressed(self) -> tuple[Any, ...]:
-        """As given."""
-        return self._store.compressed
+    def compressed(self) -> Any:
+        """As given: a tuple, or a dict."""
+        return copy.copy(self._store.compressed)
 
     @property
     def schema(self) -> dict[str, Any] | None:

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._util.trees import indexed, leaves
+from .._util.trees import Path, indexed, leaves, part_at, walk
 from ..errors import SchemaError
 from ..kernels.tables import JOINED, OPEN
 from . import address
 from .episodes import holding
 from .reading.reader import read
+from .storage.coded import Coded
 from .storage.index import rows_at
 from .storage.memory import PIECE_BYTES
 from .storage.schema import check_transitions, twin
@@ -53,6 +54,9 @@ def copy_steps(source: Store, writer: Writer, episodes: Any) -> None:
             is_newest = same and lasts[mine[-1]] == source.newest_keys()[owner]
             if not (is_newest and source.ring.index.streams["status"][owner] == OPEN):
                 stream.end_episode(None)
+            else:
+                for ours, theirs in _carried(source, target).values():
+                    theirs.go_on_from(ours, target.ring, owner)
         if source.priorities and target.priorities:
             target.max_priority = min(most, target.priorities.limit)
 
@@ -104,9 +108,27 @@ def _names(source: Store, target: Store) -> tuple[str, ...]:
     return tuple(name for name in source.schema.step if name not in twins)
 
 
+def _carried(source: Store, target: Store) -> dict[Path, tuple[Coded, Coded]]:
+    """The pairs of columns that code alike, by path. Their bytes go from one to the other."""
+    theirs = {column.leaf: column for column in target.ring.kinds}
+    coded = [x for x in source.ring.kinds if isinstance(x, Coded)]
+    alike = [
+        (x, theirs.get(x.leaf._replace(shifted=x.leaf.shifted and bool(target.shifted))))
+        for x in coded
+    ]
+    return {ours.leaf.path: (ours, other) for ours, other in alike if other}
+
+
 def _read(source: Store, keys: NDArray[np.int64], target: Store) -> tuple[dict[str, Any], Any]:
-    names = _names(source, target)
-    steps = {name: x for name, x in read(source, keys, names).items() if name != "key"}
+    schema, carried, codes = source.schema, _carried(source, target), {}
+    step = schema.pick(_names(source, target))
+    for path, _ in leaves(step):
+        stored = schema.leaves[schema.column(path)].path
+        if pair := carried.get(stored):
+            later = source.streams * (stored != path)
+            codes[path] = pair[0].codes_at(rows_at(source.ring.index, keys + later))
+    batch = read(source, keys, tuple(path for path, _ in leaves(step) if path not in codes))
+    steps = walk(lambda path, _: codes.get(path) or part_at(batch, path), step)
     ours = source.priorities
     return steps, ours.of_masses(source.masses(keys)) if ours and target.priorities else None
 

@@ -32,7 +32,7 @@ def table(store: Store) -> Batch:
             store.call_on_keys(entry(place_keys), keys, windows := make_windows(count))
             request = Request(FoldedPlan, names=(*FLAGS, *summed), weighted=False)
             sums = Reader(store, request, count, count).read(
-                store, windows, count, count, 2**62, 1.0
+                store, windows, count, count, 2**62, 1.0, []
             )
         is_newest = keys + (sums["steps"] - 1) * store.streams == store.newest_keys()[owners]
         return Batch(

@@ -34,7 +34,7 @@ class CircularPrioritizedTraces(CircularTraces):
         num_envs: int | None = None,
         shifted: str | Iterable[str] = ("state",),
         directory: str | os.PathLike[str] | None = None,
-        compressed: str | Iterable[Any] = (),
+        compressed: str | Iterable[Any] | Mapping[Any, Any] = (),
         transitions: bool = True,
     ) -> None:
         priorities = Priorities(alpha, beta, eps)

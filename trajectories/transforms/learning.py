@@ -101,7 +101,9 @@ class Teacher:
         studied = _Studied(self._stages, self._learners, _selected(steps))
         admit(writer.write, steps, studied.lessons())
         if seen == revision[0] and studied.sources and steps.schema:
-            self._direct = studied.lessons(value_indices(steps.schema))
+            indices = value_indices(self._store)
+            if indices.keys() >= set(studied.sources):
+                self._direct = studied.lessons(indices)
         return None
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,12 +15,16 @@ from ...kernels import address, gather, threads
 from ...kernels.native.jit import entry
 from ...kernels.tables import Ring, Windows, make_windows
 from ...ragged import trusted
+from ..storage.column import Outside
 from ..storage.memory import round_up
 from ..storage.store import Store
 from .outputs import OutputPool, Slot
 from .plans import RaggedPlan, Request, Rows, StepsPlan
 
 _CHUNK_BYTES = 3 << 10  # of output: about what the processor can be fetching at once
+
+#: What is left to do to a batch, such as decoding its pictures, once the lock is let go.
+Later = list[Callable[[], None]]
 
 
 class Reader(OutputPool):
@@ -37,16 +42,19 @@ class Reader(OutputPool):
         self._is_trace = [isinstance(output, Rows) for output in outputs]
 
         slots, made, nbytes, self._sample_bytes = [], [], 0, 0
+        self._outside: dict[int, list[tuple[NDArray[np.int64], int]]] = {}  # rows, and their slot
         tables: dict[Any, list[tuple[int, ...]]] = {None: []}  # by the kernel that reads them
         for output in outputs + ((plan.offsets,) if isinstance(plan, RaggedPlan) else ()):
             if isinstance(output, Rows):
                 column, rows = store.ring.kinds[output.column], output.rows
                 trace, each = column.leaf.trace, math.prod(rows.shape[1:])
                 slots.append(Slot(rows.shape + trace.shape, trace.dtype, nbytes))
-                tables.setdefault(column.read, []).append(
-                    (output.column, rows.ctypes.data, each, nbytes)
-                )
-                self._sample_bytes += each * trace.nbytes
+                if isinstance(column, Outside):
+                    self._outside.setdefault(output.column, []).append((rows, len(slots) - 1))
+                else:
+                    table = tables.setdefault(column.read, [])
+                    table.append((output.column, rows.ctypes.data, each, nbytes))
+                    self._sample_bytes += each * trace.nbytes
             else:
                 slots.append(Slot(output.shape, output.dtype, nbytes))
                 made.append((output.ctypes.data, output.nbytes, nbytes))
@@ -63,7 +71,14 @@ class Reader(OutputPool):
         ]
 
     def read(
-        self, store: Store, windows: Windows, count: int, used: int, n: int, gamma: float
+        self,
+        store: Store,
+        windows: Windows,
+        count: int,
+        used: int,
+        n: int,
+        gamma: float,
+        later: Later,
     ) -> Batch:
         """The batch of `count` windows. `used` is that too, or if they are ragged their steps."""
         ring, block = store.ring, self.take()
@@ -77,6 +92,11 @@ class Reader(OutputPool):
             )
 
         arrays, traces = block.arrays, self._blank.copy()
+        if self._outside:
+            for column, pairs in self._outside.items():
+                later.append(
+                    ring.kinds[column].fetch([(x[:used], arrays[i][:used]) for x, i in pairs])
+                )
         if self._plan.ragged:
             offsets = arrays[-1][: count + 1]
             for place, name in self._names:
@@ -105,11 +125,15 @@ def read(
 ) -> Batch:
     """The steps at `keys`, and zeros where none is stored. With `often`, memory is kept."""
     request, count = Request(StepsPlan, names=names, weighted=False), len(keys)
+    later: Later = []
     with store.lock:
         store.call_on_keys(entry(address.place_keys), keys, windows := make_windows(count))
         size = rounded(count) if often else count
         reader = (reader_of if often else Reader)(store, request, size, size)
-        return reader.read(store, windows, count, count, 1, 1.0)
+        batch = reader.read(store, windows, count, count, 1, 1.0, later)
+    for job in later:
+        job()
+    return batch
 
 
 def rounded(count: int) -> int:

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from ..._util import checks
 from ..._util.extras import needs
+from ..._util.parts import BUILT_IN, is_built_in
 from ..._util.trees import walk
 from ...checkpoints import container
 from ...checkpoints.container import Tensor
@@ -29,7 +30,7 @@ from ..storage.column import Column
 from ..storage.index import COUNTERS, by_row, make_index, take_counters, used
 from ..storage.memory import PIECE_BYTES
 from ..storage.priorities import Priorities
-from ..storage.schema import Schema, Trace, name_of
+from ..storage.schema import Kind, Schema, Trace, check_compressed, name_of
 from ..storage.store import Store
 
 _INT64 = np.dtype(np.int64)
@@ -49,6 +50,18 @@ def _decode_schema(node: Any) -> Any:
     if "tuple" in node:
         return tuple(map(_decode_schema, node["tuple"]))
     return Trace(node["shape"], node["dtype"])
+
+
+def _encode_kind(kind: Any) -> Any:
+    if kind is not True and not is_built_in(kind):
+        raise TypeError(f"only this package's kinds of column can be saved, but got {kind!r}.")
+    return kind is True or {"type": type(kind).__name__, "arguments": kind.part_arguments()}
+
+
+def _decode_kind(saved: Any) -> Any:
+    if saved is not True and not issubclass(BUILT_IN[saved["type"]], Kind):
+        raise ValueError(f"{saved['type']} is no kind of column.")
+    return saved is True or BUILT_IN[saved["type"]](**saved["arguments"])
 
 
 def _row_tensors(columns: Sequence[Column], rows: int, prioritized: bool) -> dict[str, Tensor]:
@@ -119,7 +132,9 @@ def write(file: BinaryIO, store: Store, trajectory: Any, progress: bool) -> None
         settings["priorities"] = p and {x: getattr(p, x) for x in ("alpha", "beta", "eps")} | {
             "largest": store.max_priority
         }
-        settings["compressed"] = store.compressed
+        settings["compressed"] = list(store.compressed)
+        if isinstance(store.compressed, dict):
+            settings["kinds"] = list(map(_encode_kind, store.compressed.values()))
         manifest = {"traces": settings, "trajectory": trajectory}
         if not store.schema:
             container.FileWriter(file, manifest, {}).finish()
@@ -161,7 +176,12 @@ def read(
     given = saved["priorities"]
     priorities = None if given is None else Priorities(given["alpha"], given["beta"], given["eps"])
     settings = saved["capacity"], saved["num_envs"], saved["shifted"]
-    store = Store(*settings, directory, priorities, saved.get("compressed"), saved["shifted"] != [])
+    compressed = saved.get("compressed")
+    if "kinds" in saved:
+        compressed = dict(
+            zip(check_compressed(compressed), map(_decode_kind, saved["kinds"]), strict=True)
+        )
+    store = Store(*settings, directory, priorities, compressed, saved["shifted"] != [])
     store.max_priority = given and given["largest"]
     if saved["schema"] is None:
         reader.expect({})
@@ -183,13 +203,13 @@ def read(
         if view.flags.writeable and not direct:
             view[rows] = buffer
 
-    views = by_row(ring.index) | {_name(column): column.slots(ring) for column in columns}
+    views = by_row(ring.index) | {_name(column): column.slots(ring) for column in ring.kinds}
     _transfer(ring.index, views, fill, "loading" if progress else None)
     reader.verify(*views)
     take_counters(ring.index, counters)
     if (stream := entry(first_unsound)(ring.index)) >= 0:
         raise ValueError(f"the episode marks or priorities of stream {stream} are impossible.")
-    for column in columns:
+    for column in ring.kinds:
         column.load(ring, functools.partial(_take, reader, column, ring.memory if mapped else None))
     reader.verify()
     store.schema, store.ring = schema, ring
@@ -205,7 +225,7 @@ def _mapped(
     marks, episodes = (block[reader.offsets[name] :] for name in ("marks", "episodes"))
     index = make_index(marks, episodes, store.streams, counts, store.ring.index.settings.tolist())
     places = [(reader.offsets[_name(column)], column.slot.nbytes) for column in columns]
-    return layout.ring_over(block, index, columns, places)
+    return layout.resized(layout.ring_over(block, index, columns, places))
 
 
 def _take(

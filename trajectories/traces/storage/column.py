@@ -1,9 +1,9 @@
-"""What every kind of column does, and the plain kind, whose rows lie in the ring as they are."""
+"""What every kind of column does. The plain kind has its rows in the ring, as they are."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,6 +37,7 @@ class Column:
     """One array of each row. It knows nothing of episodes.
 
     Attributes:
+        given: what the write kernel is given of each step.
         slot: what each row has in the ring's own memory, and in a checkpoint.
         hooks: the last fields of its row in `Ring.columns`.
         read: a kernel like `copy_rows` for this column alone, or None if that one serves.
@@ -47,7 +48,7 @@ class Column:
 
     def __init__(self, leaf: Leaf, site: Site) -> None:
         self.leaf, self.site = leaf, site
-        self.slot: Trace = leaf.trace
+        self.given = self.slot = leaf.trace
         self.hooks: tuple[int, ...] = 0, 0, 0, 0
         self.read: Callable[..., None] | None = None
 
@@ -61,6 +62,10 @@ class Column:
         offset, stride, *_ = ring.columns[self.site.place].tolist()
         rows, dtype = len(ring.index.marks), f"V{self.slot.nbytes}"
         return np.ndarray((rows,), dtype, ring.memory, offset, (stride,))
+
+    def resized(self, rows: int, moves: Sequence[tuple[slice, slice]]) -> Self:
+        """The column of a new ring of so many rows. Each of `moves` is new rows, and their old."""
+        return self
 
     def make_room(self, ring: Ring, owners: range, times: int) -> None:
         """Get whatever a write of so many steps to these streams may need."""
@@ -84,3 +89,37 @@ class Column:
             for run in runs(ring.index):
                 if self.slots(ring)[run].view(letters).max(initial=0) > sys.maxunicode:
                     raise ValueError(f"trace {label(self.leaf.path)} has a letter that is no text.")
+
+
+class Placed(NamedTuple):
+    """Where a write has put each of its steps, or -1 if nowhere or if that row has gone again."""
+
+    own: NDArray[np.int64]
+    first: NDArray[np.int64]  # `own`, for the steps that begin an episode
+    after: NDArray[np.int64]  # the row that holds its next_x
+
+
+class Outside(Column):
+    """A column whose rows no kernel sees. The index places, selects and cuts for it all the same.
+
+    The write kernel is given a stand-in: a number that is 1 where a step's x is not the next_x
+    before it, with a next_x of 0. So it finds the cuts as it does for any other column.
+    """
+
+    def __init__(self, leaf: Leaf, site: Site) -> None:
+        super().__init__(leaf, site)
+        self.given = self.slot = Trace((), "int64")
+
+    def stage(
+        self, now: Any, later: Any, first: int, where: NDArray[np.bool_]
+    ) -> tuple[Any, Callable[[Placed], None]]:
+        """Do all of a write that can fail, and change nothing.
+
+        `now`, and `later` if it is shifted, have the axes of `where`: time, and the streams from
+        `first` on. Returns the stand-in, and what stores the steps. That may be called twice.
+        """
+        raise NotImplementedError
+
+    def fetch(self, outputs: list[tuple[NDArray[np.int64], NDArray[Any]]]) -> Callable[[], None]:
+        """For pairs of rows and their output, what fills them in. That needs no lock."""
+        raise NotImplementedError

@@ -24,8 +24,6 @@ from .schema import Leaf, Trace
 
 _LARGEST_PAGE = 1 << 20  # but for one that a single extend needs
 _PATIENCE = 512  # frames between looks at a log's tail
-_CHECK_EVERY = 1 << 24  # bytes between looks at the system's free memory
-_FIX = "Lower the capacity, or extend in smaller pieces."
 
 
 class Page:
@@ -48,15 +46,6 @@ class Page:
             self.released = size
 
 
-def new_page(size: int) -> Page:
-    """Straight from the system, which supplies it as it is written and gets it back at once."""
-    try:
-        mapping = mmap.mmap(-1, max(size, 1), access=mmap.ACCESS_COPY)
-    except OSError as error:
-        raise MemoryError(f"compressed traces need {size:,} more bytes: {error}. {_FIX}") from None
-    return Page(np.frombuffer(mapping, np.uint8), 0, mapping)
-
-
 class Differences(Column):
     """A slot holds a reference to its frame. A checkpoint has the logs' bytes as they are."""
 
@@ -65,7 +54,7 @@ class Differences(Column):
     def __init__(self, leaf: Leaf, site: Site) -> None:
         super().__init__(leaf, site)
         self._pages: list[deque[Page]] = [deque() for _ in range(site.streams)]
-        self._table, self._unchecked = np.zeros(site.streams, coder.LOG), 0
+        self._table, self._supply = np.zeros(site.streams, coder.LOG), memory.Supply(site.directory)
         bases, latest = np.zeros(site.streams, np.int64), memory.zeros(site.streams * leaf.width)
         self._logs = logs = coder.Logs(
             table=self._table, width=leaf.width, bases=bases, latest=latest
@@ -138,7 +127,7 @@ class Differences(Column):
             bases[owner] = 0
 
     def _load_page(self, owner: int, size: int) -> NDArray[np.uint8]:
-        self._pages[owner].append(page := new_page(size))
+        self._pages[owner].append(page := self._new_page(size))
         page.used = size
         return page.data[:size]
 
@@ -162,10 +151,23 @@ class Differences(Column):
                 break
 
     def _add_page(self, owner: int, size: int, need: int) -> None:
-        self._unchecked += size + need // 2  # bytes that do not shrink take half of `need`
-        if self._unchecked >= _CHECK_EVERY:
-            memory.require(4 * _CHECK_EVERY + need // 2, "going on with compressed traces", _FIX)
-            self._unchecked = 0
+        if self.site.directory:  # unused disk is not free, so a page is at least half filled
+            size += need
+        else:
+            self._supply.expect(size + need // 2)  # bytes that do not shrink take half of `need`
         self._note_use(owner)
-        self._pages[owner].append(page := new_page(size + need))
+        self._pages[owner].append(page := self._new_page(size + need))
         self._table[owner] = page.address, page.address + size, page.address + len(page.data), 0, 0
+
+    def _new_page(self, size: int) -> Page:
+        """RAM comes straight from the system, which supplies it as it is written."""
+        if self.site.directory:
+            return Page(self._supply.take(size), 0)
+        try:
+            mapping = mmap.mmap(-1, max(size, 1), access=mmap.ACCESS_COPY)
+        except OSError as error:
+            raise MemoryError(
+                f"compressed traces need {size:,} more bytes: {error}. Lower the capacity, or "
+                "extend in smaller pieces."
+            ) from None
+        return Page(np.frombuffer(mapping, np.uint8), 0, mapping)

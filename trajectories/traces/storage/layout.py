@@ -51,10 +51,16 @@ def ring_over(
 ) -> Ring:
     """`places` has an offset and a stride for each column."""
     table = [
-        (*place, column.leaf.width, code_of(column.leaf.trace.dtype), *column.hooks)
+        (*place, column.given.nbytes, code_of(column.given.dtype), *column.hooks)
         for place, column in zip(places, columns, strict=True)
     ]
     return Ring(index=index, memory=block, columns=np.array(table, COLUMN), kinds=tuple(columns))
+
+
+def resized(ring: Ring, moves: Sequence[tuple[slice, slice]] = ()) -> Ring:
+    """A new ring, with columns that have as many rows as it has."""
+    rows = len(ring.index.marks)
+    return ring.but(kinds=tuple(column.resized(rows, moves) for column in ring.kinds))
 
 
 def grown(ring: Ring, owners: slice, times: int, directory: Path | None) -> Ring:
@@ -78,7 +84,7 @@ def grown(ring: Ring, owners: slice, times: int, directory: Path | None) -> Ring
         for to, source in pairs:
             new[to] = old[source]
     take_counters(other.index, index.streams)
-    return other
+    return resized(other, pairs)
 
 
 def _lay_out(widths: list[int], rows: int, begin: int) -> tuple[list[tuple[int, int]], int]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._util import checks
+from ..._util.parts import Part, show
 from ..._util.trees import Path, children, label, leaves, plain, walk
 from ...errors import SchemaError
 from ...kernels.tables import DTYPES
@@ -75,17 +76,38 @@ def _storable(dtype: Any) -> np.dtype[Any]:
     )
 
 
+class Kind(Part):
+    """A way to store a trace that `compressed=` can name. A checkpoint has its arguments."""
+
+    def make_column(self, leaf: "Leaf", site: Any) -> Any:
+        """The `Column` of one array. It raises `SchemaError` for one that it cannot hold."""
+        raise NotImplementedError
+
+    def __eq__(self, other: Any) -> bool:
+        return type(other) is type(self) and other.part_arguments() == self.part_arguments()
+
+    def __hash__(self) -> int:
+        return hash(type(self))
+
+    def __repr__(self) -> str:
+        return show(self, self.part_arguments())
+
+
 class Leaf(NamedTuple):
     """One stored array: a whole trace, or a part of a structured one."""
 
     path: Path
     trace: Trace
     shifted: bool
-    compressed: bool
+    compressed: bool | Kind
 
     @property
     def width(self) -> int:
         return self.trace.nbytes
+
+
+#: Names and nested paths, to be compressed without loss or each in its own way.
+Compressed = tuple[Any, ...] | dict[Any, bool | Kind]
 
 
 def twin(name: str) -> str:
@@ -98,8 +120,8 @@ class Schema:
     Attributes:
         traces: the stored traces, without the implied flags and twins.
         step: every name of a step, with its structure.
-        compressed: the paths of the arrays that were asked to be. Rewards, which are summed where
-            they lie, and very small arrays stay as they are all the same.
+        compressed: how each array was asked to be, by path. Where that is without loss, rewards,
+            which are summed where they lie, and very small arrays stay as they are.
         leaves: the stored arrays: those of `state`, other shifted ones, the rest, the flags.
     """
 
@@ -107,7 +129,7 @@ class Schema:
         self,
         declared: Mapping[str, Any] | None,
         shifted: tuple[str, ...],
-        compressed: tuple[Any, ...] = (),
+        compressed: Compressed = (),
     ) -> None:
         if declared is None:
             declared = {}
@@ -136,11 +158,14 @@ class Schema:
         self.shifted = shifted
         self.traces = given
         self.step = given | implied
-        picked = leaves(self.pick(compressed))
-        self.compressed = {(self.stored_name(str(path[0])), *path[1:]) for path, _ in picked}
-        coded = {path for path in self.compressed if path[0] != "reward"}
+        ways = compressed if isinstance(compressed, dict) else dict.fromkeys(compressed, True)
+        self.compressed = {
+            (self.stored_name(str(path[0])), *path[1:]): ways[name]
+            for name in sorted(ways, key=lambda x: 0 if isinstance(x, str) else len(x))
+            for path, _ in leaves(self.pick([name]))  # the longest path comes last, and so counts
+        }
         self.leaves = [
-            Leaf(path, trace, name in shifted, path in coded and trace.nbytes >= _WORTH_CODING)
+            Leaf(path, trace, name in shifted, self._way(path, trace))
             for name in dict.fromkeys([*shifted, *given, *flags])
             for path, trace in leaves(self.step[name], (name,))
         ]
@@ -153,6 +178,12 @@ class Schema:
         if len(self.leaves) > MAX_LEAVES:
             raise SchemaError(f"a step may have {MAX_LEAVES} arrays, but got {len(self.leaves)}.")
         self._columns = {leaf.path: index for index, leaf in enumerate(self.leaves)}
+
+    def _way(self, path: Path, trace: Trace) -> bool | Kind:
+        way, is_read_in_place = self.compressed.get(path, False), path[0] in ("reward", *FLAGS)
+        if isinstance(way, Kind) and is_read_in_place:
+            raise SchemaError(f"trace {label(path)} is read where it lies, and cannot be {way}.")
+        return way if way is not True else not is_read_in_place and trace.nbytes >= _WORTH_CODING
 
     def __bool__(self) -> bool:
         """False for that of traces whose first push has yet to fix one."""
@@ -211,6 +242,15 @@ def check_shifted(shifted: Any, transitions: bool) -> tuple[str, ...]:
     if len(names) > 1:
         raise ValueError(f"with transitions=False nothing is shifted, but got shifted={shifted!r}.")
     return ()
+
+
+def check_compressed(compressed: Any) -> Compressed:
+    if not isinstance(compressed, Mapping):
+        return checks.paths("compressed", () if compressed is None else compressed)
+    for name, way in compressed.items():
+        if way is not True and not isinstance(way, Kind):
+            raise TypeError(f"compressed maps {name!r} to True or to a JPEG(...), but got {way!r}.")
+    return {checks.paths("compressed", [name])[0]: way for name, way in compressed.items()}
 
 
 def check_transitions(shifted: tuple[str, ...], who: str) -> None:

@@ -21,7 +21,7 @@ from .column import Column, Site
 from .differences import Differences
 from .index import cleared, make_index, rows_at
 from .priorities import Priorities
-from .schema import Schema, check_shifted
+from .schema import Kind, Leaf, Schema, check_compressed, check_shifted
 
 
 class Store:
@@ -49,12 +49,7 @@ class Store:
         self.num_envs = None if num_envs is None else checks.integer("num_envs", num_envs)
         self.shifted = check_shifted(shifted, transitions)
         self.directory = None if directory is None else Path(directory).expanduser().absolute()
-        self.compressed = checks.paths("compressed", () if compressed is None else compressed)
-        if self.compressed and self.directory is not None:
-            raise ValueError(
-                "compressed traces are kept in memory, so they take no directory=. Leave one of "
-                "the two out. A checkpoint of them can stay on disk, with load(path, mmap=True)."
-            )
+        self.compressed = check_compressed(compressed)
         self.priorities = p = priorities
         self.streams = self.num_envs or 1
         #: The rows that each stream owns, or None if they grow.
@@ -81,17 +76,20 @@ class Store:
                 self.make_room(self.schema_of(declared), slice(0, 0), 0)
 
     def columns_of(self, schema: Schema) -> list[Column]:
-        return [
-            (Differences if leaf.compressed else Column)(
-                leaf, Site(i, self.streams, self.directory)
-            )
-            for i, leaf in enumerate(schema.leaves)
-        ]
+        def make(place: int, leaf: Leaf) -> Column:
+            site = Site(place, self.streams, self.directory)
+            if isinstance(leaf.compressed, Kind):
+                return leaf.compressed.make_column(leaf, site)
+            return (Differences if leaf.compressed else Column)(leaf, site)
+
+        return [make(*each) for each in enumerate(schema.leaves)]
 
     def allocate(self, columns: list[Column], rows: NDArray[np.int64]) -> Ring:
         """An empty ring. If it is one that grows, its streams have so many `rows` at first."""
         sizes, settings = self.size or rows, self.ring.index.settings.tolist()
-        return layout.allocate(columns, self.streams, sizes, settings, self.directory)
+        return layout.resized(
+            layout.allocate(columns, self.streams, sizes, settings, self.directory)
+        )
 
     def make_room(self, schema: Schema, owners: slice, times: int) -> None:
         """See that these streams can take so many more steps. Only then is a new schema fixed."""

@@ -1,20 +1,18 @@
 """The schema that a first push fixes."""
 
 import contextlib
-import functools
-import operator
 from collections.abc import Mapping
 from typing import Any
 
 from ..._util.arrays import is_plain
-from ..._util.trees import Path, children, is_branch, label, plain, walk
+from ..._util.trees import Path, children, is_branch, label, part_at, plain, walk
 from ...errors import SchemaError
-from ..storage.schema import FLAGS, Schema, Trace, check_depth, twin
+from ..storage.schema import FLAGS, Compressed, Schema, Trace, check_depth, twin
 from .values import Lead, numbers
 
 
 def infer(
-    step: Mapping[str, Any], shifted: tuple[str, ...], lead: Lead, compressed: tuple[Any, ...] = ()
+    step: Mapping[str, Any], shifted: tuple[str, ...], lead: Lead, compressed: Compressed = ()
 ) -> Schema:
     """The schema that a first step implies."""
 
@@ -36,7 +34,7 @@ def infer(
             )
         if array.dtype.kind != "f" and path[0] in shifted:  # `[0, 0]` may go on as `[0.5, 0]`
             with contextlib.suppress(LookupError, TypeError, SchemaError):
-                later = functools.reduce(operator.getitem, path[1:], step[twin(str(path[0]))])
+                later = part_at(step[twin(str(path[0]))], path[1:])
                 other = numbers(later, path)
                 wider = "biuf".index(other.dtype.kind) > "biuf".index(array.dtype.kind)
                 if wider and other.shape == array.shape and (is_plain(value) or (other % 1).any()):

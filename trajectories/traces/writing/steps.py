@@ -1,16 +1,15 @@
 """Parsing: from what users push to arrays of exactly the schema's form, or to a clear error."""
 
-import functools
-import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._util.trees import Path, label, leaves, walk
+from ..._util.trees import Path, label, leaves, part_at, walk
 from ...errors import SchemaError
-from ..storage.schema import FLAGS, Schema, Trace, check_name, check_transitions, twin
+from ..storage.coded import Codes
+from ..storage.schema import FLAGS, Compressed, Schema, Trace, check_name, check_transitions, twin
 from .advice import check_lone_axis
 from .inference import infer
 from .timeline import by_time, has_none
@@ -36,7 +35,7 @@ def parse(
     streams: Lead,
     schema: Schema | None,
     shifted: tuple[str, ...],
-    compressed: tuple[Any, ...] = (),
+    compressed: Compressed = (),
 ) -> Steps:
     """Check a push, or with `many` an extend, against `schema` or the one that it implies."""
     if many:
@@ -61,9 +60,11 @@ def parse(
                 check_transitions(shifted, "a step with a 'next_state'")
             raise SchemaError(f"there is no trace {name!r}. A step has {list(schema.step)}.")
 
-    def leaf(value: Any, trace: Trace, path: Path) -> NDArray[Any]:
+    def leaf(value: Any, trace: Trace, path: Path) -> Any:
+        if isinstance(value, Codes):
+            return value
         if path[0] in twins and has_none(value, len(lead)):
-            now = functools.reduce(operator.getitem, path[1:], values[twins[path[0]]])
+            now = part_at(values[twins[path[0]]], path[1:])
             value = _fill(value, now, may_lack(), path)
         return convert(value, trace, path, lead, mask)
 

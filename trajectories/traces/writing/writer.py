@@ -12,12 +12,14 @@ from ...kernels.native.intake import converting
 from ...kernels.native.jit import entry
 from ...kernels.tables import CLOSED, JOINING, OPEN, STEP
 from ...kernels.write import CUT, DECLINED, EPISODES, SAW_RESET, UNREADY, Destination, write
+from ..storage.column import Outside
 from ..storage.index import rows_at
 from ..storage.schema import twin
 from ..storage.store import Store
 from .advice import check_flag_names
 from .intake import intake_of
 from .priorities import parse_priority
+from .staging import Staged
 from .steps import Steps, parse, parse_where
 from .values import Lead
 
@@ -45,7 +47,9 @@ class Writer:
         self.lead: Lead = () if num_envs is None else (num_envs,)
         self._streams = slice(first, first + (num_envs or 1))
         self.tally = np.zeros(2, np.int64) if tally is None else tally
-        self._to = Destination(first=first, tally=self.tally, afresh=afresh)
+        self._to = Destination(
+            first=first, tally=self.tally, afresh=afresh, placed=np.zeros(0, np.int64)
+        )
         self._intakes: list[Any] = [None, None]  # of a push, and of an extend
         self._kernel: Any = None
         self._singles: dict[tuple[int, bool], Writer] = {}
@@ -101,31 +105,38 @@ class Writer:
     def _write(self, steps: Steps, lessons: Lessons) -> None:
         store, many = self.store, len(steps.lead) > len(self.lead)
         if steps.schema is None:
-            return
+            return None
         times = steps.lead[0] if many else 1
         if not store.schema:
             store.make_room(steps.schema, self._streams, times)
         elif store.schema is not steps.schema:  # another thread's first push came in between
             steps = self.parse(steps.values, steps.where, steps.priority, many)
         store.check_writable()
-        if self._intakes[many] is None:
-            self._kernel = entry(write)
-            if (key := (self.lead, many)) not in store.intakes:
-                store.intakes[key] = intake_of(store.schema, *key, bool(store.priorities))
+        self._kernel = entry(write)
+        if (key := (self.lead, many)) not in store.intakes:
+            store.intakes[key] = intake_of(store, *key)
+
+        def call(to: Destination, values: Any) -> int:
+            arguments = store.intakes[key], to, lessons, values, steps.where, steps.priority
+            if (outcome := self._kernel(store.ring, *arguments)) == UNREADY:
+                store.make_room(store.schema, self._streams, times)
+                outcome = self._kernel(store.ring, *arguments)
+            assert outcome >= 0, "the kernel takes whatever has been parsed"
+            return outcome
+
+        if not any(isinstance(column, Outside) for column in store.ring.kinds):
             self._intakes[many] = store.intakes[key]
-        arguments = (
-            self._intakes[many],
-            self._to,
-            lessons,
-            steps.values,
-            steps.where,
-            steps.priority,
-        )
-        if (outcome := self._kernel(store.ring, *arguments)) == UNREADY:
+            return self._warn(call(self._to, steps.values), steps.where)
+        if store.ring.index.grows:  # now, since that replaces the columns
             store.make_room(store.schema, self._streams, times)
-            outcome = self._kernel(store.ring, *arguments)
-        assert outcome >= 0, "the kernel takes whatever has been parsed"
-        self._warn(outcome, steps.where)
+        staged = Staged(store, steps, times, range(self._streams.start, self._streams.stop))
+        try:
+            outcome = call(self._to.but(placed=staged.placed), staged.values)
+            staged.store()
+        except BaseException:  # a Ctrl-C must not leave steps in the index that a column lacks
+            staged.store()
+            raise
+        return self._warn(outcome, steps.where)
 
     def open_episodes(self, where: Any = None) -> NDArray[np.bool_]:
         """For each stream, whether `where` selects it and its episode is open."""

@@ -1,0 +1,24 @@
+"""Three colours, between a plane for each and side by side in each pixel."""
+
+import numpy as np
+
+from .native.jit import kernel
+from .tables import Bytes
+
+
+@kernel
+def to_planes(pixels: Bytes, planes: Bytes) -> None:
+    size = len(planes) // 3
+    red, green, blue = planes[:size], planes[size : 2 * size], planes[2 * size :]
+    for i in range(size):
+        at = np.uint64(3 * i)
+        red[i], green[i], blue[i] = pixels[at], pixels[at + np.uint64(1)], pixels[at + np.uint64(2)]
+
+
+@kernel
+def to_pixels(planes: Bytes, pixels: Bytes) -> None:
+    size = len(planes) // 3
+    red, green, blue = planes[:size], planes[size : 2 * size], planes[2 * size :]
+    for i in range(size):
+        at = np.uint64(3 * i)
+        pixels[at], pixels[at + np.uint64(1)], pixels[at + np.uint64(2)] = red[i], green[i], blue[i]
