@@ -23,21 +23,16 @@ plugins:
             docstring_section_style: list
 nav:
   - index.md
-  - tutorial.md
   - concepts.md
   - samplers.md
   - recipes.md
   - traces.md
-  - returns.md
-  - recording.md
   - transforms.md
   - saving.md
   - threads.md
   - integrations.md
-  - ray.md
   - examples.md
   - performance.md
-  - migrating.md
   - architecture.md
   - api.md
   - reference.md

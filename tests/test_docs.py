@@ -41,7 +41,7 @@ def run(page):
             assert printed.getvalue() == code
         elif language == "console":
             assert re.sub(r"\d+", "0", printed.getvalue()) == re.sub(r"\d+", "0", code)
-        else:
+        elif "ShardedReplay(" not in code:  # which runs with the other tests that need a cluster
             assert language == "python"
             with contextlib.redirect_stdout(printed := io.StringIO()):
                 exec(compile(code, page.name, "exec"), namespace)
@@ -55,7 +55,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if blocks(page) and page.stem not in ("ray", "recipes", "tutorial")],
+    [page for page in PAGES if blocks(page) and page.stem not in ("recipes", "index")],
     ids=lambda page: page.name,
 )
 def test_a_pages_code_runs_and_prints_what_it_shows(page):
@@ -63,7 +63,7 @@ def test_a_pages_code_runs_and_prints_what_it_shows(page):
 
 
 def test_the_tutorials_agent_learns():
-    returns = run(DOCS / "tutorial.md")["returns"]
+    returns = run(DOCS / "index.md")["returns"]
     assert sum(returns[:10]) / 10 < 40
     assert sum(returns[-10:]) / 10 > 80
 

@@ -13,6 +13,6 @@ def test_the_pages_code_runs(ray, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(integration, "local_cluster", contextlib.nullcontext)  # one is running
     namespace = {"__name__": "__main__"}
-    for _, code in blocks(ROOT / "docs/ray.md"):
-        exec(compile(code, "ray.md", "exec"), namespace)
+    [code] = [code for _, code in blocks(ROOT / "docs/threads.md") if "ShardedReplay(" in code]
+    exec(compile(code, "threads.md", "exec"), namespace)
     assert namespace["batch"].state.shape == (64, 4)
