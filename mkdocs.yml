@@ -31,6 +31,7 @@ nav:
   - saving.md
   - threads.md
   - integrations.md
+  - robots.md
   - examples.md
   - performance.md
   - architecture.md

@@ -14,6 +14,7 @@ from nbclient import NotebookClient
 import trajectories as tj
 
 from .helpers import ROOT, python
+from .integrations import robots
 from .test_package import PUBLIC
 
 DOCS = ROOT / "docs"
@@ -55,11 +56,20 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if blocks(page) and page.stem not in ("recipes", "index")],
+    [page for page in PAGES if blocks(page) and page.stem not in ("recipes", "index", "robots")],
     ids=lambda page: page.name,
 )
 def test_a_pages_code_runs_and_prints_what_it_shows(page):
     run(page)
+
+
+def test_the_page_on_robots_runs_on_tiny_datasets(tmp_path):
+    robots.write_lerobot(tmp_path / "pick_cube")
+    robots.write_robomimic(tmp_path / "lift.hdf5")
+    robots.write_zarr(tmp_path / "pusht.zarr")
+    pusht = run(DOCS / "robots.md")["pusht"]
+    assert pusht.episodes().steps.tolist() == list(robots.LENGTHS)
+    assert robots.counted(pusht["state"]["image"]) == pusht["action"][:, 0].tolist() == [*range(27)]
 
 
 def test_the_tutorials_agent_learns():

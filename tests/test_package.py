@@ -30,7 +30,8 @@ draft_batch make_column
 PUBLIC = """
 trajectories trajectories.returns trajectories.testing trajectories.integrations.gymnasium
 trajectories.integrations.sb3 trajectories.integrations.minari trajectories.integrations.torch
-trajectories.integrations.ray trajectories.integrations.d4rl
+trajectories.integrations.ray trajectories.integrations.d4rl trajectories.integrations.lerobot
+trajectories.integrations.robomimic
 """.split()  # noqa: SIM905
 
 
@@ -143,6 +144,8 @@ print(tj.__file__, len(traces))
         ("integrations.gymnasium", "gymnasium", "gymnasium"),
         ("integrations.sb3", "stable_baselines3", "sb3"),
         ("integrations.minari", "minari", "minari"),
+        ("integrations.lerobot", "av", "lerobot"),
+        ("integrations.robomimic", "h5py", "robomimic"),
         ("testing", "hypothesis", "testing"),
     ],
 )

@@ -17,7 +17,7 @@ from .._util.extras import needs
 from .._util.trees import Path, indexed, label, leaves, map_leaves, walk
 from ..errors import NotEnoughData, SchemaError
 from ..traces.circular import CircularTraces, store_of
-from ..traces.fitting import warn_unless_they_fit
+from ..traces.fitting import traces_of, warn_unless_they_fit
 from ..traces.storage.schema import Trace
 from ..traces.stream import owner_of
 from ..traces.writing.values import convert, numbers
@@ -75,7 +75,7 @@ def load_dataset(source: str | os.PathLike[str] | Mapping[str, Any], into: Any =
 
         if into is None:
             into = CircularTraces(count + flagged + trial.cuts + 1, trial.schema)
-        warn_unless_they_fit(into, count, flagged + trial.cuts + unfinished)
+        warn_unless_they_fit(into, count, [count + flagged + trial.cuts + unfinished])
         into.end_episode()
         for steps in _steps(arrays):
             into.extend(**steps)
@@ -85,8 +85,7 @@ def load_dataset(source: str | os.PathLike[str] | Mapping[str, Any], into: Any =
 
 def _trial_for(into: Any) -> CircularTraces:
     """Small traces that refuse whatever `into` would."""
-    owner = owner_of(into)
-    traces = getattr(owner, "traces", owner)
+    owner, traces = owner_of(into), traces_of(into)
     one_stream = isinstance(traces, CircularTraces) and (owner is not into or not traces.num_envs)
     if not one_stream or not hasattr(into, "extend"):
         raise TypeError(

@@ -78,7 +78,7 @@ def load_dataset(
     if traces is None:
         declared = {name: schema[name] for name in ("state", "action", "reward")}
         traces = CircularTraces(steps + episodes, declared)
-    warn_unless_they_fit(traces, steps, episodes)
+    warn_unless_they_fit(traces, steps, [steps + episodes])
     with (store := store_of(traces)).lock:
         store.declare(_inferred(schema))
         traces.end_episode()
