@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ._util.devices import find_device
 from .checkpoints import container, records
 from .samplers.base import Sampler
 from .traces.prioritized import traces_over
@@ -18,6 +19,7 @@ def load(
     traces_only: bool = False,
     mmap: bool = False,
     directory: container.PathLike | None = None,
+    device: Any = None,
     progress: bool = False,
 ) -> Any:
     """The traces or the trajectory that was saved at `path`. No code in the file is run.
@@ -32,6 +34,7 @@ def load(
         mmap: sample the file in place, read-only, rather than copy its rows to memory. Worker
             processes map it too. Never write into that file; `save` to its path is safe.
         directory: keep the rows in a mapped file there, as `CircularTraces` does.
+        device: keep them on that torch device, as it does. The file does not say where they were.
         progress: show a progress bar, which needs the `progress` extra.
 
     Raises:
@@ -41,6 +44,10 @@ def load(
     """
     if mmap and directory is not None:
         raise ValueError("mmap=True leaves the rows in the checkpoint, so it takes no directory.")
+    if device is not None:
+        if mmap or directory is not None:
+            raise ValueError("device= copies the rows there, so it takes no mmap and no directory.")
+        device = find_device(device)
     try:
         with container.reading(path) as reader:
             saved = None if traces_only else reader.manifest["trajectory"]
@@ -50,7 +57,7 @@ def load(
                 transform = records.build_transform(saved["transform"], transform, Transform)
             elif sampler is not None or transform is not None:
                 raise records.NeedsPart("traces alone take no sampler or transform.")
-            traces = traces_over(checkpoint.read(reader, mmap, directory, progress))
+            traces = traces_over(checkpoint.read(reader, mmap, directory, progress, device))
             if mmap:
                 reopening.remember(traces, reader)
             if saved is None:

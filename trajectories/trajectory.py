@@ -49,7 +49,7 @@ class Trajectory(Generic[Traces_co, Batch_co]):
             what is pushed.
         prefetch: how many batches a background thread makes ahead. They miss the newest steps,
             priorities and settings, and which ones depends on timing, so runs are no longer
-            repeatable.
+            repeatable. Traces on an accelerator need no such thread, and start none.
     """
 
     @overload
@@ -89,7 +89,9 @@ class Trajectory(Generic[Traces_co, Batch_co]):
         self._sampler = check_sampler("sampler", sampler)
         self.transform = transform
         self._prefetch = checks.integer("prefetch", prefetch, least=0, most=1024)
-        self._prefetcher = Prefetcher(self._prefetch) if self._prefetch else None
+        # On an accelerator a batch never waits, and one thread and stream keep its work in order.
+        self._ahead = self._prefetch if getattr(self._store.device, "type", "cpu") == "cpu" else 0
+        self._prefetcher = Prefetcher(self._ahead) if self._ahead else None
         blocks = isinstance(controller, AsyncInsertSampleRatioController)
         self._gate = Gate(self._store, controller) if blocks else None  # type: ignore[arg-type]
 
@@ -185,12 +187,12 @@ class Trajectory(Generic[Traces_co, Batch_co]):
             self._teach()
             return batch
 
-        if not self._prefetch or is_held(self._store.lock):
+        if not self._ahead or is_held(self._store.lock):
             for batch in batches:
                 self._teach()
                 yield batch if delivery.finish is None else delivery.finish(batch)
             return
-        prefetcher = Prefetcher(self._prefetch)
+        prefetcher = Prefetcher(self._ahead)
         try:
             while finish := prefetcher.take(partial(delivery.ahead, draw), None):
                 yield finish()

@@ -18,7 +18,7 @@ from trajectories.transforms import delivery, pinned
 CPU = torch.device("cpu")
 READS = {"item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__float__", "__index__"}
 COUNTS = {"nonzero", "masked_select", "unique"}  # the size of their result depends on values
-INDEXES = {"__getitem__", "__setitem__", "index_copy_", "index_select", "gather"}
+INDEXES = {"__getitem__", "__setitem__", "index_copy_", "index_fill_", "index_select", "gather"}
 
 
 @dataclass(eq=False)
@@ -60,6 +60,7 @@ class Accelerator:
 
     Attributes:
         copies: the stream of each copy from the host.
+        sent, fetched: the bytes of each copy from the host, and to it.
         waits: the name of each call that made the host wait.
         faults: the reads that a real device could get wrong.
         pinned: the size of each allocation of pinned memory.
@@ -70,6 +71,7 @@ class Accelerator:
 
     def __init__(self):
         self.copies, self.waits, self.faults, self.pinned = [], [], [], []
+        self.sent, self.fetched = [], []
         self.live, self.contexts, self.threads = {}, set(), set()
         self._clock, self._here = itertools.count(), threading.local()
         self._defaults, self._queued, self._capturing = {}, [], None
@@ -186,9 +188,11 @@ class Accelerator:
             self.read("to", memory)
             if device == CPU:
                 self.waits.append("a copy to the host")
+                self.fetched.append(tensor.nbytes)
                 return converted
         else:
             self.copies.append(self._current(device))
+            self.sent.append(tensor.nbytes)
             if non_blocking and is_pinned(tensor) and converted.dtype == tensor.dtype:
                 raw = tensor.detach().reshape(-1).view(torch.uint8)
                 self._queued.append((raw, raw.clone()))
@@ -213,6 +217,8 @@ class Mode(TorchFunctionMode):
             return known[attribute] if attribute in known else function(*args)
         if name == "is_pinned":
             return is_pinned(args[0])
+        if name == "numpy" and memories and kwargs.get("force"):
+            return gpu.move(args[0].detach(), CPU, None, False).numpy()
         if name == "pin_memory":
             return args[0] if is_pinned(args[0]) else gpu.pin(args[0].clone())
 
@@ -224,6 +230,9 @@ class Mode(TorchFunctionMode):
         if name in ("to", "cpu", "as_tensor", "tensor") and target != here:
             dtype = kwargs.get("dtype")
             return gpu.move(torch.as_tensor(args[0]), target, dtype, kwargs.get("non_blocking"))
+        if name == "copy_" and memory_of(args[0]) and not memory_of(args[1]):
+            gpu.move(args[1], here, args[0].dtype, kwargs.get("non_blocking"))
+            return function(*args)
         if kwargs.pop("pin_memory", False):
             return gpu.pin(function(*args, **kwargs))
         if memories:

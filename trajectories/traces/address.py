@@ -5,14 +5,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .._util.arrays import on_device
 from .._util.keys import integers
 from .._util.trees import Path
 from ..errors import SchemaError
 from ..kernels import address
 from ..kernels.native.jit import entry
+from ..kernels.tables import make_windows
+from .storage.device import Resident, to_write
 from .storage.schema import FLAGS, Trace
 from .storage.store import Store
-from .writing.values import conform, convert
+from .writing.tensors import as_tensor
+from .writing.values import Mask, conform, convert
 
 
 class Location(NamedTuple):
@@ -58,21 +62,40 @@ def update(store: Store, keys: Any, values: dict[str, Any]) -> None:
     flat, shape = integers("keys", keys)
     columns: list[int] = []
     arrays: list[NDArray[Any]] = []
+    tensors: list[tuple[Resident, Any]] = []
+
+    def stored() -> Mask:
+        """As in a push, what is not written may be junk."""
+        return locate(store, flat).stored.reshape(shape)
 
     def parse(value: Any, trace: Trace, path: Path) -> None:
+        if isinstance(column := store.ring.kinds[store.schema.column(path)], Resident):
+            tensors.append((column, as_tensor(value, trace, path, shape, store.device, stored)))
+            return
         try:
             arrays.append(convert(value, trace, path, shape))
-        except SchemaError:  # as in a push, what is not written may be junk
-            stored = locate(store, flat).stored.reshape(shape)
-            arrays.append(convert(value, trace, path, shape, stored))
-        columns.append(store.schema.column(path))
+        except SchemaError:
+            arrays.append(convert(value, trace, path, shape, stored()))
+        columns.append(column.site.place)
 
     with store.lock:
         for name, value in values.items():
             conform(parse, value, _updatable(store, name), (name,))
         store.check_writable()
         arguments = store.ring, np.empty_like(flat), np.array(columns, np.int64), tuple(arrays)
+        places = _places(store, flat) if tensors else None
         store.call_on_keys(entry(address.overwrite), flat, *arguments)
+        for column, tensor in tensors:
+            column.put(places, tensor)
+
+
+def _places(store: Store, keys: NDArray[np.int64]) -> Any:
+    """Where these keys' values go on the device. There, any of duplicates might win."""
+    store.call_on_keys(entry(address.place_keys), keys, windows := make_windows(len(keys)))
+    rows, last = np.unique(windows.start[: len(keys)][::-1], return_index=True)
+    chosen = np.full(len(keys), -1, np.int64)
+    chosen[::-1][last] = rows
+    return on_device(to_write(store.ring, chosen), store.device)
 
 
 def _updatable(store: Store, name: str) -> Any:

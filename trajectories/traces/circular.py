@@ -6,12 +6,13 @@ import operator
 import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, NoReturn, cast
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._util import checks
+from .._util.arrays import on_device
 from .._util.keys import integers
 from .._util.trees import indexed, map_leaves
 from ..batch import Batch
@@ -26,16 +27,21 @@ from .storage.store import Store
 from .stream import Stream
 from .writing.writer import Writer
 
+_Value = TypeVar("_Value")
+
 HOW_TO_SAMPLE = (
     "The sampler has the batch_size, and the call is sampler.sample(traces) or trajectory.sample()."
 )
 
 
-class _StoresLock:
-    """Unlike a property, it gives way to a subclass that has a `lock` of its own."""
+class _OfTheStore(Generic[_Value]):
+    """Unlike a property, it gives way to a subclass that has an attribute of that name."""
 
-    def __get__(self, traces: Any, kind: Any = None) -> AbstractContextManager[Any]:
-        return cast(Any, self) if traces is None else store_of(traces).lock
+    def __set_name__(self, kind: Any, name: str) -> None:
+        self._name = name
+
+    def __get__(self, traces: Any, kind: Any = None) -> _Value:
+        return cast(_Value, self if traces is None else getattr(store_of(traces), self._name))
 
 
 class _NoSample:
@@ -67,10 +73,16 @@ class CircularTraces:
             cameras, map each to `JPEG(quality)`, and any others to True.
         transitions: with False, steps are plain, as imitation needs: nothing is shifted, and there
             is no `next_state`. Episodes then end only by the flags or by `end_episode`.
+        device: keep the rows in torch tensors there, and give tensors there. The flags, rewards
+            and text are stored on the host. A pushed tensor is checked by shape and dtype alone.
+            This has not been run on a GPU.
     """
 
-    lock = _StoresLock()
+    lock = _OfTheStore[AbstractContextManager[Any]]()
     """`with traces.lock:` makes several calls one moment. It is re-entrant."""
+
+    device = _OfTheStore[Any]()
+    """The `torch.device` that the rows are on, or None."""
 
     if not TYPE_CHECKING:
         sample = _NoSample()
@@ -85,8 +97,9 @@ class CircularTraces:
         directory: str | os.PathLike[str] | None = None,
         compressed: str | Iterable[Any] | Mapping[Any, Any] = (),
         transitions: bool = True,
+        device: Any = None,
     ) -> None:
-        store = Store(capacity, num_envs, shifted, directory, None, compressed, transitions)
+        store = Store(capacity, num_envs, shifted, directory, None, compressed, transitions, device)
         self._attach(store, schema)
 
     def _attach(self, store: Store, schema: Mapping[str, Any] | None = None) -> None:
@@ -158,18 +171,22 @@ class CircularTraces:
         those steps. This is for looking: its cost grows with the buffer.
         """
         store = self._store
+
+        def placed(array: NDArray[Any]) -> Any:
+            return array if store.device is None else on_device(array, store.device)
+
         with store.lock:
             keys = store.keys()
             if isinstance(name, slice):
-                return read(store, keys[name].copy()) if store.schema else Batch(key=keys)
+                return read(store, keys[name].copy()) if store.schema else Batch(key=placed(keys))
             if isinstance(name, numbers.Integral):
                 if not -len(keys) <= int(name) < len(keys):
                     raise IndexError(f"index {name} is out of range for {len(keys)} steps.")
                 return indexed(read(store, keys[[int(name)]]), 0)
             if isinstance(name, str) and name == "key":
-                return keys
+                return placed(keys)
             if isinstance(name, str) and name == "priority" and store.priorities:
-                return store.priorities.of_masses(store.masses(keys))
+                return placed(store.priorities.of_masses(store.masses(keys)))
             if isinstance(name, list) or getattr(name, "ndim", None):
                 raise KeyError(
                     "traces take a name, an index or a slice. For the steps of a mask or of "
@@ -191,7 +208,9 @@ class CircularTraces:
         shifted = f", shifted={self.shifted}" if len(self.shifted) > 1 else ""
         shifted += "" if self.shifted else ", transitions=False"
         compressed = f", compressed={self.compressed}" if self.compressed else ""
-        return f"{type(self).__name__}({fill}{streams}{shifted}{compressed}, schema={self.schema})"
+        device = self._store.device
+        stored = compressed if device is None else f", device='{device}'"
+        return f"{type(self).__name__}({fill}{streams}{shifted}{stored}, schema={self.schema})"
 
     def _repr_html_(self) -> str:
         return display.as_html(self)
@@ -321,14 +340,14 @@ class CircularTraces:
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds a checkpoint, so it does not depend on how the rows lie in memory."""
         public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        public |= {} if self._store.device is None else {"_device": str(self._store.device)}
         return public | {"_checkpoint": checkpoint.dumps(self._store)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """It takes a pickle's state, or that with the store which a checkpoint gave."""
         vars(self).update(state)
-        self._attach(
-            state.get("_store") or checkpoint.loads(vars(self).pop("_checkpoint"), "traces")
-        )
+        data, device = (vars(self).pop(name, None) for name in ("_checkpoint", "_device"))
+        self._attach(state.get("_store") or checkpoint.loads(data, "traces", device))
 
 
 #: The package's ways from traces to what stands behind them.

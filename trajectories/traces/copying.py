@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .._util.arrays import as_numpy
 from .._util.trees import Path, indexed, leaves, part_at, walk
 from ..errors import SchemaError
 from ..kernels.tables import JOINED, OPEN
@@ -16,7 +17,7 @@ from .reading.reader import read
 from .storage.coded import Coded
 from .storage.index import rows_at
 from .storage.memory import PIECE_BYTES
-from .storage.schema import check_transitions, twin
+from .storage.schema import FLAGS, Trace, check_transitions, twin
 from .storage.store import Store
 from .writing.writer import Writer
 
@@ -128,7 +129,16 @@ def _read(source: Store, keys: NDArray[np.int64], target: Store) -> tuple[dict[s
             later = source.streams * (stored != path)
             codes[path] = pair[0].codes_at(rows_at(source.ring.index, keys + later))
     batch = read(source, keys, tuple(path for path, _ in leaves(step) if path not in codes))
-    steps = walk(lambda path, _: codes.get(path) or part_at(batch, path), step)
+    kept = dict(leaves(target.schema.step)) if target.device is not None else {}
+
+    def value(path: Path, trace: Trace) -> Any:
+        """A tensor stays one unless its values need checking."""
+        if path in codes:
+            return codes[path]
+        stays = kept.get(path) == trace and path[0] not in FLAGS
+        return part_at(batch, path) if stays else as_numpy(part_at(batch, path))
+
+    steps = walk(value, step)
     ours = source.priorities
     return steps, ours.of_masses(source.masses(keys)) if ours and target.priorities else None
 

@@ -36,9 +36,12 @@ class CircularPrioritizedTraces(CircularTraces):
         directory: str | os.PathLike[str] | None = None,
         compressed: str | Iterable[Any] | Mapping[Any, Any] = (),
         transitions: bool = True,
+        device: Any = None,
     ) -> None:
         priorities = Priorities(alpha, beta, eps)
-        store = Store(capacity, num_envs, shifted, directory, priorities, compressed, transitions)
+        store = Store(
+            capacity, num_envs, shifted, directory, priorities, compressed, transitions, device
+        )
         self._attach(store, schema)
 
     @property

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from .._util.arrays import as_numpy, is_tensor, is_text
+from .._util.devices import find_device
 from ..ragged import Ragged
 from .naming import is_group
-from .values import dtype_name, find_device, map_values, plain_array, shareable
+from .values import dtype_name, map_values, plain_array, shareable
 
 
 def to_torch(x: Any, dtype: Any = None, device: Any = None) -> Any:

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable
 from contextvars import copy_context
 from typing import Any
 
+from .._util.devices import allocate
 from .._util.parts import is_built_in, members_of
 from ..samplers.hindsight import HindsightSampler
 from ..traces.reading import outputs
@@ -88,13 +89,11 @@ class _PinnedSampler:
     """Has a sampler gather straight into pinned memory."""
 
     def __init__(self, sampler: Any) -> None:
-        from .pinned import allocate
-
-        self._sampler, self._allocate = sampler, allocate
+        self._sampler = sampler
 
     def sample(self, traces: Any) -> Any:
         context = copy_context()  # no interrupt can leave the allocator set
-        context.run(outputs.allocator.set, self._allocate)
+        context.run(outputs.allocator.set, allocate)
         return context.run(self._sampler.sample, traces)
 
 

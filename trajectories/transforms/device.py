@@ -6,13 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._util.arrays import Array, as_numpy
+from .._util.devices import find_device
 from .._util.parts import built_in, is_built_in
 from .._util.trees import Path, is_branch, walk
 from ..batch import Batch, batch_of
 from ..kernels.tables import DTYPES
 from ..ragged import Ragged, trusted
 from .base import Mode, Stage, Transform
-from .values import dtype_name, find_device, map_arrays, shareable
+from .values import dtype_name, map_arrays, shareable
 
 if TYPE_CHECKING:
     from torch import Tensor

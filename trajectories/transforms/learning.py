@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .._util.arrays import Array, as_numpy, indexable, is_tensor, is_text, on_device
 from .._util.parts import inner_of, is_built_in
 from .._util.trees import Path, children, indexed, leaves, map_leaves
 from ..batch import Batch
@@ -16,6 +17,7 @@ from ..kernels import moments as kernels
 from ..kernels.native.jit import entry
 from ..kernels.native.plugins import address_of
 from ..kernels.tables import DTYPES
+from ..kernels.write import STEPS as STORED
 from ..traces.circular import CircularTraces, store_of
 from ..traces.reading.reader import read
 from ..traces.storage.memory import PIECE_BYTES
@@ -25,26 +27,11 @@ from ..traces.writing.steps import Steps
 from ..traces.writing.writer import Writer
 from .base import STEPS, ArrayTransform, Stage, Transform, revision, run
 from .device import on_host
+from .moments import RunningMoments, merged, moments_of
 from .naming import is_group
 
-
-class RunningMoments:
-    """The count, mean, variance and range of each element of a step, which kernels update."""
-
-    def __init__(self, shape: tuple[int, ...], ranged: bool) -> None:
-        self.shape, self.numbers = shape, np.zeros(kernels.MOMENTS * math.prod(shape) + 1)
-        runs = self.numbers[:-1].reshape(kernels.MOMENTS, *shape)
-        every = [runs[i, ...] for i in range(kernels.MOMENTS)]
-        self.count, self.mean, self.variance, self.least, self.greatest = every
-        self.ranged, self.runs = ranged, every if ranged else every[:3]
-
-    @property
-    def taught(self) -> bool:
-        return self.numbers.item(-1) != 0
-
-
 #: Moments, and values along axis 0 for them to take in.
-Lesson = tuple[RunningMoments, NDArray[Any]]
+Lesson = tuple[RunningMoments, Array]
 
 
 class Learner(ArrayTransform):
@@ -74,7 +61,8 @@ class Teacher:
 
     def has_learners(self) -> bool:
         if self._revision != revision[0]:
-            now, self._stages = revision[0], on_host(_stages_of(self._transform))
+            now, stages = revision[0], _stages_of(self._transform)
+            self._stages = on_host(stages) if self._store.device is None else stages
             self._learners, self._direct, self._revision = _learners_of(self._stages), None, now
         return len(self._learners) > 0
 
@@ -84,7 +72,7 @@ class Teacher:
             if not learner.taught:
                 with self._store.lock:
                     if not learner.taught:
-                        _Studied(self._stages, [learner], _stored(self._store)).learn()
+                        self._study([learner], _stored(self._store)).learn()
 
     def add(
         self, writer: Writer, admit: Any, step: Any, where: Any, priority: Any, many: bool
@@ -94,17 +82,33 @@ class Teacher:
         The steps are run through the stages. If those change nothing, later steps skip them.
         """
         admit = admit or operator.call
+        if self._store.device is not None:
+            return admit(self._add_on_device, writer, step, where, priority, many)
         if self._direct is not None:
             return admit(writer.add, step, where, priority, many, self._direct)
         seen, steps = self._revision, writer.parse(step, where, priority, many)
         self.catch_up()
-        studied = _Studied(self._stages, self._learners, _selected(steps))
+        studied = self._study(self._learners, _selected(steps, None))
         admit(writer.write, steps, studied.lessons())
         if seen == revision[0] and studied.sources and steps.schema:
             indices = value_indices(self._store)
             if indices.keys() >= set(studied.sources):
                 self._direct = studied.lessons(indices)
         return None
+
+    def _add_on_device(self, writer: Writer, *arguments: Any) -> None:
+        with self._store.lock:
+            steps, before = writer.parse(*arguments), writer.tally[STORED]
+            self.catch_up()
+            studied = self._study(self._learners, _selected(steps, self._store.device))
+            try:
+                writer.write(steps, studied.lessons())
+            finally:  # a warning may be raised once they are stored
+                if writer.tally[STORED] != before:
+                    studied.keep_resident()
+
+    def _study(self, learners: list[Learner], chunks: Iterable[Any]) -> "_Studied":
+        return _Studied(self._stages, learners, chunks, self._store.device is not None)
 
 
 def teach(transform: Transform, steps: Any) -> None:
@@ -118,11 +122,20 @@ def teach(transform: Transform, steps: Any) -> None:
 class _Studied:
     """The sums of some steps, ready to be merged into the learners' moments by one kernel call.
 
+    With `resident`, tensors are summed on their own device, and nothing waits for it.
+
     Attributes:
         sources: the path of the array that each learnt from, if all got theirs just as pushed.
     """
 
-    def __init__(self, stages: list[Stage], learners: list[Learner], chunks: Iterable[Any]) -> None:
+    def __init__(
+        self,
+        stages: list[Stage],
+        learners: list[Learner],
+        chunks: Iterable[Any],
+        resident: bool = False,
+    ) -> None:
+        self._resident: dict[RunningMoments, Any] = {}
         self._sums: dict[RunningMoments, NDArray[np.float64]] = {}
         self.sources: list[Path] = []
         for chunk in chunks:
@@ -132,11 +145,15 @@ class _Studied:
                 if not waiting:
                     break
                 steps = run(stage, steps, STEPS)
-            for lesson in lessons:
-                self._add(*lesson)
-            if all(map(is_built_in, stages[:place])):
+            for moments, values in lessons:
+                if not (resident and is_tensor(values)):
+                    self._add(moments, as_numpy(values))
+                elif len(values):
+                    known = self._resident.get(moments, moments.resident)
+                    self._resident[moments] = merged(known, moments_of(values))
+            if not resident and all(map(is_built_in, stages[:place])):
                 pushed = {_identity(x): path for path, x in leaves(chunk) if type(x) is np.ndarray}
-                paths = [pushed.get(_identity(values), ()) for _, values in lessons]
+                paths = [pushed.get(_identity(as_numpy(x)), ()) for _, x in lessons]
                 self.sources = paths if all(paths) and len(paths) == len(self._sums) else []
 
     def _add(self, moments: RunningMoments, values: NDArray[Any]) -> None:
@@ -147,6 +164,11 @@ class _Studied:
 
     def learn(self) -> None:
         entry(kernels.merge)(self.lessons())
+        self.keep_resident()
+
+    def keep_resident(self) -> None:
+        for moments, learnt in self._resident.items():
+            moments.resident = learnt
 
     def lessons(self, indices: dict[Path, int] | None = None) -> kernels.Lessons:
         """These sums, or with the `indices` of a push's values, the steps of any later write."""
@@ -172,19 +194,33 @@ def _learners_of(stages: list[Stage]) -> list[Learner]:
     return list({id(x): x for x in stages if isinstance(x, Learner) and not x.frozen}.values())
 
 
-def _selected(steps: Steps) -> Iterator[Batch]:
+def _selected(steps: Steps, device: Any) -> Iterator[Batch]:
     """Copies of the steps that `where` selects, along one axis, a few megabytes at a time."""
     count, axes = math.prod(steps.lead), len(steps.lead)
     flat = map_leaves(lambda array: array.reshape(count, *array.shape[axes:]), steps.values)
     chosen = np.arange(count) if steps.where is None else np.flatnonzero(steps.where)
-    for part in _pieces(chosen, sum(array[:1].nbytes for _, array in leaves(flat))):
-        yield Batch(indexed(flat, part))
+    step_bytes = sum(array[:1].nbytes for _, array in leaves(flat))
+    for part in _pieces(chosen, step_bytes, device):
+        yield Batch(indexed(flat, part) if device is None else _taken(flat, part, device))
+
+
+def _taken(steps: Any, chosen: NDArray[np.int64], device: Any) -> Any:
+    """These steps as a batch has them: on the device, but for text."""
+    index = on_device(chosen, device)
+
+    def take(array: Array) -> Array:
+        if is_tensor(array):
+            return indexable(array).index_select(0, index).view(array.dtype)
+        return array[chosen] if is_text(array) else on_device(array[chosen], device)
+
+    return map_leaves(take, steps)
 
 
 def _stored(store: Store) -> Iterator[Batch]:
     """The caller holds the lock."""
     if store.schema:
-        for keys in _pieces(store.keys(), sum(leaf.width for leaf in store.schema.leaves)):
+        step_bytes = sum(leaf.width for leaf in store.schema.leaves)
+        for keys in _pieces(store.keys(), step_bytes, store.device):
             yield read(store, keys)
 
 
@@ -198,6 +234,7 @@ def _given(steps: Any) -> Iterator[Any]:
         yield Batch(steps) if isinstance(steps, Mapping) else steps
 
 
-def _pieces(indices: NDArray[np.int64], step_bytes: int) -> list[NDArray[np.int64]]:
-    size = max(PIECE_BYTES // max(step_bytes, 1), 1)
+def _pieces(indices: NDArray[np.int64], step_bytes: int, device: Any) -> list[NDArray[np.int64]]:
+    """On a device they are larger, since each costs dozens of calls."""
+    size = max(PIECE_BYTES * (1 if device is None else 16) // max(step_bytes, 1), 1)
     return [indices[begin : begin + size] for begin in range(0, len(indices), size)]

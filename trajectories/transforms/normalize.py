@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._util import checks
-from .._util.arrays import Array, as_numpy, like
+from .._util.arrays import Array, library, like
 from .._util.parts import built_in
 from .._util.trees import Path, label
 from ..errors import warn
@@ -18,7 +18,8 @@ from ..kernels.native.jit import entry
 from ..traces.reading.outputs import empty
 from . import naming
 from .base import EVALUATION, LIVE, TRAINING, Origin, check_fields, revision
-from .learning import Learner, Lesson, RunningMoments
+from .learning import Learner, Lesson
+from .moments import RunningMoments
 from .naming import Names
 from .values import cast, dtype_of
 
@@ -170,7 +171,7 @@ class Normalize(Learner):
                 )
                 if shape != moments.shape:
                     raise _other_shape(moments, array, origin)
-                lessons.append((moments, as_numpy(array)))
+                lessons.append((moments, array))
             return array
 
         self._map(note, steps, EVALUATION)
@@ -197,7 +198,7 @@ class Normalize(Learner):
         return path, _restored(count, mean, variance, *ends)
 
     def _learnt(self) -> dict[Path, RunningMoments]:
-        return {path: moments for path, moments in self._moments.copy().items() if moments.taught}
+        return {path: x.total() for path, x in self._moments.copy().items() if x.taught}
 
     def _by_name(self) -> dict[Any, RunningMoments]:
         return {path[0] if len(path) == 1 else path: m for path, m in self._learnt().items()}
@@ -213,16 +214,16 @@ class Normalize(Learner):
             raise _other_shape(moments, array, origin)
         return moments
 
-    def _terms(self, moments: RunningMoments) -> tuple[Any, Any, float]:
-        """What stands for the mean, the variance and `eps` in the formula."""
+    def _terms(self, runs: Any) -> tuple[Any, Any, float]:
+        """What stands for the mean, the variance and `eps` in the formula, in numpy or torch."""
         if self._mode == "standard":
-            return moments.mean, moments.variance, self._eps
-        half = (moments.greatest - moments.least) / 2
-        return np.asarray(moments.least + half), np.asarray(half * half), 0.0
+            return runs[1], runs[2], self._eps
+        half = (runs[4] - runs[3]) / 2
+        return (runs[3] + half)[...], (half * half)[...], 0.0  # arrays, even of no axes
 
-    def _centre_and_scale(self, moments: RunningMoments) -> NDArray[np.float64]:
-        centre, spread, eps = self._terms(moments)
-        return np.array([centre, np.where(spread > 0, np.sqrt(spread + eps), 1)])
+    def _centre_and_scale(self, runs: Any) -> Array:
+        (centre, spread, eps), calls = self._terms(runs), library(runs[0])
+        return calls.stack([centre, calls.where(spread > 0, calls.sqrt(spread + eps), 1)])
 
     def _change(self, array: Array, origin: Origin) -> Array:
         moments = self._moments_of(array, origin)
@@ -263,7 +264,7 @@ class Normalize(Learner):
 
     def _check_goals(self, moments: RunningMoments, achieved: Path, desired: Path) -> None:
         if (reached := self._moments.get(achieved)) is not None and reached.shape == moments.shape:
-            centre, scale = self._centre_and_scale(moments)
+            (centre, scale), reached = self._centre_and_scale(moments.total().runs), reached.total()
             far = (np.sqrt(reached.variance + (reached.mean - centre) ** 2) / scale).max()
             if far <= _FAR:
                 return
@@ -276,7 +277,8 @@ class Normalize(Learner):
         )
 
     def _of_array(self, values: NDArray[Any], moments: RunningMoments) -> Array:
-        shape, dtype, (centre, spread, eps) = values.shape, values.dtype, self._terms(moments)
+        shape, dtype = values.shape, values.dtype
+        centre, spread, eps = self._terms(moments.total().runs)
         values, result = np.ascontiguousarray(values), empty(shape, dtype)
         if count := values.size:
             kernel, clip = entry(_KERNELS[dtype]), math.inf if self._clip is None else self._clip
@@ -287,7 +289,9 @@ class Normalize(Learner):
         """The centre and the scale, in the library, the dtype and the device of `values`."""
         key = moments, values.dtype, getattr(values, "device", None)  # one copy for both twins
         if key not in origin.shared:
-            both = self._centre_and_scale(moments).astype(dtype_of(values))
+            is_there = moments.resident is not None and moments.resident.device == key[2]
+            runs = moments.total_there() if is_there else moments.total().runs
+            both = cast(self._centre_and_scale(runs), dtype_of(values))
             origin.shared[key] = tuple(like(both, values))
         return origin.shared[key]
 

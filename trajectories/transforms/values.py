@@ -113,20 +113,3 @@ def cast(array: Array, dtype: str) -> Array:
     if dtype == "bfloat16":
         raise TypeError("numpy has no bfloat16. Put this transform after ToDevice.")
     return array.astype(dtype, copy=False)
-
-
-def find_device(device: Any) -> Any:
-    """The `torch.device` that tensors sent to `device` report, if this machine has it."""
-    import torch
-
-    if not isinstance(device, str | torch.device):
-        raise TypeError(
-            f"a device must be 'auto', a string or a torch.device, but got {reprlib.repr(device)}."
-        )
-    if device == "auto":
-        device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
-    try:
-        return torch.empty(1, device=device).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        reason = str(error).partition("\n")[0]
-        raise ValueError(f"device {device!r} is not available here: {reason}") from None

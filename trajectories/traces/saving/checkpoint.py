@@ -22,6 +22,7 @@ from ..._util.parts import BUILT_IN, is_built_in
 from ..._util.trees import walk
 from ...checkpoints import container
 from ...checkpoints.container import Tensor
+from ...checkpoints.records import NeedsPart
 from ...kernels.audit import first_unsound
 from ...kernels.native.jit import entry
 from ...kernels.tables import Index, Ring
@@ -68,7 +69,7 @@ def _row_tensors(columns: Sequence[Column], rows: int, prioritized: bool) -> dic
     """Those that have an entry for each row."""
     tensors = {"marks": Tensor((rows,), np.dtype(np.uint8)), "episodes": Tensor((rows,), _INT64)}
     for column in columns:
-        shape, dtype = column.slot.shape, column.slot.dtype
+        shape, dtype = column.saved.shape, column.saved.dtype
         if dtype.kind == "U":  # which safetensors lacks
             shape, dtype = (*shape, dtype.itemsize // 4), np.dtype(np.uint32)
         tensors[_name(column)] = Tensor((rows, *shape), dtype)
@@ -160,9 +161,9 @@ def dumps(store: Store) -> bytes:
     return file.getvalue()
 
 
-def loads(data: bytes, what: str) -> Store:
+def loads(data: bytes, what: str, device: Any = None) -> Store:
     with container.blaming(f"the pickled {what}"):
-        return read(container.FileReader(io.BytesIO(data)))
+        return read(container.FileReader(io.BytesIO(data)), device=device)
 
 
 def read(
@@ -170,6 +171,7 @@ def read(
     mapped: bool = False,
     directory: Any = None,
     progress: bool = False,
+    device: Any = None,
 ) -> Store:
     """The store of a checkpoint. Its rows go to RAM or under `directory`, or stay if `mapped`."""
     saved = reader.manifest["traces"]
@@ -181,7 +183,9 @@ def read(
         compressed = dict(
             zip(check_compressed(compressed), map(_decode_kind, saved["kinds"]), strict=True)
         )
-    store = Store(*settings, directory, priorities, compressed, saved["shifted"] != [])
+    if device is not None and compressed:
+        raise NeedsPart("its traces are compressed. Load it without device=, and extend_from it.")
+    store = Store(*settings, directory, priorities, compressed, saved["shifted"] != [], device)
     store.max_priority = given and given["largest"]
     if saved["schema"] is None:
         reader.expect({})
@@ -197,13 +201,13 @@ def read(
     ring.index.streams["end"] = counts
 
     def fill(name: str, view: NDArray[Any], rows: Any) -> None:
-        direct = isinstance(rows, slice) and view.flags.carray
+        direct = isinstance(rows, slice) and isinstance(view, np.ndarray) and view.flags.carray
         count = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
         reader.read(name, buffer := view[rows] if direct else np.empty(count, view.dtype))
-        if view.flags.writeable and not direct:
+        if not direct and (not mapped or view.flags.writeable):
             view[rows] = buffer
 
-    views = by_row(ring.index) | {_name(column): column.slots(ring) for column in ring.kinds}
+    views = by_row(ring.index) | {_name(x): x.saved_rows(ring) for x in ring.kinds}
     _transfer(ring.index, views, fill, "loading" if progress else None)
     reader.verify(*views)
     take_counters(ring.index, counters)

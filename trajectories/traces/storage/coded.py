@@ -12,7 +12,7 @@ from ..._util.trees import label
 from ...kernels import threads
 from ...kernels.tables import Ring
 from . import memory
-from .column import Outside, Placed, Site, Take
+from .column import Outside, Placed, Site, Take, last_rows
 from .index import runs
 from .schema import Leaf
 
@@ -70,6 +70,11 @@ class Coded(Outside):
     def stage(
         self, now: Any, later: Any, first: int, where: NDArray[np.bool_]
     ) -> tuple[Any, Callable[[Placed], None]]:
+        """Do all of a write that can fail, and change nothing.
+
+        `now`, and `later` if it is shifted, have the axes of `where`: time, and the streams from
+        `first` on. Returns the stand-in, and what stores the steps. That may be called twice.
+        """
         differs, latest = np.zeros(where.shape, np.int64), {}
         if isinstance(now, Codes):  # whoever copies these ends their episodes by hand
             codes = [self._kept(code) for each in (now, later) if each for code in each.codes.flat]
@@ -108,6 +113,7 @@ class Coded(Outside):
         return differs, store
 
     def fetch(self, outputs: list[tuple[NDArray[np.int64], NDArray[Any]]]) -> Callable[[], None]:
+        """For pairs of rows and their output, what fills them in. That needs no lock."""
         targets: dict[int, list[NDArray[Any]]] = {}
         for rows, out in outputs:
             frames = out.reshape(rows.size, *self.leaf.trace.shape)
@@ -137,7 +143,7 @@ class Coded(Outside):
     def go_on_from(self, other: "Coded", ring: Ring, stream: int) -> None:
         """A stream's open episode has been copied, so it follows from the same pushed frame."""
         if pushed := other.last_pushed(stream):
-            self._latest[stream] = pushed, self._codes[_last_rows(ring)[stream]]
+            self._latest[stream] = pushed, self._codes[last_rows(ring)[stream]]
 
     def last_pushed(self, stream: int) -> bytes:
         return self._latest.get(stream, (b"", None))[0]
@@ -151,7 +157,7 @@ class Coded(Outside):
 
     def save(self, ring: Ring) -> tuple[NDArray[Any], dict[str, list[NDArray[Any]]]]:
         codes = [code for run in runs(ring.index) for code in self._codes[run] if code]
-        follows, latest, rows = np.zeros(self.site.streams, np.uint8), [], _last_rows(ring)
+        follows, latest, rows = np.zeros(self.site.streams, np.uint8), [], last_rows(ring)
         for stream, (pushed, code) in sorted(self._latest.items()):
             if code is self._codes[rows[stream]]:
                 follows[stream] = 1
@@ -174,7 +180,7 @@ class Coded(Outside):
                     end += length
             if slots.flags.writeable:
                 slots[run] = 0
-        rows = _last_rows(ring)
+        rows = last_rows(ring)
         for stream in np.flatnonzero(take("follows", self.site.streams)).tolist():
             self._latest[stream] = (
                 take("latest", self.leaf.width).tobytes(),
@@ -219,12 +225,3 @@ class Coded(Outside):
 def _append(items: list[Any], item: Any) -> int:
     items.append(item)
     return len(items) - 1
-
-
-def _last_rows(ring: Ring) -> NDArray[np.int64]:
-    """Each stream's newest row. For an empty stream it is any."""
-    streams = ring.index.streams
-    rows = streams["base"] + (streams["end"] - 1 - streams["start"]) % np.maximum(
-        streams["size"], 1
-    )
-    return np.minimum(rows, len(ring.index.marks) - 1)

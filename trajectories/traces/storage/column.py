@@ -38,7 +38,7 @@ class Column:
 
     Attributes:
         given: what the write kernel is given of each step.
-        slot: what each row has in the ring's own memory, and in a checkpoint.
+        slot: what each row has in the ring's own memory.
         hooks: the last fields of its row in `Ring.columns`.
         read: a kernel like `copy_rows` for this column alone, or None if that one serves.
     """
@@ -56,6 +56,11 @@ class Column:
     def nbytes(self) -> int:
         """What it holds beside the slots."""
         return 0
+
+    @property
+    def saved(self) -> Trace:
+        """What each row has in a checkpoint."""
+        return self.slot
 
     def slots(self, ring: Ring) -> NDArray[Any]:
         """A view of them, each as one item."""
@@ -78,9 +83,13 @@ class Column:
     def clear(self) -> None:
         """The rows are all unused now."""
 
+    def saved_rows(self, ring: Ring) -> Any:
+        """Where the rows of a checkpoint go, and by default come from."""
+        return self.slots(ring)
+
     def save(self, ring: Ring) -> tuple[NDArray[Any], dict[str, list[NDArray[Any]]]]:
         """The slots as a checkpoint has them, and the pieces of each array in `saves`."""
-        return self.slots(ring), {}
+        return self.saved_rows(ring), {}
 
     def load(self, ring: Ring, take: Take) -> None:
         """Read those arrays, once the slots are in. Raise ValueError for whatever is wrong."""
@@ -89,6 +98,13 @@ class Column:
             for run in runs(ring.index):
                 if self.slots(ring)[run].view(letters).max(initial=0) > sys.maxunicode:
                     raise ValueError(f"trace {label(self.leaf.path)} has a letter that is no text.")
+
+
+def last_rows(ring: Ring, owners: slice = slice(None)) -> NDArray[np.int64]:
+    """The newest row of each of these streams. For an empty stream it is any."""
+    streams = ring.index.streams[owners]
+    written, sizes = streams["end"] - streams["start"], np.maximum(streams["size"], 1)
+    return np.minimum(streams["base"] + (written - 1) % sizes, len(ring.index.marks) - 1)
 
 
 class Placed(NamedTuple):
@@ -109,17 +125,3 @@ class Outside(Column):
     def __init__(self, leaf: Leaf, site: Site) -> None:
         super().__init__(leaf, site)
         self.given = self.slot = Trace((), "int64")
-
-    def stage(
-        self, now: Any, later: Any, first: int, where: NDArray[np.bool_]
-    ) -> tuple[Any, Callable[[Placed], None]]:
-        """Do all of a write that can fail, and change nothing.
-
-        `now`, and `later` if it is shifted, have the axes of `where`: time, and the streams from
-        `first` on. Returns the stand-in, and what stores the steps. That may be called twice.
-        """
-        raise NotImplementedError
-
-    def fetch(self, outputs: list[tuple[NDArray[np.int64], NDArray[Any]]]) -> Callable[[], None]:
-        """For pairs of rows and their output, what fills them in. That needs no lock."""
-        raise NotImplementedError

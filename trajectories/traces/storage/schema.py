@@ -114,6 +114,10 @@ def twin(name: str) -> str:
     return sys.intern(f"next_{name}")  # as keywords are, so that finding it compares no text
 
 
+def twin_path(path: Path) -> Path:
+    return twin(str(path[0])), *path[1:]
+
+
 class Schema:
     """A checked schema.
 

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..._util import checks
+from ..._util.devices import find_device
 from ...kernels import episodes, select
 from ...kernels.eligible import Rule, candidates_for
 from ...kernels.native.jit import entry
@@ -18,6 +19,7 @@ from ...kernels.tables import LARGEST, Ring
 from . import forks, layout, memory
 from .cache import Cache
 from .column import Column, Site
+from .device import Resident, is_resident
 from .differences import Differences
 from .index import cleared, make_index, rows_at
 from .priorities import Priorities
@@ -44,12 +46,19 @@ class Store:
         priorities: Priorities | None,
         compressed: Any,
         transitions: bool,
+        device: Any = None,
     ) -> None:
         self.capacity = None if capacity is None else checks.integer("capacity", capacity)
         self.num_envs = None if num_envs is None else checks.integer("num_envs", num_envs)
         self.shifted = check_shifted(shifted, transitions)
         self.directory = None if directory is None else Path(directory).expanduser().absolute()
         self.compressed = check_compressed(compressed)
+        if device is not None and (self.compressed or self.directory):
+            raise ValueError(
+                f"device={device!r} keeps the rows as plain tensors there, so it takes neither "
+                "compressed= nor directory=."
+            )
+        self.device: Any = None if device is None else find_device(device)
         self.priorities = p = priorities
         self.streams = self.num_envs or 1
         #: The rows that each stream owns, or None if they grow.
@@ -76,8 +85,12 @@ class Store:
                 self.make_room(self.schema_of(declared), slice(0, 0), 0)
 
     def columns_of(self, schema: Schema) -> list[Column]:
+        row_bytes = sum(leaf.width for leaf in schema.leaves if is_resident(leaf))
+
         def make(place: int, leaf: Leaf) -> Column:
             site = Site(place, self.streams, self.directory)
+            if self.device is not None and is_resident(leaf):
+                return Resident(leaf, site, self.device, row_bytes)
             if isinstance(leaf.compressed, Kind):
                 return leaf.compressed.make_column(leaf, site)
             return (Differences if leaf.compressed else Column)(leaf, site)

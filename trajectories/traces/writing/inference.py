@@ -4,10 +4,15 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ..._util.arrays import is_plain
+from ..._util.devices import numpy_dtype
 from ..._util.trees import Path, children, is_branch, label, part_at, plain, walk
 from ...errors import SchemaError
 from ..storage.schema import FLAGS, Compressed, Schema, Trace, check_depth, twin
+from .tensors import joined
 from .values import Lead, numbers
 
 
@@ -26,7 +31,7 @@ def infer(
         return is_branch(path, value)
 
     def trace_of(path: Path, value: Any) -> Trace:
-        array = numbers(value, path)
+        array = _form(value, path)
         if array.shape[: len(lead)] != lead:
             raise SchemaError(
                 f"trace {label(path)} takes a shape that begins with {lead}, one entry a step, "
@@ -35,9 +40,10 @@ def infer(
         if array.dtype.kind != "f" and path[0] in shifted:  # `[0, 0]` may go on as `[0.5, 0]`
             with contextlib.suppress(LookupError, TypeError, SchemaError):
                 later = part_at(step[twin(str(path[0]))], path[1:])
-                other = numbers(later, path)
+                other = _form(later, path)
                 wider = "biuf".index(other.dtype.kind) > "biuf".index(array.dtype.kind)
-                if wider and other.shape == array.shape and (is_plain(value) or (other % 1).any()):
+                wider = wider and other.shape == array.shape
+                if wider and (is_plain(value) or (numbers(later, path) % 1).any()):
                     value, array = later, other
         plain_float = array.dtype.kind == "f" and is_plain(value)
         try:
@@ -52,3 +58,10 @@ def infer(
         if name not in implied
     }
     return Schema(declared, shifted, compressed)
+
+
+def _form(value: Any, path: Path) -> NDArray[Any]:
+    """An array of its shape and dtype. A tensor's numbers stay on their device."""
+    if (tensor := joined(value)) is None:
+        return numbers(value, path)
+    return np.broadcast_to(np.zeros((), numpy_dtype(tensor.dtype)), tensor.shape)

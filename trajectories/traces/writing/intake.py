@@ -8,7 +8,7 @@ from ..._util.trees import Path, leaves, walk
 from ...kernels.native.intake import make_intake
 from ...kernels.native.objects import ABSENT, INPUT, OPTIONAL, Intake
 from ..storage.column import Outside
-from ..storage.schema import FLAGS, Trace, twin
+from ..storage.schema import FLAGS, Trace, twin_path
 from ..storage.store import Store
 from .steps import PRIORITY, WHERE
 from .values import Lead
@@ -28,7 +28,7 @@ def intake_of(store: Store, lead: Lead, many: bool) -> Intake:
     nodes, stored, reward = _nodes(store), store.schema.leaves, store.schema.step.get("reward")
     index, prioritized = {path: i for i, path in enumerate(nodes)}, store.priorities is not None
     allowed = {"where": bool(lead), "priority": prioritized} | dict.fromkeys(FLAGS, True)
-    inputs = [(index[path], index.get((twin(str(path[0])), *path[1:]), 0)) for path, *_ in stored]
+    inputs = [(index[path], index.get(twin_path(path), 0)) for path, *_ in stored]
     is_number = isinstance(reward, Trace) and not reward.shape and reward.dtype.kind != "U"
     return make_intake(
         nodes,

@@ -8,8 +8,9 @@ import numpy as np
 from ..._util.trees import Path, part_at, walk
 from ...kernels.address import rows_placed
 from ...kernels.native.jit import entry
+from ..storage.coded import Coded
 from ..storage.column import Outside, Placed
-from ..storage.schema import twin
+from ..storage.schema import twin_path
 from ..storage.store import Store
 from .steps import Steps
 
@@ -35,13 +36,17 @@ class Staged:
         for column in store.ring.kinds:
             if isinstance(column, Outside):
                 path, shifted = column.leaf.path, column.leaf.shifted
-                later = (twin(str(path[0])), *path[1:])
-                both = by_item(path), by_item(later) if shifted else None
-                differs, stores = column.stage(*both, streams.start, where)
+                if isinstance(column, Coded):
+                    both = by_item(path), by_item(twin_path(path)) if shifted else None
+                    differs, stores = column.stage(*both, streams.start, where)
+                    self._stores.append(stores)
+                else:
+                    differs = steps.arrival.differs[path]
                 stand_ins[path] = differs.reshape(steps.lead)
                 if shifted:
-                    stand_ins[later] = np.zeros(steps.lead, np.int64)
-                self._stores.append(stores)
+                    stand_ins[twin_path(path)] = np.zeros(steps.lead, differs.dtype)
+        if steps.arrival:
+            self._stores.append(steps.arrival.store)
         self.values = walk(stand_ins.get, steps.values)
 
     def store(self) -> None:

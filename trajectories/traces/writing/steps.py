@@ -1,6 +1,7 @@
 """Parsing: from what users push to arrays of exactly the schema's form, or to a clear error."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,18 +27,21 @@ class Steps(NamedTuple):
     values: dict[str, Any]  # as `schema.step`, with a contiguous array for each `Trace`
     where: Mask = None
     priority: NDArray[np.float64] | None = None
+    arrival: Any = None  # for traces on a device
 
 
-def parse(
+def outline(
     step: Mapping[str, Any],
-    where: Any,
     many: bool,
     streams: Lead,
     schema: Schema | None,
     shifted: tuple[str, ...],
     compressed: Compressed = (),
 ) -> Steps:
-    """Check a push, or with `many` an extend, against `schema` or the one that it implies."""
+    """A push, or with `many` an extend, with `schema` or the one that it implies.
+
+    Only its names are checked yet.
+    """
     if many:
         step, times = by_time(step, schema, shifted)
     lead = (times, *streams) if many else streams
@@ -48,7 +52,6 @@ def parse(
                     f"trace 'state' has no steps, but {label(path)} has shape {shape}."
                 )
         return Steps(None, lead, {})
-    mask = None if where is None else parse_where(where, lead, streams)
     if schema is None:
         schema = infer(step, shifted, lead, compressed)
         if not lead:
@@ -59,6 +62,22 @@ def parse(
             if name == "next_state":
                 check_transitions(shifted, "a step with a 'next_state'")
             raise SchemaError(f"there is no trace {name!r}. A step has {list(schema.step)}.")
+    return Steps(schema, lead, dict(step))
+
+
+def checked(steps: Steps, where: Any, streams: Lead) -> Steps:
+    """An outline with its values checked, for traces on the host."""
+    mask = None if where is None else parse_where(where, steps.lead, streams)
+    values = conformed(steps, lambda: mask, partial(convert, lead=steps.lead, where=mask))
+    return Steps(steps.schema, steps.lead, values, mask)
+
+
+def conformed(
+    steps: Steps, where: Callable[[], Mask], parse: Callable[[Any, Trace, Path], Any]
+) -> dict[str, Any]:
+    """An outline's values in the schema's structure, each as `parse` gives it."""
+    schema: Any = steps.schema
+    step, lead = steps.values, steps.lead
 
     def leaf(value: Any, trace: Trace, path: Path) -> Any:
         if isinstance(value, Codes):
@@ -66,15 +85,16 @@ def parse(
         if path[0] in twins and has_none(value, len(lead)):
             now = part_at(values[twins[path[0]]], path[1:])
             value = _fill(value, now, may_lack(), path)
-        return convert(value, trace, path, lead, mask)
+        return parse(value, trace, path)
 
     def may_lack() -> NDArray[np.bool_]:
+        mask = where()
         ends = convert(
             step.get("terminated", np.zeros(lead, bool)), WHERE, ("terminated",), lead, mask
         )
         return ends if mask is None else ends | ~mask
 
-    twins: dict[Any, str] = {twin(name): name for name in shifted}
+    twins: dict[Any, str] = {twin(name): name for name in schema.shifted}
     values: dict[str, Any] = {}
     for name, node in schema.step.items():
         if name in twins and name in step and step[name] is None:
@@ -85,7 +105,7 @@ def parse(
             values[name] = np.zeros(lead, bool)
         else:
             raise SchemaError(f"trace {name!r} is missing. Got only {list(step)}.")
-    return Steps(schema, lead, values, mask)
+    return values
 
 
 def _fill(later: Any, now: Any, may_lack: Any, path: Path) -> Any:

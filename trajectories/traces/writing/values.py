@@ -119,22 +119,14 @@ def _integers(exact: NDArray[Any], trace: Trace, path: Path, counts: Mask) -> ND
 def convert(value: Any, trace: Trace, path: Path, lead: Lead, where: Mask = None) -> NDArray[Any]:
     """A contiguous array of shape `lead + trace.shape`. Steps outside `where` may be junk."""
     array = _text(value, trace, path) if trace.dtype.kind == "U" else _read(value, path)
-    shape = lead + trace.shape
-    if array.shape != shape:
-        scalar = not trace.shape and array.shape == (*lead, 1)
-        if not (scalar or (array.shape == (0,) and 0 in lead)):
-            raise SchemaError(
-                f"trace {label(path)} takes shape {shape}, but got shape {array.shape}."
-                + _cure(path, array.shape, lead, trace)
-            )
-        array = array.reshape(shape)
+    array = shaped(array, trace, path, lead)
     if array.dtype == trace.dtype:  # which numpy also says of two C types for one integer
         return np.asarray(array, order="C").view(trace.dtype)
     if trace.dtype.kind == "U":
         return _narrowed(array, trace, path, where)
     counts = None if where is None else where.reshape(lead + (1,) * len(trace.shape))
     if trace.dtype.kind in "iu" and _may_be_rounded(value, array):
-        return _integers(_exact(value, path).reshape(shape), trace, path, counts)
+        return _integers(_exact(value, path).reshape(array.shape), trace, path, counts)
     if array.dtype.kind == "b" or (trace.dtype == np.float64 and array.itemsize <= 8):
         return array.astype(trace.dtype, order="C")
     if trace.dtype == np.float32:
@@ -161,6 +153,19 @@ def convert(value: Any, trace: Trace, path: Path, lead: Lead, where: Mask = None
             + ("" if path[0] in FLAGS else fix)
         )
     return stored
+
+
+def shaped(array: Any, trace: Trace, path: Path, lead: Lead) -> Any:
+    """An array or a tensor in shape `lead + trace.shape`."""
+    shape, came = lead + trace.shape, tuple(array.shape)
+    if came == shape:
+        return array
+    if not ((not trace.shape and came == (*lead, 1)) or (came == (0,) and 0 in lead)):
+        raise SchemaError(
+            f"trace {label(path)} takes shape {shape}, but got shape {came}."
+            + _cure(path, came, lead, trace)
+        )
+    return array.reshape(shape)
 
 
 def _cure(path: Path, came: tuple[int, ...], lead: Lead, trace: Trace) -> str:

@@ -17,10 +17,11 @@ from ..storage.index import rows_at
 from ..storage.schema import twin
 from ..storage.store import Store
 from .advice import check_flag_names
+from .arrival import Arrival
 from .intake import intake_of
 from .priorities import parse_priority
 from .staging import Staged
-from .steps import Steps, parse, parse_where
+from .steps import Steps, checked, outline, parse_where
 from .values import Lead
 
 
@@ -90,17 +91,27 @@ class Writer:
             self._write(steps, lessons)
 
     def parse(self, step: dict[str, Any], where: Any, priority: Any, many: bool) -> Steps:
-        """Check and convert the arguments of `add`. Nothing changes."""
+        """Check and convert the arguments of `add`. Nothing changes.
+
+        For traces on a device, the lock is held from here until they are written.
+        """
         store = self.store
-        steps = parse(
-            step, where, many, self.lead, store.schema or None, store.shifted, store.compressed
+        steps = outline(
+            step, many, self.lead, store.schema or None, store.shifted, store.compressed
         )
-        if steps.schema is not None and store.first_time("names"):
-            check_flag_names(step)
-        if priority is None or steps.schema is None:
+        if steps.schema is None:
             return steps
-        checked = parse_priority(self.store.priorities, priority, steps.lead, steps.where)
-        return steps._replace(priority=checked)
+        if store.device is None:
+            steps = checked(steps, where, self.lead)
+        else:
+            arrival = Arrival(store, self._streams, self.lead, steps, where, priority)
+            steps, priority = arrival.steps._replace(arrival=arrival), arrival.priority
+        if store.first_time("names"):
+            check_flag_names(step)
+        if priority is None:
+            return steps
+        given = parse_priority(store.priorities, priority, steps.lead, steps.where)
+        return steps._replace(priority=given)
 
     def _write(self, steps: Steps, lessons: Lessons) -> None:
         store, many = self.store, len(steps.lead) > len(self.lead)
@@ -124,7 +135,7 @@ class Writer:
             assert outcome >= 0, "the kernel takes whatever has been parsed"
             return outcome
 
-        if not any(isinstance(column, Outside) for column in store.ring.kinds):
+        if not (steps.arrival or any(isinstance(x, Outside) for x in store.ring.kinds)):
             self._intakes[many] = store.intakes[key]
             return self._warn(call(self._to, steps.values), steps.where)
         if store.ring.index.grows:  # now, since that replaces the columns
