@@ -6,8 +6,10 @@ import io
 import re
 import runpy
 import sys
+from pathlib import Path
 
 import nbformat
+import numpy as np
 import pytest
 from nbclient import NotebookClient
 
@@ -42,6 +44,9 @@ def run(page):
             assert printed.getvalue() == code
         elif language == "console":
             assert re.sub(r"\d+", "0", printed.getvalue()) == re.sub(r"\d+", "0", code)
+        elif "import multiprocessing" in code:  # whose processes import the script
+            Path("script.py").write_text(code, encoding="utf-8")
+            python("-W", "error::UserWarning", "script.py", cwd=Path.cwd())
         elif "ShardedReplay(" not in code:  # which runs with the other tests that need a cluster
             assert language == "python"
             with contextlib.redirect_stdout(printed := io.StringIO()):
@@ -79,14 +84,11 @@ def test_the_tutorials_agent_learns():
 
 
 @pytest.mark.parametrize("index", range(len(blocks(DOCS / "recipes.md"))))
-def test_each_recipe_runs_on_its_own(index, tmp_path):
+def test_each_recipe_runs_on_its_own(index):
     language, code = blocks(DOCS / "recipes.md")[index]
     assert (language, "assert " in code) == ("python", True)
-    if "multiprocessing" in code:  # whose processes import the script
-        (tmp_path / "recipe.py").write_text(code, encoding="utf-8")
-        python("-W", "error::UserWarning", "recipe.py", cwd=tmp_path)
-    else:
-        exec(compile(code, "recipes.md", "exec"), {})
+    assert len(code.splitlines()) < 15
+    exec(compile(code, "recipes.md", "exec"), {"np": np, "tj": tj})
 
 
 def test_each_algorithms_sampler_draws_a_batch():

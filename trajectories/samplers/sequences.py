@@ -27,7 +27,8 @@ class SequenceSampler(StepSampler):
 
     For each place, `valid` says whether it holds a step, `first` whether that begins its episode,
     and `step_key` is its key or -1. `steps` counts the valid places from the start on. The other
-    arguments are those of `BatchSampler`.
+    arguments are those of `BatchSampler`. A trace of yours with the name `valid`, `first` or
+    `step_key` is refused: leave it out with `names`.
 
     Args:
         n: the places from the start on.
@@ -37,7 +38,7 @@ class SequenceSampler(StepSampler):
         burn_in: the places before the start: earlier steps of its episode, or with "cross" of
             its stream. A start is not drawn if one of them was overwritten.
         once: traces that come as `[batch_size, …]`, from the first valid place, such as a stored
-            recurrent state.
+            recurrent state. If there are `names`, they must be among those.
     """
 
     _form = Request(SequencesPlan)

@@ -80,7 +80,8 @@ class CircularPrioritizedTraces(CircularTraces):
         """Give the steps of `keys` new priorities, from arrays or tensors. It is all or nothing.
 
         Keys have any shape. Those that are -1 or were overwritten are skipped, and the last of
-        duplicates wins.
+        duplicates wins. A priority that is NaN, infinite, or large enough to overflow a sum is
+        an error. With `eps=0`, a step of priority 0 is listed as eligible but never drawn.
         """
         flat, values = convert_update(keys, priorities)
         try:
