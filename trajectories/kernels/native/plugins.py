@@ -13,9 +13,13 @@ from .jit import entry
 @functools.cache
 def address_of(kernel: Any) -> int:
     """Where the machine code of a kernel begins. It must return an int."""
+
+    def find() -> int:  # an OrderedDict would turn a Ctrl-C in here into a KeyError
+        [compiled] = kernel.overloads.values()
+        return compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
+
     entry(kernel)
-    [compiled] = kernel.overloads.values()
-    return aside(lambda: compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))
+    return aside(find)
 
 
 @intrinsic

@@ -16,10 +16,20 @@ CACHE_LINE = 64
 _POINTER = ir.IntType(8).as_pointer()
 
 
+def as_pointer(builder: Any, address: Any, kind: Any = _POINTER) -> Any:
+    """Every integer becomes a pointer here.
+
+    LLVM's code generator may spell such a pointer as an offset from null. numba optimizes a helper
+    again where it is inlined, and without this attribute that deletes the access as undefined.
+    """
+    set.add(builder.function.attributes, "null_pointer_is_valid")  # llvmlite does not list it
+    return builder.inttoptr(address, kind)
+
+
 @intrinsic
 def _memcpy(typing_context: Any, target: Any, source: Any, size: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        target, source = (builder.inttoptr(address, _POINTER) for address in args[:2])
+        target, source = (as_pointer(builder, address) for address in args[:2])
         cgutils.raw_memcpy(builder, target, source, args[2], 1)
 
     return types.void(types.int64, types.int64, types.int64), generate
@@ -29,7 +39,7 @@ def _memcpy(typing_context: Any, target: Any, source: Any, size: Any) -> Any:
 def _load(typing_context: Any, address: Any, kind: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         pointer = context.get_value_type(signature.return_type).as_pointer()
-        return builder.load(builder.inttoptr(args[0], pointer), align=1)
+        return builder.load(as_pointer(builder, args[0], pointer), align=1)
 
     return kind.instance_type(types.int64, kind), generate
 
@@ -37,7 +47,7 @@ def _load(typing_context: Any, address: Any, kind: Any) -> Any:
 @intrinsic
 def _store(typing_context: Any, address: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[1], builder.inttoptr(args[0], args[1].type.as_pointer()), align=1)
+        builder.store(args[1], as_pointer(builder, args[0], args[1].type.as_pointer()), align=1)
 
     return types.void(types.int64, value), generate
 
@@ -49,7 +59,7 @@ def _prefetch_line(typing_context: Any, address: Any) -> Any:
         kind = ir.FunctionType(ir.VoidType(), [_POINTER, i32, i32, i32])
         function = builder.module.declare_intrinsic("llvm.prefetch", [_POINTER], kind)
         read, keep, data = i32(0), i32(3), i32(1)
-        builder.call(function, [builder.inttoptr(args[0], _POINTER), read, keep, data])
+        builder.call(function, [as_pointer(builder, args[0]), read, keep, data])
 
     return types.void(types.int64), generate
 

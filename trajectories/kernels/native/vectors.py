@@ -5,13 +5,15 @@ from typing import Any
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
+from .raw import as_pointer
+
 SCRATCH = 512
 
 
 @intrinsic
 def _numbers(typing_context: Any, address: Any, kind: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
+        return as_pointer(builder, args[0], context.get_value_type(signature.return_type))
 
     return types.CPointer(kind.instance_type)(types.int64, kind), generate
 
@@ -27,7 +29,7 @@ def _scratch(typing_context: Any, kind: Any) -> Any:
 @intrinsic
 def _memmove(typing_context: Any, target: Any, source: Any, size: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        target, source = (builder.inttoptr(address, cgutils.voidptr_t) for address in args[:2])
+        target, source = (as_pointer(builder, address) for address in args[:2])
         cgutils.raw_memmove(builder, target, source, args[2], 1)
 
     return types.void(types.int64, types.int64, types.int64), generate
