@@ -1,13 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-lowest test-lowest-core lint docs bench gpu
+.PHONY: demo races test test-lowest test-lowest-core lint docs bench gpu
 
 demo: .venv/demo.done
 	@$(BIN)/python -m trajectories.examples.dqn
 
 test: .venv/dev.done
 	$(BIN)/python -m pytest -n 2 --dist loadgroup
+
+# A million pushes of each race, and again with malloc unmapping whatever is freed.
+races: .venv/dev.done
+	RACE_PUSHES=1000000 $(BIN)/python -m pytest -o faulthandler_timeout=0 tests/test_races.py
+	RACE_PUSHES=1000000 MALLOC_MMAP_THRESHOLD_=131072 \
+		$(BIN)/python -m pytest -o faulthandler_timeout=0 tests/test_races.py
 
 lint: .venv/dev.done
 	$(BIN)/ruff check .
@@ -24,7 +30,7 @@ gpu: .venv/dev.done
 
 # The peers get an environment of their own, so that the tests need none of them.
 bench: .venv-bench/done
-	for name in compare pipelines ordinary sequences scaling end_to_end memory compression \
+	for name in compare pipelines ordinary sequences choosing large scaling end_to_end memory compression \
 		checkpoints device; do \
 		.venv-bench/bin/python -m benchmarks.$$name || exit; \
 	done

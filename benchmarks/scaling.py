@@ -9,12 +9,10 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 import trajectories as tj
 
 from . import work
-from .timing import interleaved, repeated
+from .timing import repeated
 
 BASE = (10**6, 200)
 BUFFERS = {
@@ -72,27 +70,6 @@ def flatness() -> None:
         print(f"  {operation}:", ", ".join(f"{name} {ratio:.2f}" for name, ratio in ratios.items()))
 
 
-def beside_assignment(title: str, count: int, add: Callable[..., None], ends: bool) -> None:
-    steps = work.vectors(count)._asdict() | {"truncated": np.zeros(count, bool)}
-    if not ends:  # one step of each stream, which the next must follow
-        steps |= {"next_state": steps["state"].copy(), "terminated": steps["truncated"]}
-    places = 10**6 // count
-    columns = [(np.ones((places, *x.shape), x.dtype), x) for x in steps.values()]
-    place = itertools.cycle(range(places))
-
-    def assign() -> None:
-        index = next(place)
-        for column, values in columns:
-            column[index] = values
-
-    for _ in range(places + 1):
-        add(**steps)
-    times = interleaved({"ours": lambda: add(**steps), "numpy": assign}, rounds=15)
-    print(
-        f"{title}: {times['ours']:.1f} µs, {times['ours'] / times['numpy']:.2f}× numpy's assignment"
-    )
-
-
 def start_up() -> None:
     with tempfile.TemporaryDirectory() as cache:
         environment = os.environ | {"NUMBA_CACHE_DIR": cache}
@@ -103,9 +80,4 @@ def start_up() -> None:
 
 if __name__ == "__main__":
     flatness()
-    beside_assignment(
-        "a step of 256 streams", 256, tj.CircularTraces(10**6, num_envs=256).push, False
-    )
-    for count in (200, 10_000):
-        beside_assignment(f"extend by {count:,}", count, tj.CircularTraces(10**6).extend, True)
     start_up()

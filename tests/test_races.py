@@ -11,8 +11,8 @@ import torch
 
 import trajectories as tj
 
-PUSHES = int(os.environ.get("RACE_PUSHES", "1500"))
-PIXELS = 40_000  # enough for malloc to unmap an array that is freed, if told to
+PUSHES = int(os.environ.get("RACE_PUSHES", "1000"))
+PIXELS = 33_000  # enough for malloc to unmap an array that is freed, if told to
 
 
 @contextlib.contextmanager
@@ -26,7 +26,7 @@ def camera(pixels):
             np.full(pixels, 0, "f4")
 
     thread = threading.Thread(target=film)
-    sys.setswitchinterval(1e-6)
+    sys.setswitchinterval(1e-5)
     thread.start()
     try:
         yield latest
@@ -36,14 +36,16 @@ def camera(pixels):
         sys.setswitchinterval(interval)
 
 
-@pytest.mark.parametrize(("pixels", "pushes"), [(PIXELS, PUSHES), (1 << 20, PUSHES // 50)])
+@pytest.mark.parametrize(("pixels", "pushes"), [(PIXELS, PUSHES), (1 << 20, 30 + PUSHES // 1000)])
 def test_a_push_stores_no_freed_memory(pixels, pushes):
     """A tensor's methods let go of the GIL, and so does a large write."""
     traces, action = tj.CircularTraces(1), torch.zeros(2)
+    sampler = tj.BatchSampler(batch_size=1, names=["state", "next_state"])
     with camera(pixels) as latest:
         for _ in range(pushes):
             traces.push(state=latest, next_state=latest, action=action)
-            assert traces["next_state"]["image"].min() == 1
+            step = sampler.sample(traces)
+            assert step.state["image"].min() == step.next_state["image"].min() == 1
 
 
 def test_normalize_learns_from_no_freed_memory():

@@ -86,8 +86,8 @@ class Trajectory(Generic[Traces_co, Batch_co]):
             raise TypeError(f"controller must be one of the controllers, but got {controller!r}.")
         self._store, self._traces, self._controller = check_traces(traces), traces, controller
         self._writer = Writer(self._store, traces.num_envs, tally=controller.tally)
-        self._sampler = check_sampler("sampler", sampler)
-        self.transform = transform
+        self._transform: Any = None
+        self.sampler, self.transform = sampler, transform
         self._prefetch = checks.integer("prefetch", prefetch, least=0, most=1024)
         # On an accelerator a batch never waits, and one thread and stream keep its work in order.
         self._ahead = self._prefetch if getattr(self._store.device, "type", "cpu") == "cpu" else 0
@@ -113,7 +113,8 @@ class Trajectory(Generic[Traces_co, Batch_co]):
     @sampler.setter
     def sampler(self, value: Sampler) -> None:
         delivery = Delivery(check_sampler("sampler", value), self._transform)
-        self._sampler, self._delivery = value, delivery
+        kind: Any = type(value)
+        self._sampler, self._delivery, self._locks_itself = value, delivery, drafts(kind)
 
     @property
     def transform(self) -> Any:
@@ -204,14 +205,13 @@ class Trajectory(Generic[Traces_co, Batch_co]):
             teacher.catch_up()
 
     def _draw(self, sampler: Sampler) -> Any:
-        kind: Any = type(self._sampler)
-        if drafts(kind):
+        if self._locks_itself:
             batch = sampler.sample(self._traces)
         else:
             with self._store.lock:
                 batch = sampler.sample(self._traces)
-        if self._teacher:
-            self._teach()
+        if (teacher := self._teacher) and teacher.has_learners():
+            teacher.catch_up()
         return batch
 
     def _sample_ahead(self) -> Callable[[], Any]:

@@ -15,6 +15,7 @@ from .common import assert_same_traces, feed, filled
 
 
 def through_a_file(traces, folder, **options):
+    folder.mkdir(exist_ok=True)
     traces.save(folder / "replay")
     return tj.load(folder / "replay", **options)
 
@@ -48,11 +49,12 @@ def test_a_copy_goes_on_exactly_as_the_original(clone, capacity, times, tmp_path
 def test_a_mapped_checkpoint_is_sampled_in_place(capacity, tmp_path):
     original = filled(capacity, 43)
     mapped = through_a_file(original, tmp_path, mmap=True)
-    filled(times=1).save(tmp_path / "replay")  # which replaces the file, not its bytes
+    if os.name != "nt":  # where nothing can take the place of a mapped file
+        filled(times=1).save(tmp_path / "replay")  # which replaces the file, not its bytes
     for traces in (original, mapped):
         traces.update_priorities(draw(traces).key[:3], [9, 8, 7])
     assert_same(draw(mapped), draw(original))
-    assert_same_traces(through_a_file(mapped, tmp_path), original)
+    assert_same_traces(through_a_file(mapped, tmp_path / "other"), original)
     with pytest.raises(RuntimeError, match="read-only"):
         feed(mapped, 1, start=43)
 
@@ -65,7 +67,7 @@ def test_empty_streams_and_cleared_traces_round_trip(mmap, tmp_path):
     assert tj.BatchSampler(batch_size=3, stack=2).sample(loaded).state.tolist() == [[2, 2]] * 3
     traces.clear()
     with pytest.raises(tj.NotEnoughData):
-        tj.BatchSampler(batch_size=1).sample(through_a_file(traces, tmp_path, mmap=mmap))
+        tj.BatchSampler(batch_size=1).sample(through_a_file(traces, tmp_path / "other", mmap=mmap))
 
 
 def test_large_leaves_and_long_streams_cross_the_chunks(tmp_path):

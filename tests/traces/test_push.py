@@ -311,3 +311,12 @@ def test_a_done_flag_in_place_of_terminated_warns():
     with pytest.warns(tj.BoundaryWarning, match="'done' is an ordinary trace"):
         tj.CircularTraces(9).push(state=0, next_state=1, done=False)
     tj.CircularTraces(9).push(state=0, next_state=1, done=False, terminated=False)
+
+
+def test_values_of_every_width_are_stored_and_read():
+    """Kernels are compiled apart for some widths, and a compiler has lost the copies of one."""
+    widths = [*range(1, 70), 127, 128, 129, 1023, 1024]
+    steps = {f"x{n}": np.random.default_rng(n).integers(1, 256, (9, n), np.uint8) for n in widths}
+    traces = tj.CircularTraces(9, transitions=False)
+    traces.extend(**steps)
+    assert_same({name: traces[name] for name in steps}, steps)

@@ -10,7 +10,7 @@ from .arrays import as_numpy
 
 def integers(name: str, values: Any) -> tuple[NDArray[np.int64], tuple[int, ...]]:
     """A flat copy, which no other thread can change while a kernel checks it, and the shape."""
-    array = values if type(values) is np.ndarray else as_numpy(values)
+    array = values if type(values) is np.ndarray else as_numpy(values, borrow=True)
     if array.dtype.kind not in "iu" and array.size:
         hint = ", as in `batch.key`" if name == "keys" else ""
         raise TypeError(

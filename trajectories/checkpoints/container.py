@@ -11,7 +11,7 @@ import math
 import operator
 import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 
 from .._util.trees import walk
 from ..errors import CheckpointError
+from ..kernels import threads
 from . import atomic
 
 PathLike = str | os.PathLike[str]
@@ -29,6 +30,7 @@ MAX_HEADER = 1 << 26
 
 _MAGIC = b'{"__metadata__":{"format":"trajectories",'
 _LENGTH_BYTES = 8
+_LARGE = 1 << 19  # bytes that take long enough to move for others to be summed meanwhile
 _CHECKSUMS = "checksums"
 _CRC, _FLOAT = np.dtype("<u4"), np.dtype(np.float64)
 _LIST, _LONG = "manifest", 1024  # how such a tensor's name begins, and the fewest floats in it
@@ -116,16 +118,33 @@ class _Cursors:
         self.offsets = {name: len(header) + e["data_offsets"][0] for name, e in entries.items()}
         self.nbytes = len(header) + entries[_CHECKSUMS]["data_offsets"][1]
         self._next = dict(self.offsets)
+        self._unsummed, self._unsummed_bytes = list[tuple[str, Any]](), 0
         self._sums = dict.fromkeys(entries, 0) | {_CHECKSUMS: zlib.crc32(header)}
 
     def place(self, name: str) -> int:
         """Where in the file the tensor's next bytes are."""
         return self._next[name]
 
-    def _seek(self, name: str, array: NDArray[Any]) -> Any:
+    def _move(self, name: str, array: NDArray[Any], move: Callable[[Any], Any]) -> None:
+        """Read or write a tensor's next bytes. They must stay as they are until they are summed.
+
+        That takes about as long, so another thread sums the earlier ones meanwhile.
+        """
+        data = array.reshape(-1).view(np.uint8)
         self.file.seek(self._next[name])
-        self._next[name] += array.nbytes
-        return array.reshape(-1).view(np.uint8)
+        self._next[name] += len(data)
+        if self._unsummed_bytes >= threads.WORTHWHILE * (1 if len(data) > _LARGE else 4):
+            jobs = [lambda: move(data), self._sum]
+            threads.share(lambda low, _: jobs[low](), 2, threads.WORTHWHILE)
+        else:
+            move(data)
+        self._unsummed.append((name, data))
+        self._unsummed_bytes += len(data)
+
+    def _sum(self) -> None:
+        for name, data in self._unsummed:
+            self._sums[name] = zlib.crc32(data, self._sums[name])
+        self._unsummed, self._unsummed_bytes = [], 0
 
 
 class FileWriter(_Cursors):
@@ -152,11 +171,10 @@ class FileWriter(_Cursors):
             self.write(name, numbers)
 
     def write(self, name: str, array: NDArray[Any]) -> None:
-        data = self._seek(name, np.ascontiguousarray(array))
-        self.file.write(data)
-        self._sums[name] = zlib.crc32(data, self._sums[name])
+        self._move(name, np.ascontiguousarray(array), self.file.write)
 
     def finish(self) -> None:
+        self._sum()
         self.write(_CHECKSUMS, np.array(list(self._sums.values()), _CRC))
 
 
@@ -228,13 +246,15 @@ class FileReader(_Cursors):
 
     def read(self, name: str, out: NDArray[Any]) -> None:
         """Fill a contiguous array with the tensor's next bytes."""
-        data = self._seek(name, out)
+        self._move(name, out, self._fill)
+
+    def _fill(self, data: NDArray[np.uint8]) -> None:
         if self.file.readinto(data) != len(data):  # type: ignore[attr-defined]
             raise ValueError("it was cut short while it was being read.")
-        self._sums[name] = zlib.crc32(data, self._sums[name])
 
     def verify(self, *names: str) -> None:
         """Check the checksums of these tensors, or of all, which must have been read to the end."""
+        self._sum()
         for name in names or self.checksums:
             if self._sums[name] != self.checksums[name]:
                 raise ValueError(f"tensor {name} is damaged: the checksum does not match.")

@@ -8,8 +8,9 @@ from .moments import Lessons
 from .native.jit import inline, kernel_with_gil
 from .native.objects import PRIORITY, WHERE, Intake, find, given, release, release_gil, take_gil
 from .native.plugins import call
-from .native.raw import at, copy, int64, load, magnitude, prefetch, same, store
+from .native.raw import at, copy, int64, load, magnitude, prefetch, prefetch_line, same, store
 from .native.structs import Object, Struct
+from .native.vectors import SCRATCH, scratch
 from .ring import first_slot, following, preceding, row_of
 from .tables import (
     CLOSED,
@@ -24,6 +25,7 @@ from .tables import (
     RESIZES,
     STEP,
     WRITES,
+    Index,
     Ints,
     Ring,
 )
@@ -33,6 +35,8 @@ DECLINED, UNREADY = -1, -2  # Python must parse the step, or make room
 SAW_RESET, CUT = 1, 2
 
 _LARGE = 1 << 22  # bytes, from which other threads run during a write
+_CHUNK_BYTES = 1 << 14  # of input that is placed at once, and is still in cache when it is copied
+_AHEAD = 4  # streams whose rows are being fetched
 
 STEPS, EPISODES = range(2)
 
@@ -52,55 +56,6 @@ def _stored(ring: Ring, column: Any, row: int) -> int:
 @inline
 def _input(intake: Intake, place: int, item: int) -> int:
     return given(intake.values[np.uint64(place)], item)  # unsigned, it needs no test for a sign
-
-
-@inline
-def _first_mismatch(ring: Ring, owner: int, intake: Intake, item: int, row: int) -> int:
-    """The first shifted column whose x is not the next_x stored in `row`, or `intake.shifted`."""
-    for place in range(intake.shifted):
-        column, now = ring.columns[place], _input(intake, intake.inputs[place].now, item)
-        last = column.latest + owner * column.width if column.coder else _stored(ring, column, row)
-        if not same(now, last, column.width, column.dtype):
-            return place
-    return intake.shifted
-
-
-@inline
-def _append(ring: Ring, owner: int, intake: Intake, item: int, row: int, begins: bool) -> int:
-    """Write one step into `row`, and its next_x into the row after, which is returned."""
-    stream = ring.index.streams[owner]
-    after, first_mark = following(stream, row), STEP | FIRST | JOINED * (stream.status == JOINING)
-    for place in range(len(ring.columns)):
-        column, shifted = ring.columns[place], place < intake.shifted
-        now = _input(intake, intake.inputs[place].now, item)
-        later = _input(intake, intake.inputs[place].next, item) if shifted else now
-        if column.coder:
-            if begins or not shifted:
-                reference = call(column.encode, (column.coder, owner, now))
-                store(_stored(ring, column, row), reference)
-            reference = load(_stored(ring, column, row), np.int64)  # so that every row has one
-            if shifted:
-                reference = call(column.encode, (column.coder, owner, later))
-            store(_stored(ring, column, after), reference)
-            continue
-        if begins or not shifted:
-            copy(_stored(ring, column, row), now, column.width)
-        if shifted:
-            copy(_stored(ring, column, after), later, column.width)
-    if stream.dropped:  # of the rows that it takes, those that are in use may have been dropped
-        spare = stream.size - (stream.end - stream.start)
-        stream.dropped -= begins and spare <= 0 and ring.index.marks[row] & DROPPED != 0
-        stream.dropped -= spare <= begins and ring.index.marks[after] & DROPPED != 0
-    if begins:
-        stream.episodes += 1
-        ring.index.firsts[first_slot(stream, owner, stream.episodes)] = stream.end
-    ring.index.changes[RESIZES] += stream.end - stream.start < stream.size
-    stream.end += 1 + begins
-    if stream.end > stream.lap + stream.size:
-        stream.lap += stream.size
-    ring.index.marks[row], ring.index.marks[after] = (first_mark if begins else STEP), 0
-    ring.index.episodes[row] = ring.index.episodes[after] = stream.episodes
-    return after
 
 
 @inline
@@ -127,67 +82,196 @@ def _priorities_fit(ring: Ring, intake: Intake, times: int) -> bool:
 
 
 @inline
+def _source(flags: Any) -> tuple[int, int]:
+    """Read once. In a loop that writes bytes, the compiler would read a table's fields again."""
+    return flags.address, flags.stride
+
+
+@inline
+def _is_set(flags: tuple[int, int], item: int) -> bool:
+    return load(flags[0] + item * flags[1], np.int8) != 0
+
+
+@inline
+def _mismatch(ring: Ring, intake: Intake, owner: int, row: int, item: int, before: int) -> int:
+    """The first shifted column whose x is not the next_x before it, or `intake.shifted`.
+
+    That is in the item `before`, which is not copied yet, or if that is -1 stored in `row`.
+    """
+    for place in range(np.uint64(intake.shifted)):
+        column, inputs = ring.columns[place], intake.inputs[place]
+        if before >= 0:
+            last = _input(intake, inputs.next, before)
+        else:
+            last = (
+                column.latest + owner * column.width if column.coder else _stored(ring, column, row)
+            )
+        if not same(_input(intake, inputs.now, item), last, column.width, column.dtype):
+            return int64(place)
+    return intake.shifted
+
+
+@inline
+def _is_a_reset(ring: Ring, intake: Intake, row: int, item: int, before: int) -> bool:
+    """Whether a step that goes on from where an episode ended, in `row`, looks like no step."""
+    terminated = _stored(ring, ring.columns[-2], row)
+    if before >= 0:
+        terminated = _input(intake, intake.inputs[-2].now, before)
+    if load(terminated, np.int8) == 0:
+        return True
+    reward = intake.values[max(intake.reward, 0)]
+    return intake.reward >= 0 and magnitude(given(reward, item), reward.dtype) == 0
+
+
+@inline
+def _place(index: Index, owner: int, row: int, begins: bool) -> int:
+    """Make `row` a stream's newest step, and return the row after it."""
+    stream = index.streams[np.uint64(owner)]
+    after, mark, episode = following(stream, row), STEP, stream.episodes + begins
+    end, size, spare = stream.end, stream.size, stream.size - (stream.end - stream.start)
+    if stream.dropped:  # of the rows that it takes, those that are in use may have been dropped
+        stream.dropped -= begins and spare <= 0 and index.marks[row] & DROPPED != 0
+        stream.dropped -= spare <= begins and index.marks[after] & DROPPED != 0
+    if begins:
+        index.firsts[first_slot(stream, owner, episode)] = end
+        index.episodes[row], stream.episodes = episode, episode
+        mark |= FIRST | JOINED * (stream.status == JOINING)
+    if spare > 0:
+        index.changes[RESIZES] += 1
+    stream.end = end = end + 1 + begins
+    if end > stream.lap + size:
+        stream.lap += size
+    index.episodes[np.uint64(after)] = episode
+    index.marks[np.uint64(row)], index.marks[np.uint64(after)] = mark, 0
+    return after
+
+
+@inline
+def _prioritize(index: Index, row: int, after: int, mass: float, priority: Any, item: int) -> None:
+    chosen = load(given(priority, item), np.float64)
+    if (
+        priority.stride and abs(chosen) < index.settings[LIMIT]
+    ):  # another thread may have changed it
+        mass, index.settings[LARGEST] = (
+            mass_of(index, chosen),
+            max(index.settings[LARGEST], abs(chosen)),
+        )
+    index.sums[row], index.sums[after] = mass, 0.0
+    if after > row:
+        refresh(index, row, after)
+    else:
+        refresh(index, row, row)
+        refresh(index, after, after)
+
+
+@inline
+def _fetch(ring: Ring, owner: int) -> None:
+    """Ask for a stream's newest rows. Those of many streams are more than a processor foresees."""
+    index, stream = ring.index, ring.index.streams[np.uint64(owner)]
+    row = max(row_of(stream, stream.end - 1), 0)
+    prefetch_line(at(index.marks, row, 1))
+    prefetch_line(int64(index.episodes.ctypes.data) + 8 * row + 8)
+    prefetch_line(_stored(ring, ring.columns[-2], row))
+    column = ring.columns[0]
+    prefetch(_stored(ring, column, row), column.stride)
+    prefetch(_stored(ring, column, row) + column.stride, column.stride)
+
+
+@inline
+def _copy_values(
+    ring: Ring, column: Any, width: int, source: int, stride: int, rows: Any, count: int
+) -> None:
+    """Into each of `rows` but -1, the values that lie `stride` apart."""
+    offset, apart = column.offset, column.stride
+    for i in range(count):
+        if rows[i] >= 0:
+            copy(at(ring.memory, offset + rows[i] * apart, width), source + i * stride, width)
+
+
+@inline
+def _write_column(
+    ring: Ring, intake: Intake, place: int, first: int, count: int, chunk: Any
+) -> None:
+    """One column of `count` items from the `first` on, which the index has placed."""
+    owners, rows, begins, afters = chunk
+    column, shifted = ring.columns[place], place < intake.shifted
+    now, later = intake.values[intake.inputs[place].now], intake.values[intake.inputs[place].next]
+    source, stride, width = given(now, first), now.stride, column.width
+    if column.coder:
+        for i in range(count):
+            if rows[i] >= 0:
+                if begins[i] or not shifted:
+                    code = call(column.encode, (column.coder, owners[i], source + i * stride))
+                    store(_stored(ring, column, rows[i]), code)
+                code = load(_stored(ring, column, rows[i]), np.int64)  # so that every row has one
+                if shifted:
+                    code = call(column.encode, (column.coder, owners[i], given(later, first + i)))
+                store(_stored(ring, column, afters[i]), code)
+    elif shifted:
+        offset, apart, after = column.offset, column.stride, given(later, first)
+        for i in range(count):
+            if rows[i] >= 0:
+                if begins[i]:
+                    copy(_stored(ring, column, rows[i]), source + i * stride, width)
+                copy(at(ring.memory, offset + afters[i] * apart, width), after + i * stride, width)
+    elif width == 4:  # a constant width turns the copy into a single move
+        _copy_values(ring, column, 4, source, stride, rows, count)
+    elif width == 1:
+        _copy_values(ring, column, 1, source, stride, rows, count)
+    else:
+        _copy_values(ring, column, width, source, stride, rows, count)
+
+
+@inline
 def _append_all(ring: Ring, intake: Intake, to: Destination, times: int) -> tuple[int, int, int]:
-    """Returns the steps, the ended episodes, and the outcome."""
-    values, inputs = intake.values, intake.inputs
-    default_mass = (
-        mass_of(ring.index, ring.index.settings[LARGEST]) if len(ring.index.levels) else 0.0
-    )
-    terminated, truncated = values[inputs[-2].now], values[inputs[-1].now]
+    """Returns the steps, the ended episodes, and the outcome.
+
+    An item is one step of one stream. The index places a few, and then each column copies those.
+    """
+    index, values, inputs, streams = ring.index, intake.values, intake.inputs, intake.streams
+    default_mass = mass_of(index, index.settings[LARGEST]) if len(index.levels) else 0.0
+    where, terminated = _source(values[WHERE]), _source(values[inputs[-2].now])
+    truncated = _source(values[inputs[-1].now])
     steps, episodes, cut, saw_reset = 0, 0, -1, False
     if to.afresh:
-        episodes += ring.index.streams[to.first].status == OPEN
-        ring.index.streams[to.first].status = CLOSED
+        episodes += index.streams[to.first].status == OPEN
+        index.streams[to.first].status = CLOSED
+    chunk = scratch(np.int64), scratch(np.int64), scratch(np.int64), scratch(np.int64)
+    (owners, rows, begun, afters), owner, end = chunk, to.first - 1, to.first + streams
+    size = min(max(_CHUNK_BYTES * streams // intake.step_bytes, 1), SCRATCH)
 
-    for time in range(times):
-        for owner in range(to.first, to.first + intake.streams):
-            item = time * intake.streams + owner - to.first
-            if not load(given(values[WHERE], item), np.int8):
+    for first in range(0, times * streams, size):
+        count = min(size, times * streams - first)
+        for i in range(count):
+            item, owner, rows[i] = first + i, owner + 1 if owner + 1 < end else to.first, -1
+            if owner + _AHEAD < end:
+                _fetch(ring, owner + _AHEAD)
+            if not _is_set(where, item):
                 continue
-            stream = ring.index.streams[owner]
-            row = row_of(stream, stream.end - 1)
-            begins = True
+            stream, earlier = index.streams[np.uint64(owner)], i - streams
+            while earlier >= 0 and rows[earlier] < 0:
+                earlier -= streams
+            row, before = row_of(stream, stream.end - 1), first + earlier if earlier >= 0 else -1
+            begins = stream.status != OPEN
             if stream.status == OPEN or stream.status == FLAGGED:
-                mismatch = _first_mismatch(ring, owner, intake, item, row)
-                if stream.status == OPEN:
-                    begins = mismatch < intake.shifted
-                    if begins:
-                        stream.cuts += 1
-                        episodes += 1
-                        cut = mismatch if cut < 0 else cut
-                elif mismatch >= intake.state > 0:  # it goes on from where an episode ended
-                    flag = _stored(ring, ring.columns[-2], preceding(stream, row))
-                    saw_reset |= load(flag, np.int8) == 0
-                    if intake.reward >= 0:
-                        reward = values[intake.reward]
-                        saw_reset |= magnitude(given(reward, item), reward.dtype) == 0
-            if begins:
-                row = following(stream, row)
-            after = _append(ring, owner, intake, item, row, begins)
+                mismatch = _mismatch(ring, intake, owner, row, item, before)
+                if begins and mismatch >= intake.state > 0:
+                    saw_reset |= _is_a_reset(ring, intake, preceding(stream, row), item, before)
+                elif not begins and mismatch < intake.shifted:
+                    begins, episodes, cut = True, episodes + 1, mismatch if cut < 0 else cut
+                    stream.cuts += 1
+            row = following(stream, row) if begins else row
+            after = _place(index, owner, row, begins)
+            owners[i], rows[i], begun[i], afters[i] = owner, row, begins, after
             if len(to.placed):
                 to.placed[item] = 2 * (stream.end - 2) + begins
-
-            # With many streams, their next rows are more than the processor can foresee.
-            prefetch(_stored(ring, ring.columns[-2], after) + 1, ring.columns[-2].stride)
-
-            ends = load(given(terminated, item), np.int8) | load(given(truncated, item), np.int8)
+            ends = _is_set(terminated, item) | _is_set(truncated, item)
             stream.status = FLAGGED if ends else OPEN
-            steps += 1
-            episodes += ends != 0
-
-            if len(ring.index.levels):
-                ring.index.sums[row], ring.index.sums[after] = default_mass, 0.0
-                chosen = load(given(values[PRIORITY], item), np.float64)
-                if (
-                    values[PRIORITY].stride and abs(chosen) < ring.index.settings[LIMIT]
-                ):  # even in a race
-                    ring.index.sums[row] = mass_of(ring.index, chosen)
-                    ring.index.settings[LARGEST] = max(ring.index.settings[LARGEST], abs(chosen))
-                if after > row:
-                    refresh(ring.index, row, after)
-                else:
-                    refresh(ring.index, row, row)
-                    refresh(ring.index, after, after)
+            steps, episodes = steps + 1, episodes + ends
+            if len(index.levels):
+                _prioritize(index, row, after, default_mass, values[PRIORITY], item)
+        for place in range(len(ring.columns)):
+            _write_column(ring, intake, place, first, count, chunk)
     return steps, episodes, SAW_RESET * saw_reset + CUT * (cut + 1)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..controllers import AsyncInsertSampleRatioController
 from ..errors import TrajectoryClosed
-from ..kernels.native.locks import is_held
+from ..kernels.native.locks import Refusal, is_held
 from ..traces.storage.store import Store
 
 _LONGEST_NAP = 0.1  # seconds, so that a wake-up that a Ctrl-C swallowed is soon made up for
@@ -53,7 +53,8 @@ class Gate:
 
     def close(self) -> None:
         self._closed = True
-        self.wake()
+        if not isinstance(self._store.lock, Refusal):  # as in a forked child, where none can wait
+            self.wake()
 
     def wake(self) -> None:
         with self._store.lock:

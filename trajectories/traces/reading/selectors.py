@@ -63,8 +63,12 @@ class Starts(Reusable):
 
     def by_key(self, store: Store, keys: NDArray[np.int64]) -> int:
         """Those that are eligible, in order."""
-        self.reserve(len(keys))
-        return self._keep(store, np.ascontiguousarray(keys, np.int64), 0, len(keys))
+        keys, count = np.ascontiguousarray(keys, np.int64), len(keys)
+        if count > self._size:
+            self.reserve(count)
+        return entry(select.by_key)(
+            store.ring.index, self._candidates, self.windows, keys, 0, count
+        )
 
     def mass(self, store: Store) -> float:
         """Their chances of a draw in all. Without priorities each has 1."""
@@ -73,16 +77,19 @@ class Starts(Reusable):
         tree = store.ring.index if self.rule == Rule() else self._tree(store)
         return float(tree.sums[tree.levels[-1] :].sum())
 
-    def _keep(self, store: Store, keys: NDArray[np.int64], done: int, count: int) -> int:
-        arguments = self._candidates, self.windows, keys, done, count
-        return entry(select.by_key)(store.ring.index, *arguments)
-
     def _from_steps(self, steps: "Starts", store: Store, random: Random, count: int) -> int:
         done, spent, draws = 0, 0, count + count // 4 + 8
-        most = max(draws, _POOL)
+        most, keep = max(draws, _POOL), entry(select.by_key)
         while done < count and not too_rare(done, spent):
             drawn = steps.at_random(store, random, draws)
-            done = self._keep(store, steps.windows.key[:drawn], done, count)
+            done = keep(
+                store.ring.index,
+                self._candidates,
+                self.windows,
+                steps.windows.key[:drawn],
+                done,
+                count,
+            )
             spent, draws = spent + draws, min(2 * draws, most)
         return done
 

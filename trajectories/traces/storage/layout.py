@@ -1,7 +1,8 @@
 """Where each column's slots lie in the ring's memory.
 
 A row's small slots share a record, so that a draw costs few cache misses. Large ones lie apart, so
-that a stack of frames is one run of bytes.
+that a stack of frames is one run of bytes. Where the record is wide, rewards, flags and other
+scalars share a second, so that those of many rows stay in cache.
 
     | marks | episode numbers | record 0 | record 1 | ... | frame 0 | frame 1 | ...
 """
@@ -18,6 +19,7 @@ from .column import Column
 from .index import by_row, make_index, runs, take_counters, tree_levels, used
 
 _LARGE = 1024  # bytes, from which a slot is in no record
+_WIDE = 256  # bytes of a record, beyond which its scalars get one of their own
 _SPARE_BYTES = 1 << 30  # of memory, that growing may set aside for streams which did not ask
 
 
@@ -89,14 +91,16 @@ def grown(ring: Ring, owners: slice, times: int, directory: Path | None) -> Ring
 
 def _lay_out(widths: list[int], rows: int, begin: int) -> tuple[list[tuple[int, int]], int]:
     """Each column's offset and stride, from byte `begin` on, and where the last one ends."""
-    record = memory.round_up(sum(width for width in widths if width < _LARGE), 4)
-    places, in_record = [], memory.round_up(begin)
-    end = in_record + rows * record
-    for width in widths:
-        if width < _LARGE:
-            places.append((in_record, record))
-            in_record += width
-        else:
-            places.append((memory.round_up(end), width))
-            end = memory.round_up(end) + rows * width
+    is_wide = sum(width for width in widths if width < _LARGE) > _WIDE
+    records: dict[int, list[int]] = {}
+    for place, width in enumerate(widths):
+        record = place if width >= _LARGE else -2 if is_wide and width <= 8 else -1
+        records.setdefault(record, []).append(place)
+    places, end = [(0, 0)] * len(widths), begin
+    for record, members in records.items():
+        stride = memory.round_up(sum(widths[place] for place in members), 4 if record < 0 else 1)
+        offset = memory.round_up(end)
+        end = offset + rows * stride
+        for place in members:
+            places[place], offset = (offset, stride), offset + widths[place]
     return places, end
