@@ -63,7 +63,7 @@ TEST_TOOLS := $(shell grep -E '^(ipykernel|nbclient|pytest|safetensors)' require
 # fixtures need numpy 2, so the tests that use those, or a library that is no extra, come second.
 # torch is the lowest that every feature works with; test-oldest has the lowest of all.
 TORCH := torch==2.12
-SECOND := minari or page_on_robots or integrations.md or public_surface or released or jax or dataframe or any_mapping
+SECOND := minari or page_on_robots or the_readme or integrations.md or public_surface or released or jax or dataframe or any_mapping
 test-lowest:
 	$(PYTHON) -m venv --clear .venv-lowest
 	.venv-lowest/bin/pip install -q $(filter-out minari% torch%,$(LOWEST)) $(TORCH) $(TEST_TOOLS) -e .

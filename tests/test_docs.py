@@ -21,6 +21,7 @@ from .test_package import PUBLIC
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+APART = ("README", "index", "recipes", "robots")  # these have tests of their own
 BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 
 
@@ -61,7 +62,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if blocks(page) and page.stem not in ("recipes", "index", "robots")],
+    [page for page in PAGES if blocks(page) and page.stem not in APART],
     ids=lambda page: page.name,
 )
 def test_a_pages_code_runs_and_prints_what_it_shows(page):
@@ -75,6 +76,13 @@ def test_the_page_on_robots_runs_on_tiny_datasets(tmp_path):
     pusht = run(DOCS / "robots.md")["pusht"]
     assert pusht.episodes().steps.tolist() == list(robots.LENGTHS)
     assert robots.counted(pusht["state"]["image"]) == pusht["action"][:, 0].tolist() == [*range(27)]
+
+
+def test_the_readme_gets_to_a_dqn_batch_and_to_action_chunks(tmp_path):
+    robots.write_lerobot(tmp_path / "pick_cube")
+    defined = run(ROOT / "README.md")
+    assert (defined["trajectory"].controller.sampled, defined["target"].shape) == (1001, (64,))
+    assert defined["actions"].shape[:2] == defined["mask"].shape == (sum(robots.LENGTHS), 16)
 
 
 def test_the_tutorials_agent_learns():

@@ -56,7 +56,8 @@ class CircularTraces:
 
     Raw steps are stored once; windows, returns and frame stacks are derived when sampling. Every
     step has `state`, `next_state`, `terminated` and `truncated`, and any other traces you like.
-    Calls from several threads are serialized.
+    Calls from several threads are serialized. A buffer that cannot fit in the available memory
+    raises `MemoryError` when its schema is fixed.
 
     Args:
         capacity: rows in all, shared evenly among the streams. An episode spends one row more
@@ -218,6 +219,9 @@ class CircularTraces:
     def push(self, /, *, where: Any = None, priority: Any = None, **step: Any) -> None:
         """Copy one step in, or with `num_envs` one step of each stream. It is all or nothing.
 
+        A `state` and the `next_state` before it are compared as stored, and a NaN equals a NaN. A
+        first `state` of integers takes the float dtype of a `next_state` such as `[0.5, 0]`.
+
         Args:
             where: a bool for each stream, to push into only some.
             priority: the step's priority, for prioritized traces.
@@ -250,7 +254,8 @@ class CircularTraces:
         stream to stream, and open episodes stay open. Otherwise it deals whole episodes to the
         emptiest stream, oldest first, and ends each. What does not fit goes as in any push.
         Every episode keeps its end. Priorities and `max_priority` come along if both have them.
-        If the schema refuses a step, none is copied.
+        If the schema refuses a step, none is copied. An episode whose beginning was overwritten
+        begins, in the copy, at its oldest stored step.
         """
         copy_steps(check_traces(other), self._writer, episodes)
 

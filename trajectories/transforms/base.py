@@ -72,10 +72,15 @@ class Transform(Part):
     To write your own, subclass this and define `apply`. Set `random = True` on the class if it is
     an augmentation, which live observations skip.
 
+    A bare array stands for whatever is named. An unknown name is an error for a batch.
+    `observation` skips it, as a trace that only batches have, unless it names a part of the
+    observation other than `action` or `reward`.
+
     Args:
         names: the traces to change: a name, or a list in which a tuple is a nested path. Naming
             `x` covers `next_x` too. The default is `state`.
         out_names: where to write the results, one for each name, leaving the originals in place.
+            They cannot be `key`, `steps`, `discount` or `weight`.
     """
 
     random: ClassVar[bool] = False

@@ -29,6 +29,16 @@ class ToDevice(Transform):
     To CUDA, arrays cross in one copy from pinned memory, and the call does not wait for it. That
     path has not been run on a GPU.
 
+    On the CPU it copies only read-only arrays and layouts that torch lacks. On CUDA, a batch's
+    tensors are parts of one allocation, which lives as long as any of them. `record_stream` has no
+    effect on them, and they cannot go through `torch.multiprocessing`: use a `clone()` of each for
+    either. A tensor that is pinned already crosses as it is, so leave it unchanged until then.
+
+    What does wait for a GPU: `to_torch(x, device=...)`, and indexing or iterating a `Ragged`.
+    Padding and the returns wait inside `torch.compile`, or if the offsets were made or changed
+    there. Inside a function of your own, a `ToDevice` is hidden from prefetching and runs on its
+    thread. MPS can abort the process then.
+
     Args:
         device: "auto" (the accelerator if there is one, else the CPU), a string or a
             `torch.device`.

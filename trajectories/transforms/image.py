@@ -170,6 +170,9 @@ class Crop(_Cropping):
         left: its first column.
         pad: fill with zeros where the window leaves the image, which is otherwise an error.
         channels_last: images are `(..., height, width, channels)`, not `(..., height, width)`.
+            An axis of 4 or fewer beside two longer ones is taken for the channels, and is an error
+            at the wrong end. Five or more grey frames need no `channels_last`, and no error
+            says so.
     """
 
     def __init__(
@@ -261,6 +264,10 @@ class RandomCrop(_Random, _Cropping):
 
     With `pad=True`, an image smaller than the window lies anywhere in it.
 
+    `per="step"` finds an axis of steps by the batch's `step_key`, `terminated` or `valid`. A bare
+    array has none, and gets one draw a sample. If `x` and `next_x` both come `once` from a
+    sequence, and stack as many frames as it has places, they look like steps: use "array" then.
+
     Args:
         per: what has a place of its own. "sample": each row of axis 0, for all its named traces
             and steps. "array": also `state`, `next_state` and each camera (DrQ-v2). "step": also
@@ -298,7 +305,7 @@ class RandomShift(_Random):
     """DrQ's augmentation: moves each sample's images by up to `max_shift` pixels each way.
 
     Edge pixels are repeated into the gap. Shifts are drawn as `RandomCrop` draws its places, and
-    live observations are not moved.
+    live observations are not moved. A `max_shift` as large as the height or width is refused.
     """
 
     def __init__(

@@ -42,6 +42,9 @@ class Normalize(Learner):
     infinity is left out of its own element's. An element that has not varied yet is only centred.
     The result is float32, unless the input is another float.
 
+    It changes the zeros that pad a sequence too, so mask with `valid`. A refused push may still
+    have made it take in the prefill. A range cannot be loaded from a state that has none.
+
     Args:
         names: as for every `Transform`.
         mode: "range" maps the least and the greatest value seen to -1 and 1 instead.

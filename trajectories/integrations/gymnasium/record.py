@@ -37,7 +37,34 @@ class Record:
     episode ends on its true last observation in every autoreset mode, and a manual reset cuts the
     episodes that it interrupts. The result is a `gymnasium.Wrapper` or a `VectorWrapper`, as `env`
     needs. Make it the outermost, so that it stores what the agent sees. Only a `Transformed` with
-    the trajectory's own transform goes outside it.
+    the trajectory's own transform goes outside it. The other order would transform batches twice
+    and is refused, but not seen in an `AsyncVectorEnv` or for a transform that is set later.
+
+    Keywords of `step` become further traces, the same at every step, and `priority=` sets a
+    priority. They and the action are checked before the environment moves. If a step that was
+    taken cannot be stored, the error is raised, and recording goes on from the next `reset()`. A
+    step before the first reset, or after an end without autoreset, raises `ResetNeeded`. A
+    same-step environment may name its `final_obs` `terminal_observation`, as SuperSuit does.
+
+    Rare cases:
+
+    - With `episodic_life=True`, EnvPool keeps its stack over a lost life. Sampled stacks then reach
+      back as the agent's did, while windows still stop there. A Ray client refuses this, and
+      `extend_from` keeps it only with equal `num_envs`.
+    - After `traces.clear()` in the middle of an episode, a sampler pads for the lost frames.
+    - After a manual reset of an `AsyncVectorEnv` with `shared_memory=False`, or of one that changes
+      observations outside the `reset_mask`, it is unknown whether an autoreset is still due. The
+      next step is then left out if it has reward 0 and no flag.
+    - A same-step `AsyncVectorEnv` overwrites the last observations of environments that reuse one
+      array, and `Record` warns. Return copies, or use another autoreset mode.
+
+    What is refused, and what to do instead:
+
+    - Traces with more `shifted` than `state`: put a mask of legal actions in a Dict observation.
+    - Sequence, Graph and OneOf spaces: turn them into arrays with a wrapper.
+    - A `batch_size` below `num_envs` in ale-py or EnvPool, and EnvPool's `reset_mask`: step and
+      reset every environment.
+    - ale-py's `life_loss_info=True`, at the first lost life at the latest: use `episodic_life`.
 
     Args:
         env: its spaces are Box, Discrete, MultiDiscrete, MultiBinary, Text, or Dicts and Tuples of

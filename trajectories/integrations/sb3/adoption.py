@@ -31,7 +31,8 @@ def adopt(model: OffPolicyAlgorithm, **keywords: Any) -> ReplayBuffer:
     The new one has the model's `gamma`, `n_steps` and `n_envs`. Call this on a new model, and
     again after `load_replay_buffer`. With another `n_envs`, whole episodes are dealt out. Unless
     you give a `buffer_size`, the buffer is made large enough for every step. After an error the
-    model is as it was.
+    model is as it was. With `stack`, the first stacks of a half-overwritten episode get zeros for
+    their oldest frames.
 
     Args:
         model: a DQN, SAC, TD3 or DDPG. Once saved, it loads with this kind of buffer.

@@ -39,7 +39,15 @@ class ReplayBuffer(buffers.ReplayBuffer):
     `optimize_memory_usage` is.
 
     SB3's arrays `observations`, `next_observations`, `actions`, `rewards`, `dones` and `timeouts`
-    are read-only copies, made anew at each access.
+    are read-only copies, made anew at each access. In them and in `_get_samples`, the few rows of a
+    full buffer whose steps have gone repeat newer ones. The steps themselves are in `traces`.
+
+    An `obs` that is not the last `next_obs` cuts the episode, and n-step returns stop there. That
+    gives a warning, except at the reset of a second `learn()`. If most transitions are unrelated,
+    the buffer doubles its rows to keep them all.
+
+    A file from `save_replay_buffer` is a pickle around a checkpoint, so it does not depend on how
+    rows lie in memory. Saving, loading and adopting briefly hold further copies of the steps.
 
     Args:
         handle_timeout_termination: whether a step that hit a time limit bootstraps.
