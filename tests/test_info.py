@@ -8,6 +8,7 @@ import trajectories as tj
 from trajectories.__main__ import main
 
 from .helpers import play, python
+from .integrations import robots
 
 
 @pytest.fixture
@@ -91,3 +92,19 @@ def test_info_explains_a_bad_file_without_a_traceback(info, path):
         info(path)
     with pytest.raises(SystemExit, match="No such file"):
         info(path.with_name("missing"))
+
+
+@pytest.mark.parametrize(
+    ("name", "write", "camera"),
+    [("cube", robots.write_lerobot, "images.top"), ("lift.hdf5", robots.write_robomimic, "top")],
+)
+def test_info_describes_a_robot_dataset_without_decoding_it(
+    info, tmp_path, monkeypatch, name, write, camera
+):
+    monkeypatch.delattr("trajectories.traces.datasets._decoded")
+    summary = json.loads(info(path := write(tmp_path / name), "--json"))
+    assert summary["each_episode"]["steps"] == list(robots.LENGTHS)
+    assert summary["each_episode"]["return"] == [sum(frames) / 4 for frames in robots.FRAMES]
+    assert {"path": ["state", camera], "shape": [3, 32, 48], "dtype": "uint8"} in summary["schema"]
+    assert summary["decoded_bytes"] > 2 * 27 * 3 * 32 * 48
+    assert f"'state'['{camera}']: uint8 (3, 32, 48)\n" in info(path, "--plot")

@@ -5,15 +5,16 @@ import sys
 from pathlib import Path
 
 from .commands import check, info
+from .errors import NotEnoughData
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m trajectories")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    command = commands.add_parser("info", help="describe a checkpoint")
+    command = commands.add_parser("info", help="describe a checkpoint or a robot dataset")
     command.set_defaults(run=info.run)
-    command.add_argument("path", type=Path, help="the checkpoint")
+    command.add_argument("path", type=Path, help="a checkpoint, a LeRobot folder or an .hdf5 file")
     command.add_argument(
         "--json", action="store_true", dest="as_json", help="print JSON rather than text"
     )
@@ -34,7 +35,7 @@ def main() -> None:
     arguments = vars(parser.parse_args())
     try:
         arguments.pop("run")(**arguments)
-    except (ValueError, OSError, MemoryError, ModuleNotFoundError) as error:
+    except (ValueError, OSError, MemoryError, ModuleNotFoundError, NotEnoughData) as error:
         sys.exit(f"error: {error}")
 
 

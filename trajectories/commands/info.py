@@ -1,5 +1,9 @@
-"""`python -m trajectories info PATH` describes a checkpoint, without reading it into memory."""
+"""`python -m trajectories info PATH` describes a checkpoint or a robot dataset.
 
+It reads no checkpoint into memory, and decodes no video.
+"""
+
+import importlib
 import json
 import math
 from collections.abc import Iterator
@@ -38,12 +42,13 @@ def pieces(traces: CircularTraces, episodes: Batch) -> Iterator[tuple[NDArray[np
             yield finals, {name: traces.at(finals, twin(name))[twin(name)]}
 
 
+def describe(path: Any, trace: Trace) -> dict[str, Any]:
+    return {"path": path, "shape": trace.shape, "dtype": name_of(trace.dtype)}
+
+
 def describe_traces(traces: CircularTraces, episodes: Batch) -> list[dict[str, Any]]:
     """Each array's shape and dtype, and of numbers the range, the NaNs and the first key of one."""
-    found: dict[Any, dict[str, Any]] = {
-        path: {"path": path, "shape": trace.shape, "dtype": name_of(trace.dtype)}
-        for path, trace in leaves(traces.schema or {})
-    }
+    found = {path: describe(path, trace) for path, trace in leaves(traces.schema or {})}
     for keys, piece in pieces(traces, episodes):
         for path, values in leaves(piece):
             if path not in found or values.dtype.kind == "U" or not values.size:
@@ -162,12 +167,30 @@ def save_picture(traces: CircularTraces, returns: NDArray[np.float64], path: Pat
     figure.savefig(path)
 
 
-def run(path: Path, as_json: bool, picture: Path | bool | None) -> None:
+def read(path: Path) -> tuple[CircularTraces, dict[str, Any], dict[Any, Trace]]:
+    """The steps, what to say of the file, and the cameras that were left out of the steps."""
+    if path.is_dir() or path.suffix.lower() in (".hdf5", ".h5"):
+        name = "LeRobot" if path.is_dir() else "robomimic"
+        module = importlib.import_module(f"..integrations.{name.lower()}", __package__)
+        from ..traces.datasets import outline  # which needs the extra, as that does
+
+        with module.opened(path) as episodes:
+            traces, cameras = outline(episodes)
+        nbytes = sum(file.stat().st_size for file in [path, *path.rglob("*")] if file.is_file())
+        decoded = traces.nbytes + len(traces) * sum(x.nbytes for x in cameras.values())
+        about = {"holds": f"a {name} dataset", "bytes": nbytes, "decoded_bytes": decoded}
+        return traces, about, cameras
     with container.reading(path) as reader:
         traces = traces_over(checkpoint.read(reader, mapped=True))
         holds = "traces" if reader.manifest["trajectory"] is None else "a trajectory"
+    return traces, {"holds": holds, "bytes": reader.nbytes}, {}
+
+
+def run(path: Path, as_json: bool, picture: Path | bool | None) -> None:
+    traces, about, cameras = read(path.expanduser())
     summary, returns = summarize(traces)
-    summary = {"holds": holds, "bytes": reader.nbytes} | summary
+    summary = about | summary
+    summary["schema"] += [describe(*each) for each in cameras.items()]
     if picture:
         image = Path(f"{path}.png") if picture is True else picture
         if image.exists() and image.samefile(path):

@@ -1,5 +1,6 @@
 """Reading the HDF5 demonstrations of robomimic and Isaac Lab. It needs the `robomimic` extra."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -43,6 +44,15 @@ def load_dataset(
     `split` names a mask, such as "train". `episodes` lists the N of the demos to read. The other
     arguments, and the errors, are those of `trajectories.integrations.lerobot.load_dataset`.
     """
+    with opened(path, split, episodes, cameras) as found:
+        return load(found, into, size, jpeg, directory, transitions)
+
+
+@contextlib.contextmanager
+def opened(
+    path: Any, split: Any = None, episodes: Any = None, cameras: Any = None
+) -> Iterator[list[Episode]]:
+    """Its episodes, with their shapes checked and no picture read."""
     path = os.path.expanduser(path)
     with blaming(path):
         file = h5py.File(downloaded(path), "r")
@@ -67,7 +77,7 @@ def load_dataset(
         for name in there.keys() - chosen("cameras", cameras, there, path):
             for episode in found:
                 episode.pictures.pop(there[name], None)
-        return load(found, into, size, jpeg, directory, transitions)
+        yield found
 
 
 def _episode(demo: Any, index: int, source: str) -> Episode:

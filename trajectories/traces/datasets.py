@@ -84,6 +84,12 @@ def _listed(value: Any) -> Any:
     return list(value) if np.iterable(value) and not isinstance(value, str) else value
 
 
+def outline(episodes: list[Episode]) -> tuple[CircularTraces, dict[Path, Trace]]:
+    """Traces of all but the pictures, and the traces that those would be."""
+    traces = load([x._replace(pictures={}) for x in episodes], None, None, None, None, False)
+    return traces, {path: _stored(x.trace, None) for path, x in episodes[0].pictures.items()}
+
+
 def load(
     episodes: list[Episode], into: Any, size: Any, jpeg: Any, directory: Any, transitions: Any
 ) -> Any:

@@ -4,5 +4,6 @@ from ..._util.extras import needs
 
 with needs("lerobot"):
     from .reader import load_dataset
+    from .reader import opened as opened
 
 __all__ = ["load_dataset"]

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import pathlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -65,14 +65,20 @@ def load_dataset(
             the file and the episode, and `into` has no step more or less than before.
         MemoryError: before any video is decoded, if the dataset cannot fit.
     """
-    folder = _Folder(Metadata(pathlib.Path(root).expanduser()), cameras)
-    with contextlib.closing(folder):
-        indices = chosen("episodes", episodes, folder.meta.episodes, root)
-        found = [folder.episode(index) for index in indices if folder.meta.episodes[index].length]
+    with opened(root, episodes, cameras) as found:
         return load(found, into, size, jpeg, directory, transitions)
 
 
-def path_of(feature: str) -> Path:
+@contextlib.contextmanager
+def opened(root: Any, episodes: Any = None, cameras: Any = None) -> Iterator[list[Episode]]:
+    """Its episodes, with every file checked and no video decoded."""
+    folder = _Folder(Metadata(pathlib.Path(root).expanduser()), cameras)
+    with contextlib.closing(folder):
+        indices = chosen("episodes", episodes, folder.meta.episodes, root)
+        yield [folder.episode(index) for index in indices if folder.meta.episodes[index].length]
+
+
+def _path_of(feature: str) -> Path:
     if feature.startswith("observation."):
         return ("state", feature.removeprefix("observation."))
     return (_RENAMED.get(feature, feature),)
@@ -84,7 +90,7 @@ class _Folder:
         self._traces: dict[str, Trace] = {}
         self._cameras: dict[str, Videos | Stills] = {}
         with blaming(meta.root / "meta/info.json"):
-            paths = [path_of(name) for name in meta.features]
+            paths = [_path_of(name) for name in meta.features]
             for name, path in zip(meta.features, paths, strict=True):
                 if paths.count(path) > 1 or (path[1:] and path[:1] in paths):
                     raise SchemaError(f"feature {name!r} and another are both {label(path[:1])}.")
@@ -99,7 +105,7 @@ class _Folder:
                     self._traces[name] = Trace(() if shape == (1,) else shape, dtype)
                 else:
                     warn(f"feature {name!r} is left out: no trace holds {dtype!r}.", UserWarning)
-        keys = {path_of(name)[-1]: name for name in self._cameras}
+        keys = {_path_of(name)[-1]: name for name in self._cameras}
         names = [keys[key] for key in chosen("cameras", cameras, keys, meta.root)]
         self._cameras = {name: self._cameras[name] for name in names}
 
@@ -113,10 +119,10 @@ class _Folder:
         for name, camera in self._cameras.items():
             if isinstance(camera, Stills):
                 with blaming(its := f"{name!r} in {source}"):
-                    pictures[path_of(name)] = camera.pictures(its, entry.data, rows)
+                    pictures[_path_of(name)] = camera.pictures(its, entry.data, rows)
             else:
                 with blaming(its := f"episode {index} of {entry.videos[name][0]}"):
-                    pictures[path_of(name)] = camera.pictures(its, *entry.videos[name], times)
+                    pictures[_path_of(name)] = camera.pictures(its, *entry.videos[name], times)
         arrays = functools.partial(self._arrays, index)
         return Episode(source, entry.length, done and not cut, arrays, pictures)
 
@@ -146,7 +152,7 @@ class _Folder:
         for task in set(tasks.tolist()) - self.meta.tasks.keys():
             raise SchemaError(f"it has the task_index {task}, which the metadata does not list.")
         columns["task_index"] = np.array([self.meta.tasks[task] for task in tasks], str)[places]
-        return {path_of(name): x for name, x in columns.items() if name not in _IMPLIED}
+        return {_path_of(name): x for name, x in columns.items() if name not in _IMPLIED}
 
     def close(self) -> None:
         for camera in self._cameras.values():
