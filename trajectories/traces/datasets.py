@@ -14,6 +14,8 @@ from tqdm import tqdm
 from .._util import checks
 from .._util.trees import Path, label, leaves
 from ..errors import NotEnoughData, SchemaError, warn
+from ..kernels.native.jit import entry
+from ..kernels.planes import to_planes
 from ..kernels.threads import Job, Worker
 from .circular import CircularTraces, store_of
 from .fitting import deal, traces_of, warn_unless_they_fit
@@ -257,14 +259,18 @@ def _pieces(
 
 def _decoded(pictures: Pictures, low: int, high: int, size: Any) -> NDArray[Any]:
     """Channels first, and resized one by one, so that large ones never pile up."""
-    shape, stored = pictures.trace.shape, _stored(pictures.trace, size)
+    due, stored = pictures.trace, _stored(pictures.trace, size)
     block = np.empty((high - low, *stored.shape), stored.dtype)
     with blaming(pictures.source):
         for place, frame in zip(block, pictures.read(low, high), strict=True):
-            if frame.shape != shape:
-                raise SchemaError(f"a picture has shape {frame.shape}, but the first has {shape}.")
-            frame = frame.transpose(2, 0, 1)
-            place[:] = frame if frame.shape == place.shape else _resized(frame, size)
+            if frame.shape != due.shape or not np.can_cast(frame.dtype, due.dtype, "equiv"):
+                raise SchemaError(f"a picture is {Trace(frame.shape, frame.dtype)}, not {due}.")
+            if due.shape[:2] != stored.shape[1:]:
+                place[:] = _resized(frame.transpose(2, 0, 1), size)
+            elif due.shape[2] == 3 and frame.dtype == np.uint8:
+                entry(to_planes)(frame.ravel(), place.ravel())
+            else:
+                place[:] = frame.transpose(2, 0, 1)
     return block
 
 

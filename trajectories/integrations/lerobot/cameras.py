@@ -19,6 +19,8 @@ from ...traces.datasets import Pictures, downloaded
 from ...traces.storage.schema import Trace
 
 _WORTH_SEEKING = 2  # seconds
+#: From version 17 on, av would wake threads for each frame, which costs more than it saves.
+_TO_RGB: Any = {"format": "rgb24"} | ({"threads": 1} if int(av.__version__[:2]) >= 17 else {})
 
 
 def _depth_settings(feature: dict[str, Any]) -> dict[str, Any] | None:
@@ -83,22 +85,21 @@ class Videos:
         if path != self._path:
             self.close()
             self._file, self._path, self._frame = _opened(path), path, None
-            self._file.streams.video[0].thread_type = "AUTO"
-            self._file.streams.video[0].codec_context.options = {"err_detect": "explode"}
-        stream = self._file.streams.video[0]
-        ahead = (stamp - self._frame.pts) * stream.time_base if self._frame else -1
-        if not 0 <= ahead <= _WORTH_SEEKING:
-            self._file.seek(stamp, stream=stream)
-            self._frames, self._frame = self._file.decode(stream), None
+            self._stream = stream = self._file.streams.video[0]
+            stream.thread_type, stream.codec_context.options = "AUTO", {"err_detect": "explode"}
+            self._tick = float(stream.time_base)
+        if not self._frame or not 0 <= (stamp - self._frame.pts) * self._tick <= _WORTH_SEEKING:
+            self._file.seek(stamp, stream=self._stream)
+            self._frames, self._frame = self._file.decode(self._stream), None
         while not self._frame or self._frame.pts != stamp:
             self._frame = None
             with contextlib.suppress(av.FFmpegError):
                 self._frame = next(self._frames, None)
             if not self._frame or self._frame.pts > stamp or self._frame.is_corrupt:
-                raise SchemaError(f"the video is damaged at {float(stamp * stream.time_base):g} s.")
+                raise SchemaError(f"the video is damaged at {stamp * self._tick:g} s.")
         if self._depths is not None:
             return self._depths[self._frame.to_ndarray(format="gray12le")[..., None]]
-        return self._reformatter.reformat(self._frame, format="rgb24").to_ndarray()
+        return self._reformatter.reformat(self._frame, **_TO_RGB).to_ndarray()
 
     def close(self) -> None:
         if self._file:
