@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .native.jit import kernel
+from .native.raw import at, prefetch_line
 from .native.structs import Struct
 from .ring import (
     episode_span,
@@ -25,6 +26,8 @@ from .ring import (
 )
 from .tables import FIRST, Bytes, Index, Ints, Singles, Windows, rows_of, table
 
+_AHEAD = np.uint64(16)  # windows whose marks are being fetched
+
 
 class Transitions(Struct):
     key: Ints
@@ -38,6 +41,8 @@ class Transitions(Struct):
 def cut_transitions(index: Index, windows: Windows, count: int, n: int, out: Transitions) -> None:
     """Cut each window after `n` steps or at its episode's end."""
     for i in range(np.uint64(count)):
+        if i + _AHEAD < count:
+            prefetch_line(at(index.marks, max(windows.start[i + _AHEAD], 0), 1))
         owner, row = windows.owner[i], windows.start[i]
         stream, length = index.streams[np.uint64(owner)], steps_ahead(index, owner, row, n)
         last = row + length - 1

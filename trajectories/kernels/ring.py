@@ -37,7 +37,7 @@ def oldest(stream: Stream) -> int:
 def row_of(stream: Stream, position: int) -> int:
     """The row of a position that is still stored."""
     slot = position - stream.lap
-    return stream.base + slot + (stream.size if slot < 0 else 0)
+    return stream.base + slot + (stream.size & slot >> 63)  # a branch would be a coin toss
 
 
 @inline
