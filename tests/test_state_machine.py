@@ -1,5 +1,6 @@
 """Anything a user can do to tiny traces, in any order, leaves what the list-based model has."""
 
+import copy
 import itertools
 import tempfile
 import warnings
@@ -11,11 +12,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import trajectories as tj
-from trajectories.traces.circular import store_of
+from trajectories.traces.circular import store_of, writer_of
 
 from . import model
 from .helpers import assert_same
-from .model import stacked, tree_map
+from .model import stacked, tree_map, zeros_like
 
 ALPHA, BETA, EPS, GAMMA = 0.5, 0.7, 0.01, 0.5
 NS, STACKS, PADDINGS = (1, 2, 3, 4, 20), (None, 1, 2, 3, 5), ("repeat", "zero")
@@ -24,6 +25,51 @@ NS, STACKS, PADDINGS = (1, 2, 3, 4, 20), (None, 1, 2, 3, 5), ("repeat", "zero")
 EVENTS = st.sampled_from(["go"] * 6 + ["terminated", "truncated", "both", "jump", "swerve"])
 MOVES = st.lists(st.tuples(EVENTS, st.sampled_from([True, True, False])), min_size=3, max_size=3)
 PRIORITIES = st.sampled_from([0.0, 0.25, 1.0, -3.0, 100.0])
+AGES = st.lists(st.integers(0, 30), max_size=6)  # of keys, counted back from the last one seen
+NEWEST = st.none() | st.integers(1, 14)
+LAYOUTS = st.fixed_dictionaries(
+    {
+        "capacity": st.integers(1, 12) | st.sampled_from([None, 24, 40]),
+        "num_envs": st.sampled_from([None, None, 1, 2, 3]),
+        "transitions": st.sampled_from([True, True, True, False]),
+        "compressed": st.sampled_from([[], ["state", "next_hint"]]),
+        "directory": st.sampled_from([None, None, tempfile.gettempdir()]),
+    }
+)
+
+
+def recipes(kind, **options):
+    """A sampler's class and arguments."""
+    options["padding"] = st.sampled_from(PADDINGS)
+    if kind is not tj.OffsetSampler:
+        options["stack"] = st.sampled_from(STACKS)
+    if kind is not tj.EpisodesSampler:
+        options["newest"] = NEWEST
+    return st.tuples(st.just(kind), st.fixed_dictionaries(options))
+
+
+PATHS = ["state", ("state", "frame"), ("state", "pair", 1), "action", "terminated"]
+PATHS += ["next_state", ("next_state", "id"), "next_action"]
+DISTANCES = st.integers(-3, 3) | st.lists(st.integers(-4, 5), min_size=1, max_size=3)
+OFFSETS = recipes(
+    tj.OffsetSampler,
+    offsets=st.lists(st.tuples(st.sampled_from(PATHS), DISTANCES), min_size=1, max_size=3),
+    margin=st.tuples(*[st.sampled_from([0, 0, 1, 2, 3])] * 2),
+    names=st.sampled_from([None, None, ["reward"], ["state", "next_state"]]),
+)
+SEQUENCES = recipes(
+    tj.SequenceSampler,
+    n=st.sampled_from(NS),
+    burn_in=st.integers(0, 4),
+    ends=st.sampled_from(["cross", "cross", "inside", "pad"]),
+    once=st.sampled_from([[], ["reward"], ["reward", "next_state"]]),
+)
+OTHERS = st.one_of(
+    recipes(tj.BatchSampler),
+    recipes(tj.NStepBatchSampler, n=st.sampled_from(NS), gamma=st.just(GAMMA)),
+    recipes(tj.MultiStepSampler, n=st.sampled_from(NS)),
+    recipes(tj.EpisodesSampler, partial=st.booleans()),
+)
 
 
 def observation(number, structured):
@@ -52,34 +98,66 @@ def strided(value):
 
 
 class Machine(RuleBasedStateMachine):
+    """Beside samplers made for one check, a few last: they must keep up with every change."""
+
     @initialize(
-        capacity=st.integers(1, 12) | st.sampled_from([None, 24]),
-        num_envs=st.sampled_from([None, None, 1, 2, 3]),
+        layout=LAYOUTS,
         structured=st.booleans(),
         sarsa=st.booleans(),
         prioritized=st.booleans(),
-        compressed=st.booleans(),
         spell=st.sampled_from([as_is, as_is, as_float64, strided]),
+        lasting=st.tuples(OFFSETS, SEQUENCES, SEQUENCES, OTHERS),
     )
-    def create(self, capacity, num_envs, structured, sarsa, prioritized, compressed, spell):
-        shifted = ("state", "action") if sarsa else ("state",)
-        options = {"num_envs": num_envs, "shifted": shifted}
-        options["compressed"] = ["state", "next_hint"] if compressed else []
-        self.spell = spell
-        if prioritized:
-            options |= {"alpha": ALPHA, "beta": BETA, "eps": EPS}
-        kind = tj.CircularPrioritizedTraces if prioritized else tj.CircularTraces
-        self.trajectory = tj.Trajectory(
-            kind(capacity, **options),
-            tj.BatchSampler(batch_size=1),
-            tj.EpisodeSampleRatioController(),
-        )
-        self.count = num_envs or 1
-        self.model = model.Model(capacity, self.count, shifted)
+    def create(self, layout, structured, sarsa, prioritized, spell, lasting):
         self.structured, self.sarsa, self.prioritized = structured, sarsa, prioritized
-        self.numbers = itertools.count(1)
-        self.latest = [0] * self.count
+        self.spell, self.recipes = spell, lasting
+        self.numbers, self.turns = itertools.count(1), itertools.count()
+        self.latest = [0] * 3
+        self.take(*self.make_traces(**layout))
+
+    def make_traces(self, capacity, num_envs, transitions, **options):
+        shifted = ("state", "action")[: transitions * (1 + self.sarsa)]
+        options |= {"shifted": shifted} if transitions else {"transitions": False}
+        if self.prioritized:
+            options |= {"alpha": ALPHA, "beta": BETA, "eps": EPS}
+        kind = tj.CircularPrioritizedTraces if self.prioritized else tj.CircularTraces
+        traces = kind(capacity, num_envs=num_envs, **options)
+        return traces, model.Model(capacity, num_envs or 1, shifted)
+
+    def take(self, traces, its_model):
+        controller = tj.EpisodeSampleRatioController()
+        self.trajectory = tj.Trajectory(traces, tj.BatchSampler(batch_size=1), controller)
+        self.model, self.count, its_model.finished = its_model, traces.num_envs or 1, 0
         self.seen = {}  # every key so far, with the start that it named
+        self.lasting = [self.make_sampler(kind, **options) for kind, options in self.recipes]
+        self.epochs = []
+
+    def make_sampler(self, kind, **options):
+        """With those of the options that these traces have the names for."""
+        if kind is tj.NStepBatchSampler and not self.model.shifted:
+            kind, options = tj.MultiStepSampler, {k: x for k, x in options.items() if k != "gamma"}
+        for name in options.keys() & {"names", "once"}:
+            options[name] = options[name] and [x for x in options[name] if x in self.names()]
+        if kind is tj.OffsetSampler:
+            by_trace = {}
+            for name, distances in options["offsets"]:
+                trace, *nested = [name] if isinstance(name, str) else name
+                trace = trace if trace in self.names() else trace.removeprefix("next_")
+                path = (trace, *nested) if nested and self.structured else trace
+                by_trace[trace] = path, distances
+            options["offsets"] = dict(by_trace.values())
+        return kind(batch_size=7, seed=0, **options)
+
+    def names(self, twins=True):
+        plain = ["state", "action", "reward", "next_hint", "terminated", "truncated"]
+        return plain + ["next_" + name for name in self.model.shifted if twins]
+
+    def keys_aged(self, ages):
+        return [list(self.seen)[-1 - age % len(self.seen)] for age in ages]
+
+    def keys_of(self, starts):
+        key_of = {start: key for key, start in self.seen.items()} | {None: -1}
+        return np.array([key_of[start] for start in starts], np.int64)
 
     @property
     def traces(self):
@@ -97,8 +175,9 @@ class Machine(RuleBasedStateMachine):
             "next_state": observation(number, self.structured),
             "terminated": np.bool_(event in ("terminated", "both")),
             "truncated": np.bool_(event in ("truncated", "both")),
+            "next_action": np.int32(number),
         }
-        return step | {"next_action": np.int32(number)} if self.sarsa else step
+        return {name: step[name] for name in self.names()}
 
     def spelled(self, step):
         return tree_map(self.spell, step) if self.traces.schema else step
@@ -155,27 +234,80 @@ class Machine(RuleBasedStateMachine):
             into.end_episode()
             self.model.end_episode(stream)
 
+    @rule(
+        length=st.integers(1, 6),
+        terminated=st.booleans(),
+        has_final=st.booleans(),
+        stream=st.none() | st.integers(0, 2),
+        priority=st.none() | PRIORITIES,
+    )
+    def add_episode(self, length, terminated, has_final, stream, priority):
+        into = self.trajectory if stream is None else self.trajectory.stream(stream % self.count)
+        stream = self.model.emptiest() if stream is None else stream % self.count
+        priority = priority if self.prioritized else None
+        steps = [self.make_step(stream, "go", True) for _ in range(length)]
+        columns = {name: [step[name] for step in steps] for name in self.names()[:4]}
+        for name in self.model.shifted if has_final else ():
+            columns[name].append(steps[-1]["next_" + name])
+        into.add_episode(
+            **{name: stacked(column) for name, column in columns.items()},
+            terminated=terminated,
+            priority=None if priority is None else [priority] * length,
+        )
+        self.model.add_episode(stream, steps, terminated, has_final, priority)
+
+    @precondition(lambda self: self.traces.schema and self.model.shifted)
+    @rule(lives=st.lists(st.integers(1, 3), min_size=1, max_size=3), stream=st.integers(0, 2))
+    def lose_lives(self, lives, stream):
+        """As `Record` does where the environment keeps its stack."""
+        stream %= self.count
+        for length in lives:
+            self.write_one_stream(stream, ["go"] * (length - 1) + ["terminated"], None, False)
+            self.latest[stream] = next(self.numbers)
+            writer_of(self.traces).of_stream(stream).join_stacks(None)
+            self.model.join_stacks(stream)
+
     @precondition(lambda self: self.seen)
-    @rule(ages=st.lists(st.integers(0, 30), max_size=6))
+    @rule(ages=st.lists(st.integers(0, 12), min_size=1, max_size=2))
+    def drop(self, ages):
+        keys = self.keys_aged(ages)
+        assert self.traces.drop([*keys, -1]) == self.model.drop([self.seen[key] for key in keys])
+
+    @precondition(lambda self: len(self.model.episodes()) > 1)
+    @rule(layout=LAYOUTS, keep_streams=st.booleans(), ages=st.none() | AGES)
+    def go_on_in_a_copy(self, layout, keep_streams, ages):
+        layout = layout | {"transitions": layout["transitions"] and self.traces.transitions}
+        layout |= {"num_envs": self.traces.num_envs} if keep_streams else {}
+        traces, its_model = self.make_traces(**layout)
+        keys = None if ages is None else self.keys_aged(ages)
+        traces.extend_from(self.traces, episodes=keys)
+        chosen = {
+            e for e, t in map(self.seen.get, self.seen if keys is None else keys) if e.holds(t)
+        }
+        by_age = sorted(chosen, key=lambda e: self.keys_of([(e, e.lost)])[0])
+        its_model.extend_from(self.model, by_age)
+        self.take(traces, its_model)
+
+    @precondition(lambda self: self.seen)
+    @rule(ages=AGES)
     def update(self, ages):
-        keys = [list(self.seen)[-1 - age % len(self.seen)] for age in ages]
+        keys = self.keys_aged(ages)
         rewards = [np.float32(-next(self.numbers)) for _ in keys]
         self.traces.update([[*keys, -1]], reward=[[*rewards, 0]])
         self.model.update([self.seen[key] for key in keys], "reward", rewards)
 
     @rule(steps=st.integers(-4, 4))
-    def locate_and_advance(self, steps):
-        key_of = {(id(e), t): key for key, (e, t) in self.seen.items()}
-        owner = {id(e): i for i, episodes in enumerate(self.model.streams) for e in episodes}
+    def address(self, steps):
+        key_of = {start: key for key, start in self.seen.items()}
         expected = [
             (
                 True,
-                owner[id(e)],
+                e.stream,
                 t - e.lost,
                 len(e.steps) - 1 - t,
-                key_of[id(e), min(max(t + steps, e.lost), len(e.steps) - 1)],
+                key_of[e, min(max(t + steps, e.lost), len(e.steps) - 1)],
             )
-            if t >= e.lost
+            if e.holds(t)
             else (False, -1, -1, -1, -1)
             for e, t in self.seen.values()
         ]
@@ -183,7 +315,14 @@ class Machine(RuleBasedStateMachine):
         found = *self.traces.locate(keys), self.traces.advance(keys, steps)
         assert list(zip(*found, strict=True)) == [*expected, (False, -1, -1, -1, -1)]
 
-    @precondition(lambda self: self.structured and self.model.starts())
+        if self.seen:
+            rows = [
+                e.steps[t] | {"key": key} if e.holds(t) else zeros_like(e.steps[t]) | {"key": -1}
+                for key, (e, t) in self.seen.items()
+            ]
+            assert_same(self.traces.at([keys[:-1]] * 2), stacked([stacked(rows)] * 2))
+
+    @precondition(lambda self: self.structured and self.model.shifted and self.model.starts())
     @rule(strategy=st.sampled_from(["future", "final", "episode"]))
     def relabel(self, strategy):
         goals = {"achieved": "id", "desired": "goal", "reward": lambda a, d, _: d - a}
@@ -212,44 +351,99 @@ class Machine(RuleBasedStateMachine):
             if where is None or where[stream]:
                 self.model.end_episode(stream)
 
-    @precondition(lambda self: self.model.pushed % 5 == 0)
+    @precondition(lambda self: self.traces.schema and self.model.pushed % 5 == 0)
     @rule()
     def clear(self):
         self.traces.clear()
         self.model.clear()
 
+    @precondition(lambda self: self.model.pushed % 2 == 0)  # it ends what samplers have kept
     @rule()
     def save_and_load(self):
         with tempfile.TemporaryDirectory() as folder:
             self.trajectory.save(f"{folder}/replay")
             self.trajectory = tj.load(f"{folder}/replay", mmap=True)
-            self.check_samplers([2], 2, "repeat")
-            self.trajectory = tj.load(f"{folder}/replay")
+            for sampler in self.lasting:
+                self.check(sampler)
+            self.trajectory, self.epochs = tj.load(f"{folder}/replay"), []
 
     @precondition(lambda self: self.prioritized and self.seen)
     @rule(updates=st.lists(st.tuples(st.integers(0, 30), PRIORITIES), max_size=6))
     def update_priorities(self, updates):
-        newest_first = list(self.seen)[::-1]
-        keys = [newest_first[age % len(newest_first)] for age, _ in updates]
+        keys = self.keys_aged(age for age, _ in updates)
         priorities = [priority for _, priority in updates]
         self.traces.update_priorities(keys, priorities)
         self.model.update_priorities([self.seen[key] for key in keys], priorities)
 
-    @rule(n=st.sampled_from(NS), stack=st.sampled_from(STACKS), padding=st.sampled_from(PADDINGS))
-    def sample(self, n, stack, padding):
-        self.check_samplers([n], stack, padding)
+    @precondition(lambda self: self.prioritized)
+    @rule(value=PRIORITIES.map(abs))
+    def set_max_priority(self, value):
+        self.traces.max_priority = self.model.largest = value
+
+    @rule(values=st.lists(NEWEST, min_size=4, max_size=4))
+    def set_newest(self, values):
+        for sampler, value in zip(self.lasting, values, strict=True):
+            if not isinstance(sampler, tj.EpisodesSampler):
+                sampler.newest = value
+
+    @rule(recipe=OFFSETS | SEQUENCES | OTHERS)
+    def sample(self, recipe):
+        self.check(self.make_sampler(recipe[0], **recipe[1]))
+
+    @rule(
+        which=st.integers(0, 3),
+        size=st.integers(1, 5),
+        shuffle=st.booleans(),
+        drop_last=st.booleans(),
+        parts=st.sampled_from([1, 1, 2, 3]),
+    )
+    def begin_epoch(self, which, size, shuffle, drop_last, parts):
+        keys, taken = self.keys_of(self.eligible(self.lasting[which])).tolist(), []
+        share = len(keys) // parts
+        sizes = [size] * (share // size) + [share % size] * (share % size > 0 and not drop_last)
+        for rank in range(parts):
+            sampler = copy.deepcopy(self.lasting[which])
+            sampler.batch_size = size
+            part = None if parts == 1 else (rank, parts)
+            epoch = sampler.epoch(self.traces, shuffle=shuffle, drop_last=drop_last, part=part)
+            order = [batch.key.tolist() for batch in epoch]
+            assert (len(epoch), [len(batch) for batch in order]) == (len(sizes), sizes)
+            taken += itertools.chain(*order)
+        assert sorted(taken) == sorted(set(taken) & set(keys))
+        assert shuffle or taken == [key for key in keys if key in taken]
+        if not isinstance(sampler, tj.EpisodesSampler):
+            sampler.newest = None  # a start that has only grown older has not gone
+        self.epochs = [(sampler, epoch, order)]
+
+    def check_epochs(self):
+        for sampler, epoch, order in self.epochs:
+            left = set(self.keys_of(self.eligible(sampler)).tolist())
+            remaining = filter(None, ([key for key in keys if key in left] for keys in order))
+            batches = list(epoch)
+            assert [batch.key.tolist() for batch in batches] == list(remaining)
+            for batch in batches[:1]:
+                expected = dict(sampler.gather(self.traces, batch.key))
+                expected.pop("weight", None)
+                assert_same(batch, expected)
 
     @invariant()
-    def stores_what_the_model_stores(self):
+    def agrees_with_the_model(self):
+        self.check_steps()
+        self.check_episodes()
+        self.check_epochs()
+        turn = next(self.turns)
+        for i, sampler in enumerate(self.lasting):
+            if turn % (1, 1, 3, 2)[i] == 0:  # some have several changes to catch up with
+                self.check_draws(sampler)
+
+    def check_steps(self):
         starts = self.model.starts()
         assert len(self.traces) == len(starts)
         assert (self.traces.full, self.traces.cuts) == (self.model.full, self.model.cuts)
         assert self.trajectory.controller.inserted == self.model.finished
         keys = tj.BatchSampler(batch_size=1).eligible(self.traces).tolist()
-        for key, (episode, t) in zip(keys, starts, strict=True):
-            named = self.seen.setdefault(key, (episode, t))
-            assert named[0] is episode, "a key was reused"
-            assert named[1] == t, "a key was reused"
+        for key, start in zip(keys, starts, strict=True):
+            assert self.seen.setdefault(key, start) == start, "a key was reused"
         if starts:
             expected = stacked([episode.steps[t] for episode, t in starts])
             assert_same({name: self.traces[name] for name in expected}, expected)
@@ -257,72 +451,111 @@ class Machine(RuleBasedStateMachine):
         if self.prioritized:
             priorities = [abs(episode.priorities[t]) for episode, t in starts]
             assert np.allclose(self.traces["priority"], priorities)
+            assert self.traces.max_priority == pytest.approx(self.model.largest)
+
+    def check_episodes(self):
+        episodes = self.model.episodes()
+        expected = {
+            "key": self.keys_of((e, e.lost) for e in episodes).tolist(),
+            "stream": [e.stream for e in episodes],
+            "steps": [len(e.stored()) for e in episodes],
+            "terminated": [e.steps[-1]["terminated"] for e in episodes],
+            "truncated": [e.steps[-1]["truncated"] for e in episodes],
+            "open": [not e.finished for e in episodes],
+            "whole": [not e.lost for e in episodes],
+        }
+        if self.traces.schema:
+            expected["reward"] = [sum(x["reward"] for x in e.steps[e.lost :]) for e in episodes]
+        assert {name: x.tolist() for name, x in self.traces.episodes().items()} == expected
 
     def teardown(self):
-        if hasattr(self, "model"):
-            for stack, padding in itertools.product(STACKS, PADDINGS):
-                if stack or padding == "repeat":
-                    self.check_samplers(NS, stack, padding)
+        if not hasattr(self, "model"):
+            return
+        for sampler in self.lasting:
+            self.check(sampler)
+        for stack in STACKS:
+            turn = next(self.numbers)
+            n, options = NS[turn % 5], {"stack": stack, "padding": PADDINGS[turn % 2]}
+            ends = ("cross", "inside", "pad")[turn % 3]
+            for kind, more in [
+                (tj.BatchSampler, {}),
+                (tj.NStepBatchSampler, {"n": n, "gamma": GAMMA}),
+                (tj.MultiStepSampler, {"n": NS[(turn + 2) % 5]}),
+                (tj.SequenceSampler, {"n": 2 + turn // 3 % 3, "burn_in": turn % 4, "ends": ends}),
+                (tj.EpisodesSampler, {"partial": False}),
+                (tj.EpisodesSampler, {"partial": True}),
+            ]:
+                self.check(self.make_sampler(kind, **options, **more))
 
-    def check_samplers(self, ns, stack, padding):
-        stacking = {"stack": stack, "padding": padding}
-        options = stacking | {"batch_size": 7, "seed": 0}
-        starts = self.model.starts(stack)
-        longest = [model.window(*start, max(ns), **stacking) for start in starts]
-        self.check(tj.BatchSampler(**options), starts, [w[0] for w in longest])
-        for n in ns:
-            folded = [model.fold(w[:n], GAMMA) for w in longest]
-            self.check(tj.NStepBatchSampler(n=n, gamma=GAMMA, **options), starts, folded)
-            self.check(tj.MultiStepSampler(n=n, **options), starts, [w[:n] for w in longest])
-        for n, ends in zip(ns[1:4] or ns, ["cross", "inside", "pad"], strict=False):
-            self.check_sequences(n, next(self.numbers) % 4, ends, **stacking)
-        for partial in (False, True):
-            firsts = self.model.episode_starts(partial, stack)
-            episodes = [model.window(*start, 10**9, **stacking) for start in firsts]
-            self.check(tj.EpisodesSampler(partial=partial, **options), firsts, episodes)
+    def places(self, sampler, start):
+        shape = sampler.n, sampler.burn_in, sampler.ends, sampler.stack
+        return model.sequence(self.model, *start, *shape)
 
-    @rule(
-        n=st.sampled_from(NS),
-        burn_in=st.integers(0, 4),
-        ends=st.sampled_from(["inside", "pad", "cross"]),
-        stack=st.sampled_from(STACKS),
-        padding=st.sampled_from(PADDINGS),
-    )
-    def check_sequences(self, n, burn_in, ends, stack, padding):
-        options = {"n": n, "burn_in": burn_in, "ends": ends, "stack": stack}
-        once = ["reward", "next_state"][: (n + burn_in) % 3]
-        key_of = {(id(e), t): key for key, (e, t) in self.seen.items()}
-        starts, samples = [], []
-        for start in self.model.starts():
-            if places := model.sequence(self.model, *start, **options):
-                steps = [x and model.single(*x, stack, padding) for x in places]
-                first = next(filter(None, steps))
-                sample = stacked([x or tree_map(np.zeros_like, first) for x in steps])
-                sample["valid"] = np.array([x is not None for x in places])
-                sample["first"] = np.array([x is not None and x[1] == 0 for x in places])
-                sample["step_key"] = np.array([key_of[id(x[0]), x[1]] if x else -1 for x in places])
-                sample["steps"] = sample["valid"][burn_in:].sum()
-                starts.append(start)
-                samples.append(sample | {name: first[name] for name in once})
-        sampler = tj.SequenceSampler(batch_size=7, once=once, padding=padding, seed=0, **options)
-        self.check(sampler, starts, samples)
-        store = store_of(self.traces)  # Ray weighs its shards by this
-        mass = store.masses(sampler.eligible(self.traces)).sum()
-        assert sampler.eligible_mass(store) == pytest.approx(mass, rel=1e-9, abs=0)
+    def eligible(self, sampler):
+        """The model's starts."""
+        if isinstance(sampler, tj.EpisodesSampler):
+            return self.model.episode_starts(sampler.partial, sampler.stack)
+        starts = self.model.starts(sampler.stack, sampler.newest)
+        if isinstance(sampler, tj.SequenceSampler):
+            return [start for start in starts if self.places(sampler, start)]
+        if isinstance(sampler, tj.OffsetSampler):
+            return [x for x in starts if model.has_offsets(*x, sampler.offsets, sampler.margin)]
+        return starts
 
-    def check(self, sampler, starts, samples):
-        """`samples` has a step for each start, or for a ragged batch a list of steps."""
-        keys = sampler.eligible(self.traces)
-        named = [self.seen[key] for key in keys.tolist()]
-        assert [(id(e), t) for e, t in named] == [(id(e), t) for e, t in starts]
-        for key in sorted(set(self.seen) - set(keys.tolist()))[-3:]:
+    def expected(self, sampler, start):
+        """The model's sample: a step, or for a ragged batch a list of steps."""
+        stacking = {"stack": sampler.stack, "padding": sampler.padding}
+        match sampler:
+            case tj.OffsetSampler():
+                names = sampler.names or self.names(twins=False)
+                return model.at_offsets(*start, sampler.offsets, sampler.padding, names)
+            case tj.NStepBatchSampler():
+                return model.fold(model.window(*start, sampler.n, **stacking), GAMMA)
+            case tj.MultiStepSampler() | tj.EpisodesSampler():
+                return model.window(*start, getattr(sampler, "n", 10**9), **stacking)
+            case tj.BatchSampler():
+                return model.single(*start, **stacking)
+        places = self.places(sampler, start)
+        steps = [x and model.single(*x, **stacking) for x in places]
+        first = next(filter(None, steps))
+        sample = stacked([x or zeros_like(first) for x in steps])
+        sample["valid"] = np.array([x is not None for x in places])
+        sample["first"] = np.array([x is not None and x[1] == 0 for x in places])
+        sample["step_key"] = self.keys_of(places)
+        sample["steps"] = sample["valid"][sampler.burn_in :].sum()
+        return sample | {name: first[name] for name in sampler.once}
+
+    def masses(self, starts):
+        return np.array(
+            [(abs(e.priorities[t]) + EPS) ** ALPHA if self.prioritized else 1 for e, t in starts]
+        )
+
+    def check_draws(self, sampler):
+        """Which starts it has, and draws. Returns the model's."""
+        starts = self.eligible(sampler)
+        keys = self.keys_of(starts).tolist()
+        assert sampler.eligible(self.traces).tolist() == keys
+        if not isinstance(sampler, tj.EpisodesSampler):  # Ray weighs its shards by this
+            mass = pytest.approx(self.masses(starts).sum(), rel=1e-9, abs=0)
+            assert sampler.eligible_mass(store_of(self.traces)) == mass
+        if starts:
+            assert set(sampler.sample(self.traces).key.tolist()) <= set(keys)
+        else:
+            with pytest.raises(tj.NotEnoughData):
+                sampler.sample(self.traces)
+        return starts
+
+    def check(self, sampler):
+        starts = self.check_draws(sampler)
+        keys = self.keys_of(starts)
+        others = sorted(set(self.seen) - set(keys.tolist()))
+        for key in others[:: 1 + len(others) // 3] + others[-2:]:
             with pytest.raises(KeyError):
                 sampler.gather(self.traces, [key])
         if not starts:
-            with pytest.raises(tj.NotEnoughData):
-                sampler.sample(self.traces)
             return
 
+        samples = [self.expected(sampler, start) for start in starts]
         if isinstance(samples[0], list):
             lengths = np.array([len(steps) for steps in samples])
             offsets = np.cumsum([0, *lengths])
@@ -330,15 +563,25 @@ class Machine(RuleBasedStateMachine):
             expected = tree_map(lambda v: tj.Ragged(v, offsets), flat) | {"steps": lengths}
         else:
             expected = stacked(samples)
-        batch = dict(sampler.gather(self.traces, keys))
+        whole = dict(sampler.gather(self.traces, keys))
+        batch = dict(whole)
         if self.prioritized and not isinstance(sampler, tj.EpisodesSampler):
-            masses = np.array([(abs(e.priorities[t]) + EPS) ** ALPHA for e, t in starts])
+            masses = self.masses(starts)
             assert np.allclose(batch.pop("weight"), (masses.min() / masses) ** BETA, rtol=1e-6)
         assert_same(batch, expected | {"key": keys})
 
         drawn = sampler.sample(self.traces)
         assert_same(drawn, sampler.gather(self.traces, drawn.key))
 
+        if next(self.numbers) % 4 == 0:
+            sampler.batch_size = 0
+            assert_same(sampler.sample(self.traces), tree_map(none_of, whole))
+            sampler.batch_size = 7
+
+
+def none_of(array):
+    return tj.Ragged(array.values[:0], [0]) if isinstance(array, tj.Ragged) else array[:0]
+
 
 TestMachine = Machine.TestCase
-TestMachine.settings = settings(stateful_step_count=20)
+TestMachine.settings = settings(stateful_step_count=30)
