@@ -24,7 +24,7 @@ trajectory loading plotting returns testing _legacy __init__ integrations exampl
 INNER = """
 part_arguments inner_parts part_state load_part_state stream_entropy reseed_stream from_arguments
 run_in_mode run_unrandom lessons watch_goals taught owed eligible_mass select_starts
-draft_batch make_column
+draft_batch make_column random_stream
 """.split()  # noqa: SIM905
 
 PUBLIC = """

@@ -1,4 +1,5 @@
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -65,6 +66,64 @@ def test_the_functions_see_the_relabelled_rows_once_a_batch():
     assert (sampler.sample(walks()).reward.tolist(), len(calls)) == ([7] * 99, 1)
 
 
+@pytest.mark.parametrize(("padding", "pad"), [("repeat", 12), ("zero", 0)])
+def test_a_stack_gets_the_goal_in_each_real_frame_and_the_functions_single_steps(padding, pad):
+    def reward(achieved, desired, steps):
+        assert (steps.state["t"].tolist(), desired.shape) == ([10, 3], (2, 2))
+        return distance(achieved, desired, steps)
+
+    options = {"share": 1, "strategy": "final", "stack": 3, "padding": padding}
+    sampler, traces = tj.HindsightSampler(batch_size=1, reward=reward, **options), walks()
+    batch = sampler.gather(traces, sampler.eligible(traces)[[4, 3]])
+    assert batch.state["desired_goal"][..., 0].tolist() == [[pad, pad, 12], [4, 4, 4]]
+    assert batch.next_state["desired_goal"][..., 0].tolist() == [[pad, 12, 12], [4, 4, 4]]
+    assert batch.reward.tolist() == [-2, 0]
+
+
+@pytest.mark.parametrize(
+    "names", [["reward", "key"], [("state", "t")], ["next_state", "truncated"]]
+)
+def test_names_give_that_part_of_the_whole_batch(names):
+    traces, options = walks(tj.CircularPrioritizedTraces(20)), {"batch_size": 9, "seed": 0}
+    whole = tj.HindsightSampler(reward=distance, **options).sample(traces)
+    part = tj.HindsightSampler(reward=distance, names=names, **options).sample(traces)
+    expected = {x: whole[x] for x in [*names, "key", "weight"] if isinstance(x, str)}
+    nested = {"state": {"t": whole.state["t"]}} if ("state", "t") in names else {}
+    assert_same(part, expected | nested)
+
+
+def test_an_epoch_of_the_newest_steps_is_relabelled_and_a_batch_may_be_empty():
+    sampler = tj.HindsightSampler(
+        batch_size=2, reward=distance, share=1, strategy="final", newest=3
+    )
+    run = walks(tj.Trajectory(tj.CircularTraces(20), sampler))
+    assert [x.reward.tolist() for x in run.epoch(shuffle=False)] == [[0, -2], [0]]
+    sampler.batch_size = 0
+    assert run.sample().state["desired_goal"].shape == (0, 2)
+
+
+def test_goals_that_are_pictures_are_decoded_first_and_the_functions_hold_no_lock():
+    def reward(achieved, desired, steps):
+        with ThreadPoolExecutor(1) as other:
+            assert other.submit(len, traces).result(10) == 2
+        return (desired - achieved).mean((1, 2))
+
+    traces = tj.CircularTraces(9, compressed={"state": tj.JPEG(100)})
+    frames = np.uint8([40, 80, 160]).repeat(64).reshape(3, 8, 8)
+    traces.add_episode(state={"achieved_goal": frames, "desired_goal": 0 * frames}, reward=[7, 7])
+    sampler = tj.HindsightSampler(batch_size=20, reward=reward, share=1, strategy="final", seed=0)
+    [batch] = tj.Trajectory(traces, tj.MultiBatchSampler(sampler, 1)).sample()
+    assert (batch.state["desired_goal"] == 160).all()
+    assert_same(batch.reward, np.float32([80, 0])[batch.key])
+
+
+def test_plain_steps_are_refused_by_the_keyword():
+    with pytest.raises(tj.SchemaError, match=r"HindsightSampler.*transitions=False"):
+        tj.HindsightSampler(batch_size=1, reward=distance).sample(
+            tj.CircularTraces(9, transitions=False)
+        )
+
+
 def test_a_goal_may_be_a_structure():
     def state(at):
         return {"achieved_goal": {"x": at, "y": (at,)}, "desired_goal": {"y": (0,), "x": 0}}
@@ -106,11 +165,11 @@ def test_a_state_that_is_no_dict_is_named():
 @pytest.mark.parametrize("mmap", [False, True])
 def test_a_resumed_trajectory_relabels_as_the_unbroken_one_does(mmap, tmp_path):
     def sampler():
-        return tj.HindsightSampler(batch_size=50, reward=distance)
+        return tj.HindsightSampler(batch_size=50, reward=distance, stack=2)
 
     transform = tj.Compose(tj.Normalize([("state", "t")]), tj.ToDevice("cpu"))
     unbroken = walks(tj.Trajectory(tj.CircularTraces(20), sampler(), None, transform))
-    unbroken.sampler.share = 0.5
+    unbroken.sampler.share, unbroken.sampler.newest, unbroken.sampler.batch_size = 0.5, 4, 30
     unbroken.sample()
     unbroken.save(tmp_path / "run")
     with pytest.raises(TypeError, match=r"HindsightSampler.*load\(path, sampler"):

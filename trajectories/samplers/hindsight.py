@@ -1,6 +1,7 @@
-"""Hindsight experience replay (Andrychowicz et al., 2017), on the traces' public calls alone."""
+"""Hindsight experience replay (Andrychowicz et al., 2017)."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -8,28 +9,38 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._util import checks
-from .._util.parts import OwnsGenerator, show, title_of
-from .._util.trees import children, map_leaves
+from .._util.parts import OwnsGenerator, title_of
+from .._util.trees import children, indexed, leaves, map_leaves, walk
 from ..batch import Batch, batch_of
 from ..errors import SchemaError
+from ..kernels import address, cut
+from ..kernels.eligible import Rule
+from ..kernels.native.jit import entry
 from ..traces.circular import CircularTraces, check_traces
-from ..traces.storage.schema import Trace
+from ..traces.reading.plans import Request, StepsPlan
+from ..traces.reading.reader import Later
+from ..traces.storage.index import rows_at
+from ..traces.storage.schema import Schema, Trace, check_transitions
+from ..traces.storage.store import Store
 from ..traces.writing.values import convert
+from .base import Names, Padding, Selector, StepSampler
 from .windows import BatchSampler
 
 Strategy = Literal["future", "final", "episode"]
 Judge = Callable[[Any, Any, Batch], Any]
 
+_ANY_STEP = Rule()
 
-class HindsightSampler(OwnsGenerator):
+
+class HindsightSampler(OwnsGenerator, StepSampler):
     """Draws steps as `BatchSampler` does, and gives some a goal that their episode reached.
 
     `state` is a dict with an `achieved` and a `desired` goal. A relabelled step gets a new
     `desired` in both `state` and `next_state`: the `achieved` in the `next_state` of a stored step
-    of its own episode. Stored steps never change.
+    of its own episode. Stored steps never change. `gather` and `epoch` relabel as `sample` does.
+    The other arguments are those of `BatchSampler`.
 
     Args:
-        batch_size: how many steps to draw.
         reward: `reward(achieved, desired, steps)`, as a goal environment's `compute_reward`. It is
             called once a batch, on the relabelled rows if there are any: their `next_state`'s
             achieved goals, their new goals, and their traces as a `Batch`.
@@ -39,8 +50,12 @@ class HindsightSampler(OwnsGenerator):
         achieved: the name of that part of `state`.
         desired: likewise.
         terminated: called as `reward` is, for the flag. By default the stored flag stays.
-        seed: of this sampler's own random stream.
+        stack: the new goal goes into every frame that is no zero padding. The two functions get
+            single steps all the same.
+        names: the traces to gather. The functions get those, the goals and the reward.
     """
+
+    _form = Request(StepsPlan)
 
     def __init__(
         self,
@@ -52,6 +67,10 @@ class HindsightSampler(OwnsGenerator):
         achieved: str = "achieved_goal",
         desired: str = "desired_goal",
         terminated: Judge | None = None,
+        stack: int | None = None,
+        padding: Padding = "repeat",
+        names: Names = None,
+        newest: int | None = None,
         seed: int | None = None,
     ) -> None:
         if not isinstance(strategy, str) or strategy not in ("future", "final", "episode"):
@@ -72,18 +91,18 @@ class HindsightSampler(OwnsGenerator):
                 f"{desired!r}."
             )
         self._strategy, self._achieved, self._desired = strategy, achieved, desired
-        self._steps, self.share = BatchSampler(batch_size=batch_size, seed=seed), share
-        self._goals = BatchSampler(batch_size=1, names=[("next_state", achieved)], seed=0)
-        self.reseed_stream(np.random.SeedSequence(checks.seed(seed)))
+        # Checkpoints have the stream of the starts in this part, beside the goals' generator.
+        self._steps = BatchSampler(batch_size=1, seed=seed)
+        super().__init__(batch_size, stack, padding, names, seed)
+        self.share, self.newest = share, newest
 
     @property
-    def batch_size(self) -> int:
-        """How many steps a batch has. It can be set at any time."""
-        return self._steps.batch_size
+    def random_stream(self) -> NDArray[np.uint64]:
+        return self._steps.random_stream
 
-    @batch_size.setter
-    def batch_size(self, value: int) -> None:
-        self._steps.batch_size = value
+    @random_stream.setter
+    def random_stream(self, value: NDArray[np.uint64]) -> None:
+        self._steps.random_stream = value
 
     @property
     def share(self) -> float:
@@ -94,20 +113,60 @@ class HindsightSampler(OwnsGenerator):
     def share(self, value: float) -> None:
         self._share = checks.number("share", value, high=1)
 
-    def sample(self, traces: CircularTraces) -> Batch:
-        """Draw a batch, and relabel its share."""
-        with check_traces(traces).lock:
-            batch = self._steps.sample(traces)
-            self._check(batch)
+    def _batch(
+        self,
+        traces: CircularTraces,
+        select: Selector,
+        rule: Rule,
+        request: Request,
+        later: Later | None = None,
+    ) -> Batch:
+        """The steps and their new goals are read at one moment, and put together after it."""
+        store, jobs, names = check_traces(traces), [] if later is None else later, request.names
+        check_transitions(store.shifted, "HindsightSampler")
+        if names is not None:
+            goals = [(x, self._desired) for x in ("state", "next_state")]
+            needed = (*goals, ("next_state", self._achieved), *self._judges)
+            request = request._replace(names=names + needed)
+        with store.lock:
+            of_goals = _request_for_goals(store.schema, self._achieved, self._desired)
+            batch = super()._batch(traces, select, rule, request, jobs)
             rows = (self._generator.random(len(batch.key)) < self._share).nonzero()[0]
-            if len(rows) == 0:
-                return batch
-            keys = batch.key.take(rows)
-            reached = traces.advance(keys, self._distances(traces, keys))
-            goals = self._goals.gather(traces, reached).next_state[self._achieved]
-        for state in (batch.state, batch.next_state):
-            _put(state[self._desired], rows, goals, ("state", self._desired))
-        steps = batch_of(_take(vars(batch), rows))
+            if len(rows):
+                keys = batch.key.take(rows)
+                select = functools.partial(self._select_remaining, self._reached(store, keys))
+                reached = super()._batch(traces, select, _ANY_STEP, of_goals, jobs)
+                real = _real_frames(store, keys, request) if request.stack else None
+                jobs.append(functools.partial(self._relabel, batch, rows, reached, real))
+        for job in jobs if later is None else ():
+            job()
+        return batch if names is None else _only(batch, store.schema, names)
+
+    def _reached(self, store: Store, keys: NDArray[np.int64]) -> NDArray[np.int64]:
+        """For each step, the one whose achieved goal it gets."""
+        _, before, distance = found = np.empty((3, len(keys)), np.int64)
+        entry(address.locate)(store.ring.index, keys, *found)
+        if self._strategy == "future":
+            distance = (self._generator.random(len(keys)) * (distance + 1)).astype(np.int64)
+        elif self._strategy == "episode":
+            lengths = before + distance + 1
+            distance = (self._generator.random(len(keys)) * lengths).astype(np.int64) - before
+        return keys + distance * store.streams  # type: ignore[no-any-return]
+
+    def _relabel(self, batch: Batch, rows: NDArray[np.intp], reached: Batch, real: Any) -> None:
+        goals, path = reached.next_state[self._achieved], ("state", self._desired)
+        steps = _take(vars(batch), rows) if real is not None else None
+        for later, name in enumerate(("state", "next_state")):
+            if steps is None:
+                _put(batch[name][self._desired], rows, goals, path)
+                continue
+            steps[name] = indexed(steps[name], (slice(None), -1))
+            _put(steps[name][self._desired], np.arange(len(rows)), goals, path)
+            samples, frames = real[:, later : later + real.shape[1] - 1].nonzero()
+            pairs = (leaves(x[name][self._desired]) for x in (batch, steps))
+            for (_, target), (_, values) in zip(*pairs, strict=True):
+                target[rows[samples], frames] = values[samples]
+        steps = batch_of(steps or _take(vars(batch), rows))
         for name, judge in self._judges.items():
             result = judge(steps.next_state[self._achieved], steps.state[self._desired], steps)
             try:
@@ -117,58 +176,70 @@ class HindsightSampler(OwnsGenerator):
                     f"the {name} function {title_of(judge)} must return a value for each of the "
                     f"{len(rows)} relabelled rows: {error}"
                 ) from None
-        return batch
 
-    def _distances(self, traces: CircularTraces, keys: NDArray[np.int64]) -> NDArray[np.int64]:
-        """From each step to the one whose goal it gets."""
-        where = traces.locate(keys)
-        if self._strategy == "final":
-            return where.after
-        if self._strategy == "future":
-            return (self._generator.random(len(keys)) * (where.after + 1)).astype(np.int64)
-        lengths = where.before + where.after + 1
-        return (self._generator.random(len(keys)) * lengths).astype(np.int64) - where.before
+    def part_arguments(self) -> dict[str, Any]:
+        """Those that are data. A checkpoint holds no code, so `load` needs this sampler again."""
+        own = {"batch_size": self.batch_size, "strategy": self._strategy, "share": self._share}
+        own |= {"achieved": self._achieved, "desired": self._desired}
+        return own | {x: getattr(self, x) for x in ("stack", "padding", "names", "newest")}
 
-    def _check(self, batch: Batch) -> None:
-        state = batch.state
-        for name in (self._achieved, self._desired):
+    def inner_parts(self) -> dict[str, Any]:
+        return {"steps": self._steps}
+
+    def load_part_state(self, record: dict[str, Any]) -> None:
+        for name in record["arguments"].keys() & {"batch_size", "share", "newest"}:
+            setattr(self, name, record["arguments"][name])
+        super().load_part_state(record)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_goals" in state:  # version 0.2 had the batch_size and the rest in `_steps`
+            steps = state["_steps"].__getstate__()
+            state = state | {"_size": steps["_size"], "_request": steps["_request"]}
+            del state["_goals"]
+        super().__setstate__(state)
+
+
+@functools.lru_cache(16)
+def _request_for_goals(schema: Schema, achieved: str, desired: str) -> Request:
+    """It checks that the schema has what hindsight needs, if it is fixed yet."""
+    if schema:
+        state = schema.step["state"]
+        for name in (achieved, desired):
             if type(state) is not dict or name not in state:
                 has = f"has {list(state)}" if type(state) is dict else "is no dict"
                 raise SchemaError(
                     f"hindsight needs the goal 'state'[{name!r}], but 'state' {has}. Name the "
                     "goals with achieved= and desired=."
                 )
-        one, other = state[self._achieved], state[self._desired]
-        if _shapes(one) != _shapes(other):
+        one, other = (map_leaves(lambda x: x.shape, state[name]) for name in (achieved, desired))
+        if one != other:
             raise SchemaError(
-                f"the goals 'state'[{self._achieved!r}] and 'state'[{self._desired!r}] must have "
-                f"one shape, but have {_shapes(one)} and {_shapes(other)}."
+                f"the goals 'state'[{achieved!r}] and 'state'[{desired!r}] must have one shape, "
+                f"but have {one} and {other}."
             )
-        if "reward" not in batch:
-            raise SchemaError(f"hindsight needs a trace 'reward', but got {list(batch)}.")
-
-    def part_arguments(self) -> dict[str, Any]:
-        """Those that are data. A checkpoint holds no code, so `load` needs this sampler again."""
-        goals = {"achieved": self._achieved, "desired": self._desired}
-        return {
-            "batch_size": self.batch_size,
-            "strategy": self._strategy,
-            "share": self._share,
-        } | goals
-
-    def inner_parts(self) -> dict[str, Any]:
-        return {"steps": self._steps}
-
-    def load_part_state(self, record: dict[str, Any]) -> None:
-        self.share = record["arguments"]["share"]
-        super().load_part_state(record)
-
-    def __repr__(self) -> str:
-        return show(self, self.part_arguments())
+        if "reward" not in schema.step:
+            raise SchemaError(f"hindsight needs a trace 'reward', but got {list(schema.step)}.")
+    return Request(StepsPlan, names=(("next_state", achieved),), weighted=False)
 
 
-def _shapes(goal: Any) -> Any:
-    return goal.shape[1:] if type(goal) is np.ndarray else map_leaves(_shapes, goal)
+def _real_frames(store: Store, keys: NDArray[np.int64], request: Request) -> NDArray[np.bool_]:
+    """Which are no zero padding, of the frames in each step's stack and the one after them."""
+    index, stack = store.ring.index, request.stack or 1
+    newest, frames = rows_at(index, keys), np.empty((len(keys), stack), np.int64)
+    stacks = cut.Stacks(
+        stack=stack, zero_padding=request.zero_padding, each=1, newest=newest, frames=frames.ravel()
+    )
+    entry(cut.stack_up)(index, len(keys), stacks)
+    return np.column_stack([frames, newest]) >= 0
+
+
+def _only(batch: Batch, schema: Schema, names: tuple[Any, ...]) -> Batch:
+    """The same arrays, without those that only the functions needed."""
+    own = {name: batch[name] for name in ("key", "weight") if name in batch}
+    wanted = schema.pick(name for name in names if name not in ("key", "weight"))
+    return Batch(
+        walk(lambda path, _: functools.reduce(operator.getitem, path, batch), wanted) | own
+    )
 
 
 def _take(node: Any, rows: NDArray[np.intp]) -> Any:
