@@ -176,3 +176,21 @@ def test_samplers_combine():
         tj.MetaSampler(whole=tj.EpisodesSampler)
     with pytest.raises(ValueError, match="count"):
         tj.MultiBatchSampler(many, 0)
+
+
+def test_a_sampler_that_draws_after_every_push_never_stacks_an_overwritten_frame():
+    traces, sampler = tj.CircularTraces(20), tj.BatchSampler(batch_size=200, stack=4, seed=0)
+    for episode, t in np.ndindex(5, 10):
+        state = 100 * episode + t
+        traces.push(state=state, next_state=state + 1, terminated=t == 9)
+        stacks = sampler.sample(traces).state
+        newest = stacks[:, -1:]
+        assert_same(stacks, np.maximum(newest + np.arange(-3, 1), newest // 100 * 100))
+
+
+@pytest.mark.parametrize("n", [64, 65, 99])
+def test_a_long_window_has_n_steps_or_all_that_are_left(n):
+    traces = play(play(tj.CircularTraces(None), range(81), "terminated"), range(100, 103))
+    batch = everything(tj.NStepBatchSampler(n=n, gamma=1, batch_size=1), traces)
+    assert batch.steps.tolist() == [min(n, 80 - t) for t in range(80)] + [2, 1]
+    assert_same(batch.next_state, batch.state + batch.steps)
