@@ -193,3 +193,18 @@ def test_a_file_is_never_in_memory_whole(write, tmp_path, monkeypatch):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < arrays["observations"].nbytes / 4
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"next_observations": NEXT, "timeouts": None},
+        {"next_observations": NEXT, "timeouts": [0] * 11},
+    ],
+)
+def test_plain_steps_get_every_row_in_its_episode(changes):
+    traces = load_dataset(dataset(**changes), tj.CircularTraces(None, transitions=False))
+    assert traces["action"].tolist() == dataset()["actions"].tolist()
+    assert traces.episodes().steps.tolist() == [2, 3, 1, 2, 3]
+    assert traces.episodes().terminated.tolist() == [True, False, False, True, False]

@@ -171,3 +171,12 @@ def test_a_refused_save_changes_no_file(root, dataset_id, options, error, messag
     with pytest.raises(error, match=message):
         save_dataset(traces, dataset_id, **options)
     assert sorted(root.parent.rglob("*")) == before
+
+
+def test_plain_steps_are_read_but_not_written(root):
+    traces = tj.CircularTraces(9, transitions=False)
+    load_dataset(create(episode([1, 2, 3]), episode([7, 8])), traces)
+    assert (traces["state"].tolist(), traces.episodes().steps.tolist()) == ([1, 2, 7], [2, 1])
+    with pytest.raises(tj.SchemaError, match="transitions=False"):
+        save_dataset(traces, "plain-v0", **SPACES)
+    assert not (root / "plain-v0").exists()

@@ -155,3 +155,13 @@ def test_a_sampler_inside_the_users_own_gives_each_worker_other_batches():
     dataset = TrajectoryDataset(tj.Trajectory(traces, Wrapper()), batches=4)
     loader = DataLoader(dataset, batch_size=None, num_workers=2, multiprocessing_context="fork")
     assert len({tuple(batch.key.tolist()) for batch in [*loader, *loader]}) == 8
+
+
+def test_a_worker_samples_offsets_of_plain_steps():
+    traces = tj.CircularTraces(9, transitions=False)
+    traces.add_episode(action=[1, 2])
+    sampler = tj.OffsetSampler(offsets={"action": range(3)}, margin=(0, 1), batch_size=1)
+    dataset = TrajectoryDataset(tj.Trajectory(traces, sampler), batches=1)
+    [batch] = DataLoader(dataset, batch_size=None, num_workers=1)
+    assert batch["action"].tolist() == [[1, 2, 2]]
+    assert batch["valid"]["action"].tolist() == [[True, True, False]]

@@ -53,6 +53,7 @@ def load_dataset(source: str | os.PathLike[str] | Mapping[str, Any], into: Any =
         source: the path of an HDF5 or npz file, or a mapping of arrays. Other arrays are ignored.
         into: traces or a trajectory without `num_envs`, or one stream of either. By default, new
             traces that hold exactly the dataset, in its own dtypes. Too small ones get a warning.
+            With `transitions=False` they get every row as a step.
 
     Returns:
         `into`, or the new traces.
@@ -61,9 +62,10 @@ def load_dataset(source: str | os.PathLike[str] | Mapping[str, Any], into: Any =
         SchemaError: if an array is missing, short or malformed, or does not fit `into`.
     """
     trial = None if into is None else _trial_for(into)
+    transitions = trial is None or trial.transitions
     with _opened(source) as found:
         arrays, count, flagged, unfinished = _choose(found), 0, 0, False
-        for steps in _steps(arrays):
+        for steps in _steps(arrays, transitions):
             trial = _trial_like(steps) if trial is None else trial
             store_of(trial).trust_boundaries()  # the real traces will say so
             trial.extend(**steps)
@@ -77,7 +79,7 @@ def load_dataset(source: str | os.PathLike[str] | Mapping[str, Any], into: Any =
             into = CircularTraces(count + flagged + trial.cuts + 1, trial.schema)
         warn_unless_they_fit(into, count, [count + flagged + trial.cuts + unfinished])
         into.end_episode()
-        for steps in _steps(arrays):
+        for steps in _steps(arrays, transitions):
             into.extend(**steps)
         into.end_episode()
     return into
@@ -92,7 +94,7 @@ def _trial_for(into: Any) -> CircularTraces:
             "into must be traces or a Trajectory without num_envs, or a .stream(index) of either, "
             f"but got {into!r}."
         )
-    return CircularTraces(1, traces.schema, shifted=traces.shifted)
+    return CircularTraces(1, traces.schema, shifted=traces.shifted, transitions=traces.transitions)
 
 
 def _trial_like(steps: Arrays) -> CircularTraces:
@@ -199,7 +201,7 @@ def _pieces(arrays: Arrays) -> Iterator[Arrays]:
         yield walk(partial(read, slice(low, low + length)), arrays)
 
 
-def _steps(arrays: Arrays) -> Iterator[Arrays]:
+def _steps(arrays: Arrays, transitions: bool) -> Iterator[Arrays]:
     """The arguments of one `extend` for each piece."""
     for piece, later in itertools.pairwise(itertools.chain(_pieces(arrays), [None])):
         assert piece is not None
@@ -210,14 +212,15 @@ def _steps(arrays: Arrays) -> Iterator[Arrays]:
         steps = {"state": piece["observations"], "action": piece["actions"]}
         steps |= {"reward": piece["rewards"], "terminated": piece["terminals"]}
         if "next_observations" not in piece:
-            yield _with_next_rows(steps, piece, after, last)
+            plain = steps | {"truncated": piece["timeouts"]}
+            yield _with_next_rows(steps, piece, after, last) if transitions else plain
             continue
-        steps["next_state"] = piece["next_observations"]
-        if "timeouts" in piece:
-            yield steps | {"truncated": piece["timeouts"]}
-        else:
-            jumps = differs(steps["next_state"], after["observations"])
-            yield steps | {"truncated": jumps & ~piece["terminals"] & ~last}
+        truncated = piece.get("timeouts", False)
+        if not (transitions and "timeouts" in piece):  # or else the traces see the jumps themselves
+            jumps = differs(piece["next_observations"], after["observations"])
+            truncated = truncated | (jumps & ~piece["terminals"] & ~last)
+        twin = {"next_state": piece["next_observations"]} if transitions else {}
+        yield steps | twin | {"truncated": truncated}
 
 
 def _with_next_rows(steps: Arrays, piece: Arrays, after: Arrays, last: Any) -> Arrays:

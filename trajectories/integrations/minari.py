@@ -17,7 +17,7 @@ from ..samplers.episodes import EpisodesSampler
 from ..samplers.windows import MultiStepSampler
 from ..traces.circular import CircularTraces, store_of
 from ..traces.fitting import warn_unless_they_fit
-from ..traces.storage.schema import FLAGS, Trace
+from ..traces.storage.schema import FLAGS, Trace, check_transitions
 from ..traces.writing.values import convert, numbers
 
 with needs("minari"):
@@ -49,7 +49,8 @@ def load_dataset(
     Args:
         dataset: a dataset, or the id of a local one. Nothing is downloaded.
         traces: where to add the steps. By default, new traces that hold exactly the dataset, in
-            its own dtypes. Too small ones get a warning.
+            its own dtypes. Too small ones get a warning. With `transitions=False` they leave out
+            each episode's final observation.
 
     Raises:
         SchemaError: if an episode is malformed or does not fit `traces`. It names the episode.
@@ -67,10 +68,8 @@ def load_dataset(
             fields = _fields(episode, dataset)
             schema = _widened(schema, fields)
             if traces is not None:
-                trial = CircularTraces(
-                    1, traces.schema or _inferred(schema), shifted=traces.shifted
-                )
-                _store(trial, fields)
+                layout: Any = {"shifted": traces.shifted, "transitions": traces.transitions}
+                _store(CircularTraces(1, traces.schema or _inferred(schema), **layout), fields)
         steps, episodes = steps + len(episode), episodes + 1
     if schema is None:
         raise NotEnoughData(f"dataset {dataset.id!r} has no steps.")
@@ -103,6 +102,7 @@ def save_dataset(traces: CircularTraces, dataset_id: str, **options: Any) -> min
     """
     if not isinstance(traces, CircularTraces):
         raise TypeError(f"traces must be CircularTraces, but got {traces!r}.")
+    check_transitions(traces.shifted, "a Minari dataset, for each episode's final observation,")
     if len(traces) == 0:
         raise NotEnoughData("no step is stored yet.")
     folder = get_dataset_path(_checked_id(dataset_id))
@@ -183,9 +183,10 @@ def _shapes(tree: Any) -> dict[Path, Any]:
 
 
 def _store(traces: CircularTraces, fields: dict[str, Any]) -> None:
-    state = map_leaves(lambda array: array[:-1], fields["state"])
-    next_state = map_leaves(lambda array: array[1:], fields["state"])
-    traces.extend(**fields | {"state": state, "next_state": next_state})
+    steps = fields | {"state": map_leaves(lambda array: array[:-1], fields["state"])}
+    if traces.transitions:
+        steps["next_state"] = map_leaves(lambda array: array[1:], fields["state"])
+    traces.extend(**steps)
     traces.end_episode()
 
 

@@ -151,7 +151,7 @@ class HindsightSampler(OwnsGenerator, StepSampler):
         elif self._strategy == "episode":
             lengths = before + distance + 1
             distance = (self._generator.random(len(keys)) * lengths).astype(np.int64) - before
-        return keys + distance * store.streams  # type: ignore[no-any-return]
+        return keys + distance * store.streams
 
     def _relabel(self, batch: Batch, rows: NDArray[np.intp], reached: Batch, real: Any) -> None:
         goals, path = reached.next_state[self._achieved], ("state", self._desired)
@@ -203,7 +203,7 @@ class HindsightSampler(OwnsGenerator, StepSampler):
 def _request_for_goals(schema: Schema, achieved: str, desired: str) -> Request:
     """It checks that the schema has what hindsight needs, if it is fixed yet."""
     if schema:
-        state = schema.step["state"]
+        state: Any = schema.step["state"]
         for name in (achieved, desired):
             if type(state) is not dict or name not in state:
                 has = f"has {list(state)}" if type(state) is dict else "is no dict"
@@ -233,7 +233,7 @@ def _real_frames(store: Store, keys: NDArray[np.int64], request: Request) -> NDA
     return np.column_stack([frames, newest]) >= 0
 
 
-def _only(batch: Batch, schema: Schema, names: tuple[Any, ...]) -> Batch:
+def _only(batch: Any, schema: Schema, names: tuple[Any, ...]) -> Batch:
     """The same arrays, without those that only the functions needed."""
     own = {name: batch[name] for name in ("key", "weight") if name in batch}
     wanted = schema.pick(name for name in names if name not in ("key", "weight"))

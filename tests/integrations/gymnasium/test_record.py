@@ -13,6 +13,7 @@ from gymnasium.wrappers import FrameStackObservation
 import trajectories as tj
 from trajectories.integrations.gymnasium import Record, Transformed
 
+from ...helpers import assert_same
 from .logs import Counter, Log, assert_stored, moves
 
 NEXT, SAME, DISABLED = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP, AutoresetMode.DISABLED
@@ -434,3 +435,20 @@ def test_a_record_is_an_ordinary_wrapper():
     gym.wrappers.RecordEpisodeStatistics(env).step(0)
     gym.wrappers.vector.ClipReward(recorded(counters())[0], 0, 1).step([0, 0])
     assert len(traces) == 1
+
+
+@pytest.mark.parametrize("mode", [None, NEXT, SAME])
+def test_plain_steps_are_the_transitions_without_next_state(mode):
+    def recorded(transitions):
+        traces = tj.CircularTraces(None, num_envs=mode and 2, transitions=transitions)
+        make = partial(gym.make, "CartPole-v1")
+        env = Record(SyncVectorEnv([make] * 2, autoreset_mode=mode) if mode else make(), traces)
+        for seed, steps in enumerate([3, 25 if mode else 5]):
+            env.reset(seed=seed)
+            for _ in range(steps):
+                env.step([1, 0] if mode else 1)
+        return traces
+
+    plain, whole = recorded(False), recorded(True)
+    assert_same(plain[:], {name: x for name, x in whole[:].items() if name != "next_state"})
+    assert_same(plain.episodes(), whole.episodes())

@@ -225,3 +225,10 @@ def test_a_pool_that_steps_only_some_environments_is_refused():
     pool.config = {"num_envs": 2, "batch_size": 1}
     with pytest.raises(ValueError, match="batch_size=1 with num_envs=2"):
         Record(pool, tj.CircularTraces(9, num_envs=2))
+
+
+def test_plain_steps_refuse_a_stack_that_outlives_its_episode():
+    env = Record(Lives("repeat"), tj.CircularTraces(99, transitions=False), stacked=True)
+    env.reset(seed=0)
+    with pytest.raises(tj.SchemaError, match=r"lost life.*transitions=False"):
+        [env.reset() for _ in range(60) if env.step(0)[2]]

@@ -435,3 +435,33 @@ def test_a_bad_argument_is_explained(ray, tmp_path, change, message):
     arguments = {"traces": tj.CircularTraces(9, SCHEMA), "sampler": tj.BatchSampler(batch_size=1)}
     with pytest.raises((TypeError, ValueError), match=message):
         ShardedReplay(**arguments | {"shards": 1, "directory": tmp_path} | change)
+
+
+def test_offsets_of_plain_jpeg_steps_are_those_of_one_buffer(ray, tmp_path):
+    schema = {"state": {"t": tj.Trace((), "int64"), "eye": tj.Trace((8, 8), "uint8")}}
+    options = {"transitions": False, "compressed": {("state", "eye"): tj.JPEG(50)}}
+    traces, single = (tj.CircularPrioritizedTraces(20, schema, **options) for _ in range(2))
+    offsets = {("state", "eye"): [-1, 0, 2]}
+    sampler = tj.OffsetSampler(offsets=offsets, margin=(0, 1), batch_size=3000, seed=0)
+    frames = np.random.default_rng(0).integers(0, 256, (9, 8, 8), np.uint8)
+    with ShardedReplay(traces, sampler, shards=2, directory=tmp_path, prefetch=0) as replay:
+        first, second = replay.client(chunk=2), replay.client()
+        for client, times in (first, range(4)), (first, range(4, 7)), (second, range(7, 9)):
+            for into in client, single:
+                for t in times:
+                    into.push(state={"t": t, "eye": frames[t]})
+                into.end_episode()
+            client.flush()
+        batch = replay.sample()
+        assert_frequencies(batch.state["t"], dict.fromkeys([0, 1, 2, 4, 5, 7], 1))
+        expected = sampler.gather(single, single["key"][batch.state["t"]])
+        assert_same(batch, dict(expected, key=batch.key))
+        assert [x.compressed for x in stored(replay, tmp_path)] == [traces.compressed] * 2
+
+        sampler.batch_size = 0
+        assert_same(replay.sample(), sampler.sample(single))
+        sampler.newest = 5
+        with pytest.raises(ValueError, match="newest=5"):
+            replay.sample()
+    with pytest.raises(ValueError, match="newest=5"):
+        ShardedReplay(traces, sampler, shards=2, directory=tmp_path)

@@ -10,7 +10,7 @@ from ..._util import checks
 from ..._util.trees import leaves, map_leaves
 from ...errors import SchemaError
 from ...traces.circular import CircularTraces, store_of, writer_of
-from ...traces.storage.schema import FLAGS, Schema, Trace
+from ...traces.storage.schema import FLAGS, Schema, Trace, check_transitions
 from ...traces.stream import Stream, owner_of
 from ...traces.writing.inference import infer
 from ...traces.writing.priorities import parse_priority
@@ -115,6 +115,7 @@ class Recorder:
                     "this environment keeps its stack from one episode to the next, which a Ray "
                     "client cannot record one frame at a time. Leave stacked out."
                 )
+            check_transitions(self._traces.shifted, "a stack that goes on after a lost life")
             writer = writer_of(self._traces)
             writer = writer.of_stream(into.index) if isinstance(into, Stream) else writer
             writer.join_stacks(joined if self.lead else None)
@@ -150,7 +151,10 @@ class Recorder:
             state, next_state = stacks.newest(state), stacks.newest(next_state)
         if not self._settled:
             self._declare_text()
-        self.into.push(state=state, next_state=next_state, where=where, **step)
+        if self._traces.transitions:
+            self.into.push(state=state, next_state=next_state, where=where, **step)
+        else:
+            self.into.push(state=state, where=where, **step)
 
     def _declare_text(self) -> None:
         """A first push cannot infer the width of text, but the spaces have it."""
@@ -182,4 +186,6 @@ class Recorder:
         self.observe = copier(self._observation, ("state",), self.lead)
         self.copy_action = copier(self._action, ("action",), self.lead)
         self._copy_extras = {x: copier(node, (x,), self.lead) for x, node in self._extras.items()}
-        self.bare = self._settled and not self._extras and not self._stacks
+        self.bare = (
+            self._settled and self._traces.transitions and not (self._extras or self._stacks)
+        )

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from ...traces.circular import CircularTraces, store_of
 from ...traces.prioritized import CircularPrioritizedTraces
+from ...traces.storage.schema import Compressed
 
 #: A key is `life << LIFE_SHIFT | key in its shard * shards + shard`. A shard's life counts its
 #: restarts: it uses positions again after one, and the life tells their keys apart.
@@ -24,7 +25,7 @@ class Blueprint(NamedTuple):
     schema: dict[str, Any] | None
     num_envs: int | None
     shifted: tuple[str, ...]
-    compressed: tuple[Any, ...]
+    compressed: Compressed
     directory: Path | None
     priorities: dict[str, float] | None
 
@@ -37,7 +38,7 @@ class Blueprint(NamedTuple):
         return cls(*layout, store_of(traces).directory, priorities)
 
     def build(self) -> CircularTraces:
-        arguments = self._asdict()
+        arguments: Any = self._asdict() | {"transitions": bool(self.shifted)}
         priorities = arguments.pop("priorities")
         if priorities is None:
             return CircularTraces(**arguments)

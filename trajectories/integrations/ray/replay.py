@@ -16,6 +16,7 @@ from ...batch import Batch
 from ...errors import NotEnoughData, SchemaError
 from ...kernels.threads import Job, Worker
 from ...samplers.base import WindowSampler
+from ...samplers.offsets import OffsetSampler
 from ...samplers.sequences import SequenceSampler
 from ...samplers.windows import BatchSampler, MultiStepSampler, NStepBatchSampler
 from ...traces.circular import CircularTraces, store_of
@@ -26,7 +27,7 @@ from .cluster import connected
 from .messages import Blueprint, NotBack, ShardWarning, Status, cause_of
 from .mixing import mix, weigh
 
-_Sampler = BatchSampler | NStepBatchSampler | MultiStepSampler | SequenceSampler
+_Sampler = BatchSampler | NStepBatchSampler | MultiStepSampler | SequenceSampler | OffsetSampler
 
 
 class ShardedReplay:
@@ -39,8 +40,9 @@ class ShardedReplay:
         traces: empty traces with a capacity and a schema. Every shard has its own of this kind
             and size, and their `num_envs` is how many environments one shard can take. Set `beta`
             on this object as training goes.
-        sampler: a `BatchSampler`, `NStepBatchSampler`, `MultiStepSampler` or `SequenceSampler`.
-            Changes to it show once the prefetched batches are used up.
+        sampler: a `BatchSampler`, `NStepBatchSampler`, `MultiStepSampler`, `SequenceSampler` or
+            `OffsetSampler`, without `newest`. Changes to it show once the prefetched batches are
+            used up.
         shards: how many there are.
         directory: for their checkpoints, at the same path on every node. If it has those of an
             earlier run, the shards begin from them.
@@ -65,9 +67,10 @@ class ShardedReplay:
             )
         if not isinstance(sampler, _Sampler):
             raise TypeError(
-                "sampler must be a BatchSampler, NStepBatchSampler, MultiStepSampler or "
-                f"SequenceSampler, but got {sampler!r}."
+                "sampler must be a BatchSampler, NStepBatchSampler, MultiStepSampler, "
+                f"SequenceSampler or OffsetSampler, but got {sampler!r}."
             )
+        _refuse_newest(sampler)
         sampler.gather(traces, [])  # raises if it needs a trace that the schema lacks
         shards = checks.integer("shards", shards)
         self._prefetch = checks.integer("prefetch", prefetch, least=0)
@@ -119,6 +122,9 @@ class ShardedReplay:
     def sample(self) -> Batch:
         """A batch from the shards that are up. Raises `NotEnoughData` if nothing is eligible."""
         self._check_open()
+        _refuse_newest(self._sampler)
+        if self._sampler.batch_size == 0:
+            return self._sampler.gather(self._traces, [])
         try:
             if not self._ready:
                 fetching, self._next = self._next or self._start_fetch(), None
@@ -273,6 +279,14 @@ class ShardedReplay:
         largest = max(status.largest for status in self._statuses)
         calls = {i: self._shards[i].draw.remote(order, largest) for i, order in orders.items()}
         return _replies(calls)[0]
+
+
+def _refuse_newest(sampler: _Sampler) -> None:
+    if sampler.newest is not None:
+        raise ValueError(
+            f"a ShardedReplay takes no sampler with newest=, but got newest={sampler.newest}. "
+            "To keep only recent steps, give the traces a smaller capacity."
+        )
 
 
 def _replies(calls: dict[int, Any]) -> tuple[dict[int, Any], dict[int, str | None]]:
