@@ -277,6 +277,8 @@ class Machine(RuleBasedStateMachine):
     @rule(layout=LAYOUTS, keep_streams=st.booleans(), ages=st.none() | AGES)
     def go_on_in_a_copy(self, layout, keep_streams, ages):
         layout = layout | {"transitions": layout["transitions"] and self.traces.transitions}
+        if any(episode.last_life for episode in self.model.episodes()):
+            layout["transitions"] = True  # a copy of these into plain steps has wrong stacks
         layout |= {"num_envs": self.traces.num_envs} if keep_streams else {}
         traces, its_model = self.make_traces(**layout)
         keys = None if ages is None else self.keys_aged(ages)
