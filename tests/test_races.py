@@ -11,8 +11,8 @@ import torch
 
 import trajectories as tj
 
-PUSHES = int(os.environ.get("RACE_PUSHES", "1000"))
-PIXELS = 33_000  # enough for malloc to unmap an array that is freed, if told to
+PUSHES = int(os.environ.get("RACE_PUSHES", "3000"))
+PIXELS, ALLOCATED = 256, 33_000  # the second is enough for malloc to unmap, if told to
 
 
 @contextlib.contextmanager
@@ -20,10 +20,15 @@ def camera(pixels):
     """A dict whose image is replaced all the time. Freed ones are reused for zeros."""
     latest, running, interval = {"image": np.ones(pixels, "f4")}, [True], sys.getswitchinterval()
 
+    def frame(value):
+        view = np.empty(max(pixels, ALLOCATED), "f4")[:pixels]
+        view[:] = value
+        return view
+
     def film():
         while running:
-            latest["image"] = np.ones(pixels, "f4")
-            np.full(pixels, 0, "f4")
+            latest["image"] = frame(1)
+            frame(0)
 
     thread = threading.Thread(target=film)
     sys.setswitchinterval(1e-5)

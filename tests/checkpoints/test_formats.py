@@ -62,6 +62,26 @@ def test_format_2(mmap):
     )
 
 
+@pytest.mark.parametrize("mmap", [False, True])
+def test_format_3(mmap):
+    """Frame t is 16 t all over. The episode of frames 4 to 7 was dropped, and the last is open."""
+    run = tj.load(HERE / "format_3.safetensors", mmap=mmap)
+    traces, frames = run.traces, np.indices((15, 8, 8))[0].astype(np.uint8) * 16
+    assert traces.compressed == {("state", "camera"): tj.JPEG(95), ("state", "screen"): True}
+    steps = [2, 8, 9, 11, 12]
+    assert_same(traces["state"], {"camera": frames[steps], "screen": frames[steps]})
+    assert traces["task"].tolist() == ["task 0", "task 8", "task 8", "open", "open"]
+    assert (traces.max_priority, traces.locate(5).stored) == (0.5, False)
+    batch = run.sampler.gather(traces, run.sampler.eligible(traces))
+    assert batch.reward.tolist() == [[8, 9], [9, 9], [11, 12], [12, 12]]
+    if not mmap:
+        state, after = (dict.fromkeys(["camera", "screen"], frames[t]) for t in (13, 14))
+        traces.push(state=state, next_state=after, reward=13, task="open")
+        assert traces.episodes().steps[-1] == 3
+    plain = tj.load(HERE / "format_3_plain.safetensors", mmap=mmap)
+    assert (plain.transitions, plain["action"].tolist()) == (False, [1, 2, 3])
+
+
 PICKLES = {x: zipfile.Path(HERE / x / "pickles.zip") for x in ("released_1", "released_2")}
 
 
