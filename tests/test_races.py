@@ -56,7 +56,7 @@ def test_a_push_stores_no_freed_memory(pixels, pushes):
 def test_normalize_learns_from_no_freed_memory():
     normalize = tj.Normalize()
     trajectory = tj.Trajectory(tj.CircularTraces(1), tj.BatchSampler(batch_size=1), None, normalize)
-    with camera(PIXELS) as latest:
+    with camera(16 * PIXELS) as latest:
         for _ in range(PUSHES):
             trajectory.push(state=latest, next_state=latest)
     assert normalize.count == {("state", "image"): PUSHES}

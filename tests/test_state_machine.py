@@ -277,8 +277,6 @@ class Machine(RuleBasedStateMachine):
     @rule(layout=LAYOUTS, keep_streams=st.booleans(), ages=st.none() | AGES)
     def go_on_in_a_copy(self, layout, keep_streams, ages):
         layout = layout | {"transitions": layout["transitions"] and self.traces.transitions}
-        if any(episode.last_life for episode in self.model.episodes()):
-            layout["transitions"] = True  # a copy of these into plain steps has wrong stacks
         layout |= {"num_envs": self.traces.num_envs} if keep_streams else {}
         traces, its_model = self.make_traces(**layout)
         keys = None if ages is None else self.keys_aged(ages)
@@ -353,7 +351,7 @@ class Machine(RuleBasedStateMachine):
             if where is None or where[stream]:
                 self.model.end_episode(stream)
 
-    @precondition(lambda self: self.traces.schema and self.model.pushed % 5 == 0)
+    @precondition(lambda self: self.model.pushed % 5 == 0)
     @rule()
     def clear(self):
         self.traces.clear()

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import trajectories as tj
+from trajectories.traces.circular import writer_of
 
 from ..helpers import assert_same, everything, play
 
@@ -202,3 +203,23 @@ def test_what_needs_a_next_state_refuses_plain_steps(call):
     traces.push(state=1, reward=1)
     with pytest.raises(tj.SchemaError, match="transitions=False"):
         call(traces)
+
+
+def test_a_clear_before_the_first_push_misleads_no_sampler():
+    traces, sampler = tj.CircularTraces(9), tj.BatchSampler(batch_size=1)
+    traces.clear()
+    with pytest.raises(tj.NotEnoughData):
+        sampler.sample(traces)
+    assert sampler.sample(play(traces, [5, 6])).state.tolist() == [5]
+
+
+def test_plain_steps_have_no_stacks_into_the_last_life():
+    traces, plain = (
+        play(tj.CircularTraces(9), [1, 2, 3], "terminated"),
+        tj.CircularTraces(9, transitions=False),
+    )
+    writer_of(traces).join_stacks(None)
+    plain.extend_from(play(traces, [4, 5]))
+    sampler = tj.BatchSampler(batch_size=1, stack=3)
+    assert everything(sampler, traces).state[-1].tolist() == [2, 3, 4]
+    assert everything(sampler, plain).state[-1].tolist() == [4, 4, 4]

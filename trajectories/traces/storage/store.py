@@ -100,9 +100,9 @@ class Store:
     def allocate(self, columns: list[Column], rows: NDArray[np.int64]) -> Ring:
         """An empty ring. If it is one that grows, its streams have so many `rows` at first."""
         sizes, settings = self.size or rows, self.ring.index.settings.tolist()
-        return layout.resized(
-            layout.allocate(columns, self.streams, sizes, settings, self.directory)
-        )
+        ring = layout.allocate(columns, self.streams, sizes, settings, self.directory)
+        ring.index.changes[:] = self.ring.index.changes  # or a selector's old count might look new
+        return layout.resized(ring)
 
     def make_room(self, schema: Schema, owners: slice, times: int) -> None:
         """See that these streams can take so many more steps. Only then is a new schema fixed."""

@@ -163,10 +163,14 @@ class Writer:
                 self.tally[EPISODES] += count
 
     def join_stacks(self, where: Any) -> None:
-        """Let the stacks of the next episodes reach back into those that have just ended."""
+        """Let the stacks of the next episodes reach back into those that have just ended.
+
+        Plain steps cannot, since they do not store the frame that an episode ends with.
+        """
         with self.store.lock:
             streams = self._records()
             ended = (streams["status"] != OPEN) & (streams["end"] > streams["start"])
+            ended &= bool(self.store.shifted)
             if ended.any():  # but not into one that was dropped
                 index, keys = self.store.ring.index, self.store.newest_keys()[self._streams]
                 ended[ended] = index.marks[rows_at(index, keys[ended])] & STEP > 0
