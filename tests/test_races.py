@@ -63,6 +63,22 @@ def test_normalize_learns_from_no_freed_memory():
     assert (normalize.mean["state", "image"] == 1).all()
 
 
+def test_normalize_learns_no_freed_memory_whenever_the_other_thread_runs():
+    def rebind(frame, event, argument):  # at each moment when Python might switch threads
+        latest["image"] = np.ones(64)
+        litter.append(np.full(64, -1.0))
+
+    normalize, latest, litter = tj.Normalize(), {"image": np.ones(64)}, []
+    trajectory = tj.Trajectory(tj.CircularTraces(9), tj.BatchSampler(batch_size=1), None, normalize)
+    for profile in (None, None, rebind, rebind):
+        sys.setprofile(profile)
+        try:
+            trajectory.push(state=latest, next_state=latest)
+        finally:
+            sys.setprofile(None)
+    assert (normalize.mean["state", "image"] == 1).all()
+
+
 def test_a_push_holds_what_it_found_until_it_is_stored_and_no_longer():
     class Rebinding(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
