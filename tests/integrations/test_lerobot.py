@@ -325,6 +325,12 @@ def test_tasks_may_be_a_nameless_index_of_pandas(root):
     assert tuple(load_dataset(root, cameras=[])["task"][:2]) == robots.TASKS
 
 
+def test_a_task_that_is_no_text_is_refused(root):
+    edit_rows(root / "meta/tasks.parquet", lambda rows: rows[0].update(task=None))
+    with pytest.raises(tj.SchemaError, match=r"tasks\.parquet: a task must be text, but got None"):
+        load_dataset(root)
+
+
 def test_an_id_of_the_hub_gets_the_command_that_downloads_it():
     with pytest.raises(FileNotFoundError, match="hf download someone/pusht --repo-type dataset"):
         load_dataset("someone/pusht")

@@ -43,13 +43,16 @@ class Metadata:
                 name: {**x, "dtype": x["dtype"], "shape": tuple(x["shape"])}
                 for name, x in info["features"].items()
             }
-            total = info["total_episodes"]
-        self._old = version != "v3.0"
+            total, self._old = info["total_episodes"], version != "v3.0"
+            self._chunk = checks.integer("chunks_size", info["chunks_size"]) if self._old else 1
 
         self.tasks: dict[int, str] = {}
         for source, row in _rows(root / "meta" / ("tasks.jsonl" if self._old else "tasks.parquet")):
             with blaming(source):  # the second is pandas' name for an index that has none
-                self.tasks[row["task_index"]] = row.get("__index_level_0__") or row["task"]
+                task = row["task" if "task" in row or self._old else "__index_level_0__"]
+                if not isinstance(task, str):
+                    raise SchemaError(f"a task must be text, but got {task!r}.")
+                self.tasks[row["task_index"]] = task
 
         episodes, listing = {}, root / "meta" / ("episodes.jsonl" if self._old else "episodes")
         for path in [listing] if self._old else sorted(listing.glob("*/[!.]*.parquet")):
@@ -67,8 +70,7 @@ class Metadata:
     def _entry(self, index: int, row: dict[str, Any]) -> Entry:
         def file(template: str, prefix: str, **fields: Any) -> Path:
             if self._old:
-                fields |= {"episode_index": index}
-                fields |= {"episode_chunk": index // self._info["chunks_size"]}
+                fields |= {"episode_index": index, "episode_chunk": index // self._chunk}
             else:
                 fields |= {name: row[f"{prefix}/{name}"] for name in ("chunk_index", "file_index")}
             return self.root / _filled(template, self._info[template], fields)
