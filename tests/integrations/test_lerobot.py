@@ -201,6 +201,11 @@ def cut_after_its_index(path):
     cut(path)
 
 
+def cut_in_its_index(path):
+    cut_after_its_index(path)
+    path.write_bytes(path.read_bytes().split(b"trak")[0])
+
+
 def point(path):
     path.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
 
@@ -222,6 +227,7 @@ DAMAGE = [
     (VIDEO, lambda path: path.unlink(), "is missing"),
     (VIDEO, lambda path: path.write_bytes(path.read_bytes()[:900]), "is cut"),
     (VIDEO, cut_after_its_index, "is cut"),
+    (VIDEO, cut_in_its_index, "is cut"),
     (VIDEO, lambda path: path.write_text("ffconcat version 1.0\nfile file-000.mp4\n"), "no mp4"),
     (VIDEO, point, "Git LFS"),
     (VIDEO, garble, "damaged"),

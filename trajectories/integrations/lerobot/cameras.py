@@ -108,10 +108,12 @@ class Videos:
 
 def _opened(path: Path) -> Any:
     """As mp4 alone, since other formats, such as playlists, make FFmpeg open what they name."""
-    try:
-        return av.open(downloaded(path.absolute()), format="mp4")
-    except (av.InvalidDataError, EOFError):
-        raise SchemaError("the video is cut, or it is no mp4 file.") from None
+    with contextlib.suppress(av.InvalidDataError, EOFError):
+        file = av.open(downloaded(path.absolute()), format="mp4")
+        if file.streams.video and file.streams.video[0].codec_context:
+            return file
+        file.close()
+    raise SchemaError("the video is cut, or it is no mp4 file.")
 
 
 class Stills:
