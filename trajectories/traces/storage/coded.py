@@ -47,7 +47,7 @@ class Coded(Outside):
     def __init__(self, leaf: Leaf, site: Site) -> None:
         super().__init__(leaf, site)
         self._codes, self._supply = np.empty(0, object), memory.Supply(site.directory)
-        self._latest: dict[int, tuple[bytes, Any]] = {}  # a stream's last frame, and its code
+        self._latest: dict[int, tuple[bytearray, Any]] = {}  # a stream's last frame, and its code
 
     def encode(self, frame: NDArray[Any]) -> bytes:
         raise NotImplementedError
@@ -86,12 +86,12 @@ class Coded(Outside):
                 time, stream = divmod(item, where.shape[1])
                 if later is not None:
                     if stream not in latest:
-                        pushed, code = self._latest.get(first + stream, (b"", None))
+                        pushed, code = self._latest.get(first + stream, (bytearray(), None))
                         latest[stream] = pushed, _append(codes, code)
                     pushed, own[item] = latest[stream]
-                    differs[time, stream] = now[time, stream].tobytes() != pushed
+                    differs[time, stream] = pushed != now[time, stream].data  # which copies nothing
                     after[item] = _append(codes, later[time, stream])
-                    latest[stream] = later[time, stream].tobytes(), after[item]
+                    latest[stream] = bytearray(later[time, stream].data), after[item]
                 if later is None or differs[time, stream]:
                     own[item] = _append(codes, now[time, stream])
             self._encode_all(codes)
@@ -145,8 +145,8 @@ class Coded(Outside):
         if pushed := other.last_pushed(stream):
             self._latest[stream] = pushed, self._codes[last_rows(ring)[stream]]
 
-    def last_pushed(self, stream: int) -> bytes:
-        return self._latest.get(stream, (b"", None))[0]
+    def last_pushed(self, stream: int) -> bytearray:
+        return self._latest.get(stream, (bytearray(), None))[0]
 
     def forget(self, ring: Ring, rows: NDArray[np.int64]) -> None:
         self._codes[rows] = None
@@ -183,7 +183,7 @@ class Coded(Outside):
         rows = last_rows(ring)
         for stream in np.flatnonzero(take("follows", self.site.streams)).tolist():
             self._latest[stream] = (
-                take("latest", self.leaf.width).tobytes(),
+                bytearray(take("latest", self.leaf.width).data),
                 self._codes[rows[stream]],
             )
 
