@@ -23,15 +23,16 @@ lint: .venv/dev.done
 docs: .venv/dev.done
 	$(BIN)/mkdocs build --strict
 
-# On a machine with CUDA: the device stage's speed, and the tests that skip without it.
+# On a machine with CUDA: the speed of the device stage and of traces there, and the tests that skip without it.
 gpu: .venv/dev.done
 	$(BIN)/python -m benchmarks.device --device cuda
-	$(BIN)/python -m pytest -q -m cuda tests/transforms
+	$(BIN)/python -m benchmarks.device_traces --device cuda
+	$(BIN)/python -m pytest -q -m cuda
 
 # The peers get an environment of their own, so that the tests need none of them.
 bench: .venv-bench/done
 	for name in compare pipelines ordinary sequences choosing large scaling end_to_end memory compression \
-		checkpoints device; do \
+		checkpoints device device_traces; do \
 		.venv-bench/bin/python -m benchmarks.$$name || exit; \
 	done
 

@@ -31,7 +31,7 @@ def test_check_fails_on_a_wrong_push(monkeypatch, capsys):
         real(self, **step | {"reward": step["reward"] + (step["action"] == 90)})
 
     monkeypatch.setattr(tj.CircularTraces, "push", push)
-    assert sum("reward differs" in line for line in failures(capsys)) == 6
+    assert sum("reward differs" in line for line in failures(capsys)) == 8
 
 
 def test_check_fails_if_memory_is_reused_too_soon(monkeypatch, capsys):

@@ -1,5 +1,6 @@
 """A step of `Record` in which every environment of a wide simulator ends, beside a calm one."""
 
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -33,21 +34,21 @@ class Simulator(VectorEnv):
         return self.outcome
 
 
-def all_end(*, tensors: bool = False, objects: bool = False) -> Pair:
+def all_end(*, tensors: bool = False, objects: bool = False, device: Any = None) -> Pair:
     """With `objects`, the final observations come one by one, as from Gymnasium's own vectors."""
-    spell = tj.to_torch if tensors else np.asarray
+    spell: Any = partial(tj.to_torch, device=device) if tensors else np.asarray
     shown, final = np.random.default_rng(0).random((2, ENVS, STATE), np.float32)
     finals = np.fromiter(final, object) if objects else spell(final)
     action, reward = spell(np.zeros((ENVS, ACTION), np.float32)), spell(np.ones(ENVS, np.float32))
 
     def stepping(end: bool) -> Run:
         flags = spell(np.zeros(ENVS, bool)), spell(np.full(ENVS, end))
-        traces = tj.CircularTraces(ROWS * ENVS, num_envs=ENVS)
+        traces = tj.CircularTraces(ROWS * ENVS, num_envs=ENVS, device=device)
         info = {"final_obs": finals} if end else {}
         env = Record(Simulator((spell(shown), reward, *flags, info)), traces)
         env.reset()
         env.step(action)
-        assert np.array_equal(traces["next_state"], final if end else shown), "wrong next_state"
+        assert np.array_equal(tj.to_numpy(traces["next_state"]), final if end else shown)
         while not traces.full:  # so that no page is first touched on the clock
             env.step(action)
         return lambda: env.step(action)

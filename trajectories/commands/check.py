@@ -1,5 +1,6 @@
 """`python -m trajectories check` holds this installation's results to plain numpy."""
 
+import pickle
 import sys
 import time
 from collections.abc import Callable
@@ -33,9 +34,9 @@ def _states() -> dict[str, Any]:
     }
 
 
-def _filled(spell: Callable[[Any], Any] = np.asarray) -> CircularTraces:
+def _filled(spell: Callable[[Any], Any] = np.asarray, device: Any = None) -> CircularTraces:
     """A ring that has wrapped round, from arrays that went through `spell`."""
-    traces, states = CircularPrioritizedTraces(64), _states()
+    traces, states = CircularPrioritizedTraces(64, device=device), _states()
     for t, row in enumerate(_ROWS):
         traces.push(
             state={name: spell(x[row]) for name, x in states.items()},
@@ -53,9 +54,9 @@ def _compare(name: str, got: Any, expected: Any) -> None:
         raise ValueError(f"{name} differs from numpy's")
 
 
-def _pushes(spell: Callable[[Any], Any]) -> None:
-    traces = _filled(spell)
-    times = _TIMES[-len(traces) :]
+def _pushes(spell: Callable[[Any], Any], device: Any = None) -> None:
+    filled = pickle.loads(pickle.dumps(_filled(spell, device))) if device else _filled(spell)
+    times, traces = _TIMES[-len(filled) :], to_numpy(filled[:])
     _compare("action", traces["action"], times)
     _compare("reward", traces["reward"], times.astype(np.float32))
     _compare("terminated", traces["terminated"], _TERMINATED[times])
@@ -64,11 +65,12 @@ def _pushes(spell: Callable[[Any], Any]) -> None:
         _compare(f"next_state {name}", traces["next_state"][name], states[_ROWS[times] + 1])
 
 
-def _batches(transform: ToDevice | None = None, prefetch: int = 0) -> None:
+def _batches(transform: ToDevice | None = None, prefetch: int = 0, device: Any = None) -> None:
     """They are large enough for several threads, and all are kept, so none may reuse another."""
     sampler = NStepBatchSampler(n=_N, gamma=_GAMMA, stack=_STACK, batch_size=256, seed=0)
     controller, states = InsertSampleRatioController(), _states()
-    with Trajectory(_filled(), sampler, controller, transform, prefetch=prefetch) as trajectory:
+    traces = _filled(device=device)
+    with Trajectory(traces, sampler, controller, transform, prefetch=prefetch) as trajectory:
         controller.inserted = 8
         batches = list(trajectory)
     if len(batches) != 8:
@@ -111,13 +113,16 @@ def run(device: str) -> None:
         verdict = "ok" if probe() else "no" if probe.otherwise else "FAILED"
         print(f"{verdict:8}{probe.assumption}" + f", so {probe.otherwise}" * (verdict == "no"))
         failures += verdict == "FAILED"
+    tensor = partial(torch.tensor, device=where)
     trials: dict[str, Callable[[], Any]] = {
         "pushes of arrays": partial(_pushes, np.asarray),
         "pushes of strided arrays": partial(_pushes, lambda x: np.stack([x, x], -1)[..., 0]),
-        f"pushes of tensors on {where}": partial(_pushes, partial(torch.tensor, device=where)),
+        f"pushes of tensors on {where}": partial(_pushes, tensor),
         "batches": _batches,
         f"batches on {where}": partial(_batches, to_device),
         f"prefetched batches on {where}": partial(_batches, to_device, prefetch=2),
+        f"pushes into traces on {where}, and their checkpoint": partial(_pushes, tensor, where),
+        f"batches from traces on {where}": partial(_batches, device=where),
         f"sampling images and sending them to {where}": partial(_transfer_rate, to_device),
     }
     for name, trial in trials.items():

@@ -73,7 +73,7 @@ _results = Cache()  # of transforms, which belong to no store
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """`np.empty` of numbers for a transform's result, in reused memory. It takes no lock."""
+    """`np.empty` of numbers for a result, in reused memory. It takes no lock."""
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes < _SMALL:
         return np.empty(shape, dtype)

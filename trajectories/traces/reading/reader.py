@@ -22,7 +22,7 @@ from ..storage.coded import Coded
 from ..storage.device import Resident, to_read
 from ..storage.memory import round_up
 from ..storage.store import Store
-from .outputs import Block, OutputPool, Slot
+from .outputs import Block, OutputPool, Slot, empty
 from .plans import RaggedPlan, Request, Rows, StepsPlan
 
 _CHUNK_BYTES = 3 << 10  # of output: about what the processor can be fetching at once
@@ -151,7 +151,7 @@ class DeviceReader(Reader):
                 return leaf
             tensor = sent[keys[path]]
             if path in self._resident:
-                tensor = store.ring.kinds[self._resident[path]].take(tensor)
+                tensor = store.ring.kinds[self._resident[path]].take(tensor, empty)
             return trusted(tensor, offsets) if type(leaf) is Ragged else tensor
 
         return walk(output, batch)

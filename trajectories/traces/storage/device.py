@@ -10,7 +10,7 @@ waits for the device.
 import copy
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -59,15 +59,18 @@ class Resident(Outside):
 
     def resized(self, rows: int, moves: Sequence[tuple[slice, slice]]) -> Self:
         other, torch = copy.copy(self), sys.modules["torch"]
+        shape, nbytes = (rows + 2, self._elements), (rows + 2) * self._row_bytes
         try:
-            if self.device.type == "cpu":
-                memory.require(rows * self.leaf.width, "one of its arrays", "")
             with torch.inference_mode(False):  # or no push outside that mode could change it
-                new = torch.zeros((rows + 2, self._elements), dtype=self._dtype, device=self.device)
+                if self.device.type == "cpu":  # numpy's pages are larger, and come when first used
+                    memory.require(nbytes, "a buffer", "")
+                    new = torch.from_numpy(np.zeros(shape, self.leaf.trace.dtype))
+                else:
+                    new = torch.zeros(shape, dtype=self._dtype, device=self.device)
                 vars(other)["_rows"] = new = indexable(new)
         except (MemoryError, torch.OutOfMemoryError):
             raise MemoryError(
-                f"a buffer of {rows:,} rows needs {(rows + 2) * self._row_bytes:,} bytes on "
+                f"a buffer of {rows:,} rows needs {nbytes:,} bytes on "
                 f"{self.device}, which has less free. Lower the capacity, use smaller dtypes, or "
                 "leave device= out."
             ) from None
@@ -75,9 +78,13 @@ class Resident(Outside):
             new[1:][to] = self._rows[1:][source]
         return other
 
-    def take(self, places: Any) -> Any:
-        """A new tensor, with the shape of `places` before the trace's own."""
-        taken = self._rows.index_select(0, places.view(-1))
+    def take(self, places: Any, empty: Callable[..., NDArray[Any]] = np.empty) -> Any:
+        """A tensor with the shape of `places` before the trace's own. The CPU's is in `empty`."""
+        torch, out = sys.modules["torch"], None
+        if self.device.type == "cpu":
+            room = empty((places.numel(), self._elements), self.leaf.trace.dtype)
+            out = indexable(torch.from_numpy(room))
+        taken = torch.index_select(self._rows, 0, places.view(-1), out=out)
         return taken.view(self._dtype).view(places.shape + self.leaf.trace.shape)
 
     def put(self, places: Any, values: Any) -> None:

@@ -69,11 +69,12 @@ def grown(ring: Ring, owners: slice, times: int, directory: Path | None) -> Ring
     """A copy with room for `times` more steps in these streams, and half as many as each has.
 
     The emptiest streams' turn often comes next, so they get that room too, within reason. Memory
-    that is set aside costs nothing until it is used, but disk does.
+    that is set aside costs nothing until it is used, but disk and a device do.
     """
     index, counts = ring.index, used(ring.index)
-    row_bytes = len(ring.memory) // len(index.marks)
-    spare = max(0 if directory else _SPARE_BYTES // row_bytes, int(counts.sum()) // 2)
+    on_device = sum(column.saved.nbytes - column.slot.nbytes for column in ring.kinds)
+    row_bytes = len(ring.memory) // len(index.marks) + on_device
+    spare = max(0 if directory or on_device else _SPARE_BYTES // row_bytes, int(counts.sum()) // 2)
     room = np.full(len(counts), np.clip((1 << 16) // row_bytes, 2, 64), np.int64)
     asks = np.zeros(len(counts), bool)
     asks[owners] = asks[np.argsort(counts, kind="stable")[: spare // (2 * times)]] = True

@@ -105,7 +105,7 @@ class Arrival:
             unequal = now != before
             if now.is_floating_point():  # a NaN equals a NaN
                 unequal &= (now == now) | (before == before)
-            found[place] = unequal.any(1)
+            found[place] = unequal.view(torch.uint8).amax(1).view(torch.bool)  # quicker than any
         return found
 
     def store(self, placed: Placed) -> None:
