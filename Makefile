@@ -23,7 +23,7 @@ lint: .venv/dev.done
 docs: .venv/dev.done
 	$(BIN)/mkdocs build --strict
 
-# On a machine with CUDA: the speed of the device stage and of traces there, and the tests that skip without it.
+# On a machine with CUDA: the device's benchmarks, and the tests that skip without one.
 gpu: .venv/dev.done
 	$(BIN)/python -m benchmarks.device --device cuda
 	$(BIN)/python -m benchmarks.device_traces --device cuda

@@ -393,3 +393,32 @@ def test_normalize_only_centres_what_has_not_varied():
     for _ in range(3):
         trajectory.extend(state=same, next_state=same + 1, terminated=[True] * 7)
     assert trajectory.sample().next_state.tolist() == [[1.1 - 0.1] * 2] * 2
+
+
+@pytest.mark.parametrize("stack", [None, 3])
+def test_hindsight_relabels_there(device, no_waits, stack):
+    def reward(achieved, desired, steps):
+        return -abs(achieved - desired).sum(-1) + steps.reward
+
+    given, batches = steps(), []
+    for name in ("state", "next_state"):
+        goal = given[name].pop("x")
+        given[name] |= {"achieved_goal": np.nan_to_num(goal), "desired_goal": np.ones_like(goal)}
+    for where in (None, device):
+        (traces := tj.CircularPrioritizedTraces(99, num_envs=3, device=where)).extend(**given)
+        options = {"stack": stack, "padding": "zero", "terminated": lambda a, d, _: (a == d).all(-1)}
+        sampler = tj.HindsightSampler(batch_size=40, reward=reward, seed=0, **options)
+        with no_waits():
+            batches.append(sampler.sample(traces))
+    assert_there(batches[1], batches[0], device)
+
+
+def test_a_plot_shows_what_is_there(device):
+    from matplotlib.figure import Figure
+
+    traces = tj.CircularTraces(9, device=device)
+    traces.add_episode(state=np.float32([0.5, 1, 2]), image=np.ones((2, 32, 32), np.uint8))
+    rows, frames = Figure().subplots(2)
+    tj.plot(traces, tj.BatchSampler(batch_size=2).sample(traces), labels=True, ax=rows)
+    tj.plot(traces, episode=int(traces["key"][0]), ax=frames)
+    assert ([text.get_text() for text in rows.texts], len(frames.images)) == (["0.5", "1", "2"], 2)

@@ -102,6 +102,21 @@ def indexable(tensor: Any) -> Any:
     return tensor
 
 
+def take_rows(array: Array, rows: NDArray[np.intp]) -> Array:
+    """`array[rows]`. For a tensor, that would wait for its device."""
+    if not is_tensor(array):
+        return array[rows]
+    return indexable(array).index_select(0, like(rows, array)).view(array.dtype)
+
+
+def put_rows(array: Array, rows: NDArray[np.intp], values: Array) -> None:
+    """`array[rows] = values` likewise, for distinct rows and values of its own kind."""
+    if is_tensor(array):
+        indexable(array).index_copy_(0, like(rows, array), indexable(values))
+    else:
+        array[rows] = values
+
+
 def is_text(value: Any) -> bool:
     """Whether `value` is numpy's strings, which no tensor can hold."""
     return isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "UST"
@@ -114,14 +129,27 @@ def is_plain(value: Any) -> bool:
     return type(value) in (float, int, bool)
 
 
+def tensors_differ(one: Any, other: Any, lead: tuple[int, ...]) -> Any:
+    """`differs` over the axes after `lead`, as a tensor. It does not wait for their device."""
+    torch, one, other = library(one), indexable(one), indexable(other)
+    unequal = one != other
+    if one.is_floating_point():
+        unequal &= (one == one) | (other == other)
+    if unequal.numel() == 0:
+        return unequal.new_zeros(lead)
+    return unequal.reshape(*lead, -1).view(torch.uint8).amax(-1).view(torch.bool)  # `any` is slower
+
+
 def differs(one: Any, other: Any, axes: int = 1) -> Any:
     """For each entry on the first `axes`, whether two observations differ. A NaN equals a NaN.
 
-    They are numpy arrays, or dicts and tuples of them.
+    They are arrays or tensors, or dicts and tuples of them. The result is numpy's.
     """
     if isinstance(one, (dict, tuple)):
         parts = [differs(x, children(other)[key], axes) for key, x in children(one).items()]
         return functools.reduce(np.logical_or, parts, np.False_)
+    if is_tensor(one):
+        return as_numpy(tensors_differ(one, other, one.shape[:axes]))
     if one.nbytes <= _FEW_BYTES and one.dtype == other.dtype and one.tobytes() == other.tobytes():
         return np.zeros(one.shape[:axes], bool)
     unequal = one != other

@@ -3,9 +3,7 @@
 from operator import itemgetter
 from typing import Any
 
-import numpy as np
-
-from .._util.arrays import differs
+from .._util.arrays import differs, library
 from .._util.trees import Path, children, leaves, map_leaves, rebuild, walk
 
 
@@ -46,7 +44,9 @@ class Frames:
     def unlike(self, stacks: Any, padding: str) -> Any:
         """Where a stack is not its newest frame after this padding, "zero" or "repeat"."""
         older = _cut(self._older, stacks)
-        fill = map_leaves(np.zeros_like, older) if padding == "zero" else _cut(self._newer, stacks)
+        fill = _cut(self._newer, stacks)
+        if padding == "zero":
+            fill = map_leaves(lambda x: library(x).zeros_like(x), older)
         return differs(older, fill, self._lead_axes)
 
 

@@ -1,6 +1,7 @@
 """Showing steps to the stages that learn from them, as the stages before deliver those steps."""
 
 import contextlib
+import functools
 import math
 import operator
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._util.arrays import Array, as_numpy, indexable, is_tensor, is_text, on_device
+from .._util.arrays import Array, as_numpy, is_tensor, is_text, on_device, take_rows
 from .._util.parts import inner_of, is_built_in
-from .._util.trees import Path, children, indexed, leaves, map_leaves
+from .._util.trees import Path, children, leaves, map_leaves
 from ..batch import Batch
 from ..kernels import moments as kernels
 from ..kernels.native.jit import entry
@@ -195,25 +196,21 @@ def _learners_of(stages: list[Stage]) -> list[Learner]:
 
 
 def _selected(steps: Steps, device: Any) -> Iterator[Batch]:
-    """Copies of the steps that `where` selects, along one axis, a few megabytes at a time."""
+    """Copies of the steps that `where` selects, along one axis, some megabytes at a time.
+
+    With a `device` they are all there, as a batch's would be.
+    """
     count, axes = math.prod(steps.lead), len(steps.lead)
     flat = map_leaves(lambda array: array.reshape(count, *array.shape[axes:]), steps.values)
     chosen = np.arange(count) if steps.where is None else np.flatnonzero(steps.where)
     step_bytes = sum(array[:1].nbytes for _, array in leaves(flat))
+
+    def take(part: NDArray[np.int64], array: Array) -> Array:
+        taken = take_rows(array, part)
+        return taken if device is None or is_text(taken) else on_device(taken, device)
+
     for part in _pieces(chosen, step_bytes, device):
-        yield Batch(indexed(flat, part) if device is None else _taken(flat, part, device))
-
-
-def _taken(steps: Any, chosen: NDArray[np.int64], device: Any) -> Any:
-    """These steps as a batch has them: on the device, but for text."""
-    index = on_device(chosen, device)
-
-    def take(array: Array) -> Array:
-        if is_tensor(array):
-            return indexable(array).index_select(0, index).view(array.dtype)
-        return array[chosen] if is_text(array) else on_device(array[chosen], device)
-
-    return map_leaves(take, steps)
+        yield Batch(map_leaves(functools.partial(take, part), flat))
 
 
 def _stored(store: Store) -> Iterator[Batch]:

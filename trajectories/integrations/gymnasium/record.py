@@ -9,6 +9,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv, VectorWra
 from numpy.typing import NDArray
 
 from ..._util.arrays import as_numpy, differs
+from ..._util.devices import download, is_ordinary
 from ..._util.trees import leaves
 from ...errors import warn
 from ...traces.stream import owner_of
@@ -224,8 +225,11 @@ class RecordMany(Record):
         observation, reward, terminated, truncated, info = outcome
         state, self._state = self._state, None
         shown = recorder.observe(observation)
-        step["reward"], step["terminated"], step["truncated"] = reward, terminated, truncated
-        if calm is None or _any(terminated) or _any(truncated):
+        flags: Any = terminated, truncated
+        if recorder.device is not None and all(map(is_ordinary, flags)):
+            flags = download([flag.to(terminated.device) for flag in flags])
+        step["reward"], step["terminated"], step["truncated"] = reward, *flags
+        if calm is None or _any(flags[0]) or _any(flags[1]):
             self._push_at_boundary(state, shown, real.copy(), step, info)
         else:
             self._atari.see(info)

@@ -8,9 +8,11 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
+from ..._util.arrays import indexable, is_tensor, library, like
 from ..._util.trees import Path, children, label, leaves, rebuild
 from ...errors import SchemaError
 from ...traces.storage.schema import Trace
+from ...traces.writing.tensors import as_tensor, joined
 from ...traces.writing.values import Lead, Mask, conform, convert, numbers
 
 #: Takes a value, and optionally the streams where it counts. Gives a checked copy.
@@ -56,15 +58,19 @@ def _forms(node: Any) -> dict[Path, tuple[tuple[int, ...], bool]]:
     return {path: (trace.shape, trace.dtype.kind == "U") for path, trace in leaves(node)}
 
 
-def snapshot(value: Any, node: Any, path: Path, lead: Lead, where: Mask = None) -> Any:
-    """A checked copy of `value` with the structure, shapes and dtypes of `node`."""
+def snapshot(value: Any, node: Any, path: Path, lead: Lead, where: Mask = None, device: Any = None) -> Any:
+    """A checked copy of `value` with the structure, shapes and dtypes of `node`, on any `device`."""
 
     def copy(value: Any, trace: Trace, path: Path) -> Any:
         if trace.dtype.kind == "U":
             return convert(value, trace, path, lead, where).copy()
-        array = value if type(value) is np.ndarray else numbers(value, path)
+        array = None if device is None else joined(value)
+        if array is None:
+            array = value if type(value) is np.ndarray else numbers(value, path)
         if array.shape == lead and math.prod(trace.shape) == 1:  # a bare number for a Box of one
             array = array.reshape(lead + trace.shape)
+        if device is not None:
+            return as_tensor(array, trace, path, lead, device, lambda: where).clone()
         if array.dtype != trace.dtype or array.shape != lead + trace.shape:
             array = convert(array, trace, path, lead, where)
         return array.copy()[()]
@@ -90,12 +96,19 @@ def filled_from(copy: Any, other: Any, where: NDArray[np.bool_]) -> Any:
     """`copy`, which it may change, with the rows of `other` in `where`."""
     if where.any():
         for (_, rows), (_, others) in zip(leaves(copy), leaves(other), strict=True):
-            np.copyto(rows, others, where=where.reshape(-1, *[1] * (rows.ndim - 1)))
+            chosen = where.reshape(-1, *[1] * (rows.ndim - 1))
+            if is_tensor(rows):
+                pair = indexable(others), indexable(rows)
+                library(rows).where(like(chosen, rows), *pair, out=pair[1])
+            else:
+                np.copyto(rows, others, where=chosen)
     return copy
 
 
-def copier(node: Any, path: Path, lead: Lead) -> Copier:
+def copier(node: Any, path: Path, lead: Lead, device: Any = None) -> Copier:
     """`snapshot` for one `node`, with short cuts for the usual values."""
+    if device is not None:
+        return lambda value, where=None: snapshot(value, node, path, lead, where, device)
     if isinstance(node, Trace):
         return _leaf_copier(node, path, lead)
     parts = {key: copier(child, (*path, key), lead) for key, child in children(node).items()}

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._util.arrays import indexable, on_device
+from ..._util.arrays import indexable, on_device, tensors_differ
 from ..._util.devices import download, is_ordinary
 from ..._util.trees import Path, part_at, walk
 from ..storage.column import Placed, last_rows
@@ -102,10 +102,7 @@ class Arrival:
             if self._count > self._each:
                 before = torch.cat([before, later])
                 before = before[: self._count] if where is None else before.index_select(0, earlier)
-            unequal = now != before
-            if now.is_floating_point():  # a NaN equals a NaN
-                unequal &= (now == now) | (before == before)
-            found[place] = unequal.view(torch.uint8).amax(1).view(torch.bool)  # quicker than any
+            found[place] = tensors_differ(now, before, (self._count,))
         return found
 
     def store(self, placed: Placed) -> None:

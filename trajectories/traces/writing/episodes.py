@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..._util import checks
-from ..._util.arrays import indexable, is_tensor, on_device
+from ..._util.arrays import take_rows
 from ..._util.trees import Path, children, label, leaves, walk
 from ...errors import SchemaError
 from ..storage.memory import round_up
@@ -47,10 +47,7 @@ def add_episode(
             return series[begin : begin + count]
         if isinstance(series, list):
             return series[1:] + series[-1:]
-        later = np.minimum(np.arange(count) + 1, count - 1)
-        if is_tensor(series):
-            return indexable(series)[on_device(later, series.device)].view(series.dtype)
-        return series[later]
+        return take_rows(series, np.minimum(np.arange(count) + 1, count - 1))
 
     steps = walk(lambda _, x: steps_from(0, x), columns)
     for name in set(store.shifted) & columns.keys():
