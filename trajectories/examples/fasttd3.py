@@ -21,6 +21,7 @@ ROWS = 1024  # that the traces keep of each environment
 WARM_UP = 10  # steps of all environments before the first update
 UPDATES_PER_STEP = 2
 TAU = 0.1  # how far the target moves towards the critic in an update
+SATURATION = 0.01  # the cost of actions far out on the tanh, where no gradient brings them back
 ATOMS, MOST_VALUE = 41, 1 / (1 - GAMMA)  # a step earns at most 1
 
 
@@ -80,7 +81,7 @@ class Agent:
     """An actor, a critic with its target copy, and their updates."""
 
     def __init__(self, device: torch.device) -> None:
-        self.actor = network(STATES, ACTIONS).append(nn.Tanh()).to(device)
+        self.actor = network(STATES, ACTIONS).to(device)
         self.critic = Critic().to(device)
         self.target, self.updates = copy.deepcopy(self.critic), 0
         self.atoms = torch.linspace(0, MOST_VALUE, ATOMS, device=device)
@@ -91,7 +92,7 @@ class Agent:
 
     @torch.no_grad()
     def act(self, state: Tensor, noise: Tensor | float) -> Tensor:
-        action = self.actor(state)
+        action = self.actor(state).tanh()
         return (action + noise * torch.randn_like(action)).clamp(-1, 1)
 
     @torch.no_grad()
@@ -114,9 +115,11 @@ class Agent:
         self.critic_optimizer.step()
         self.updates += 1
         if self.updates % 2 == 0:
-            values = self.critic(batch.state, self.actor(batch.state)).exp() @ self.atoms
+            raw = self.actor(batch.state)
+            values = self.critic(batch.state, raw.tanh()).exp() @ self.atoms
+            loss = SATURATION * raw.square().mean() - values.amin(0).mean()
             self.actor_optimizer.zero_grad()
-            (-values.amin(0)).mean().backward(inputs=list(self.actor.parameters()))
+            loss.backward(inputs=list(self.actor.parameters()))
             self.actor_optimizer.step()
         with torch.no_grad():
             for old, new in zip(self.target.parameters(), self.critic.parameters(), strict=True):
