@@ -90,8 +90,8 @@ def on_the_host(device: Any) -> None:
         timings = repeated({"ours": ours.sample, "small": small.sample})
     ratio = timings.ratio("ours", "small")
     print(
-        f"the host's part of a batch: {timings.time('ours'):,.0f} µs, {tables.times(ratio)} a batch "
-        f"from host traces of one float a step, {tables.verdict(ratio, most=1.5)}"
+        f"the host's part of a batch: {timings.time('ours'):,.0f} µs, {tables.times(ratio)} a "
+        f"batch from host traces of one float a step, {tables.verdict(ratio, most=1.5)}"
     )
 
 

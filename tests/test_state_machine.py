@@ -7,12 +7,15 @@ import warnings
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import trajectories as tj
 from trajectories.traces.circular import store_of, writer_of
+from trajectories.traces.prioritized import traces_over
+from trajectories.traces.saving import checkpoint
 
 from . import model
 from .helpers import assert_same
@@ -99,6 +102,8 @@ def strided(value):
 
 class Machine(RuleBasedStateMachine):
     """Beside samplers made for one check, a few last: they must keep up with every change."""
+
+    device = None
 
     @initialize(
         layout=LAYOUTS,
@@ -329,6 +334,7 @@ class Machine(RuleBasedStateMachine):
         batch = tj.HindsightSampler(
             batch_size=9, strategy=strategy, share=1, seed=0, **goals
         ).sample(self.traces)
+        batch = tj.to_numpy(batch)
         for key, goal, reward in zip(batch.key, batch.state["goal"], batch.reward, strict=True):
             episode, t = self.seen[key]
             first = {"future": t, "final": -1, "episode": episode.lost}[strategy]
@@ -365,7 +371,7 @@ class Machine(RuleBasedStateMachine):
             self.trajectory = tj.load(f"{folder}/replay", mmap=True)
             for sampler in self.lasting:
                 self.check(sampler)
-            self.trajectory, self.epochs = tj.load(f"{folder}/replay"), []
+            self.trajectory, self.epochs = tj.load(f"{folder}/replay", device=self.device), []
 
     @precondition(lambda self: self.prioritized and self.seen)
     @rule(updates=st.lists(st.tuples(st.integers(0, 30), PRIORITIES), max_size=6))
@@ -579,9 +585,33 @@ class Machine(RuleBasedStateMachine):
             sampler.batch_size = 7
 
 
+class DeviceMachine(Machine):
+    """The same with `device="cpu"`, where each draw is also held to that of traces on the host."""
+
+    device = "cpu"
+
+    def make_traces(self, compressed, directory, **layout):
+        return super().make_traces(**layout, device=self.device)
+
+    def spelled(self, step):
+        return tree_map(torch.tensor, step) if self.spell is as_is else super().spelled(step)
+
+    def check(self, sampler):
+        super().check(sampler)
+        if self.traces.device and len(sampler.eligible(self.traces)):  # a mapped file has none
+            host = traces_over(checkpoint.loads(checkpoint.dumps(store_of(self.traces)), "traces"))
+            ours, theirs = (copy.deepcopy(sampler).sample(x) for x in (self.traces, host))
+            assert isinstance(ours.key, torch.Tensor)
+            assert_same(ours, theirs)
+
+
 def none_of(array):
     return tj.Ragged(array.values[:0], [0]) if isinstance(array, tj.Ragged) else array[:0]
 
 
 TestMachine = Machine.TestCase
 TestMachine.settings = settings(stateful_step_count=30)
+TestDeviceMachine = DeviceMachine.TestCase
+TestDeviceMachine.settings = settings(
+    TestMachine.settings, max_examples=settings().max_examples // 8
+)

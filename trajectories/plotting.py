@@ -15,6 +15,7 @@ from .kernels.tables import DROPPED, GAP, OPEN, STEP
 from .ragged import Ragged
 from .traces.circular import CircularTraces, store_of
 from .traces.storage.index import by_row, rows_at, used
+from .transforms import to_numpy
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -130,7 +131,9 @@ def _plot_frames(traces: CircularTraces, key: int, ax: Any) -> "Figure":
             )
         length = int(found.before[0] + found.after[0]) + 1
         steps = np.linspace(0, length - 1, min(length, _MOST_FRAMES)).round().astype(np.int64)
-        arrays = dict(leaves(traces.at(traces.advance([key], steps - found.before), paths)))
+        arrays = dict(
+            leaves(to_numpy(traces.at(traces.advance([key], steps - found.before), paths)))
+        )
     ax = _new_axes(1.2 + len(paths)) if ax is None else ax
     for row, path in enumerate(paths):
         for place, frame in enumerate(_as_rgb(arrays[path])):
@@ -179,7 +182,7 @@ class _Band:
     def labels(self, traces: CircularTraces, labels: Any) -> dict[int, str]:
         """The text of each row's state."""
         names = ("state", "next_state") if traces.transitions else ("state",)
-        steps, rows = traces.at(self.keys[self.steps], names), np.flatnonzero(self.steps)
+        steps, rows = to_numpy(traces.at(self.keys[self.steps], names)), np.flatnonzero(self.steps)
         if labels is True and getattr(steps.state, "ndim", None) != 1:
             raise ValueError(
                 "labels=True is for states that are one number. Pass a function from a state to "

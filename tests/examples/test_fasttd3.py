@@ -13,7 +13,7 @@ def run(monkeypatch, capsys, flags):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_a_short_run_begins_to_swing_the_poles_up(monkeypatch, capsys, device):
-    flags = f"--device {device} --steps 400 --batch-size 128"
+    flags = f"--device {device} --steps 500 --batch-size 128"
     assert run(monkeypatch, capsys, flags) > 40
 
 

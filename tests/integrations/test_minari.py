@@ -173,6 +173,12 @@ def test_a_refused_save_changes_no_file(root, dataset_id, options, error, messag
     assert sorted(root.parent.rglob("*")) == before
 
 
+def test_traces_on_a_device_are_read_into_and_written():
+    traces = tj.CircularTraces(9, device="cpu")
+    load_dataset(create(episode([1, 2, 3])), traces)
+    assert save_dataset(traces, "device-v0", **SPACES)[0].observations.tolist() == [1, 2, 3]
+
+
 def test_plain_steps_are_read_but_not_written(root):
     traces = tj.CircularTraces(9, transitions=False)
     load_dataset(create(episode([1, 2, 3]), episode([7, 8])), traces)

@@ -406,7 +406,11 @@ def test_hindsight_relabels_there(device, no_waits, stack):
         given[name] |= {"achieved_goal": np.nan_to_num(goal), "desired_goal": np.ones_like(goal)}
     for where in (None, device):
         (traces := tj.CircularPrioritizedTraces(99, num_envs=3, device=where)).extend(**given)
-        options = {"stack": stack, "padding": "zero", "terminated": lambda a, d, _: (a == d).all(-1)}
+        options = {
+            "stack": stack,
+            "padding": "zero",
+            "terminated": lambda a, d, _: (a == d).all(-1),
+        }
         sampler = tj.HindsightSampler(batch_size=40, reward=reward, seed=0, **options)
         with no_waits():
             batches.append(sampler.sample(traces))
@@ -422,3 +426,16 @@ def test_a_plot_shows_what_is_there(device):
     tj.plot(traces, tj.BatchSampler(batch_size=2).sample(traces), labels=True, ax=rows)
     tj.plot(traces, episode=int(traces["key"][0]), ax=frames)
     assert ([text.get_text() for text in rows.texts], len(frames.images)) == (["0.5", "1", "2"], 2)
+
+
+def test_what_needs_arrays_on_the_host_refuses_a_device(tmp_path):
+    from gymnasium.spaces import Box
+
+    from trajectories.integrations.ray import ShardedReplay
+    from trajectories.integrations.sb3 import ReplayBuffer
+
+    traces = tj.CircularTraces(9, SCHEMA, device="cpu")
+    with pytest.raises(ValueError, match="Leave device= out"):
+        ShardedReplay(traces, tj.BatchSampler(batch_size=1), shards=1, directory=tmp_path)
+    with pytest.raises(ValueError, match="take no device="):
+        ReplayBuffer(9, Box(0, 1), Box(0, 1)).traces = traces

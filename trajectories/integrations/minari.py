@@ -19,6 +19,7 @@ from ..traces.circular import CircularTraces, store_of
 from ..traces.fitting import warn_unless_they_fit
 from ..traces.storage.schema import FLAGS, Trace, check_transitions
 from ..traces.writing.values import convert, numbers
+from ..transforms import to_numpy
 
 with needs("minari"):
     import minari
@@ -201,7 +202,7 @@ def _episodes(traces: CircularTraces) -> Iterator[EpisodeBuffer]:
     """One at a time, so that writing takes little memory."""
     whole = MultiStepSampler(n=len(traces), batch_size=1, names=[*_FIELDS, "next_state"])
     for index, key in enumerate(EpisodesSampler(partial=True).eligible(traces)):
-        batch = whole.gather(traces, [key])
+        batch = to_numpy(whole.gather(traces, [key]))
         fields = {
             field: map_leaves(lambda ragged: ragged.values, batch[name])
             for name, field in _FIELDS.items()

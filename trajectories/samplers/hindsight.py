@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._util import checks
+from .._util.arrays import is_tensor, put_rows, take_rows
 from .._util.parts import OwnsGenerator, title_of
 from .._util.trees import children, indexed, leaves, map_leaves, walk
 from ..batch import Batch, batch_of
@@ -19,9 +20,11 @@ from ..kernels.native.jit import entry
 from ..traces.circular import CircularTraces, check_traces
 from ..traces.reading.plans import Request, StepsPlan
 from ..traces.reading.reader import Later
+from ..traces.reading.selectors import Starts
 from ..traces.storage.index import rows_at
 from ..traces.storage.schema import Schema, Trace, check_transitions
 from ..traces.storage.store import Store
+from ..traces.writing.tensors import as_tensor
 from ..traces.writing.values import convert
 from .base import Names, Padding, Selector, StepSampler
 from .windows import BatchSampler
@@ -125,17 +128,24 @@ class HindsightSampler(OwnsGenerator, StepSampler):
         store, jobs, names = check_traces(traces), [] if later is None else later, request.names
         check_transitions(store.shifted, "HindsightSampler")
         if names is not None:
-            goals = [(x, self._desired) for x in ("state", "next_state")]
-            needed = (*goals, ("next_state", self._achieved), *self._judges)
+            desired = [(x, self._desired) for x in ("state", "next_state")]
+            needed = (*desired, ("next_state", self._achieved), *self._judges)
             request = request._replace(names=names + needed)
+        drawn: list[NDArray[np.int64]] = []  # the batch's own keys may be on a device
+
+        def noting(store: Store, starts: Starts) -> int:
+            count = select(store, starts)
+            drawn.append(starts.windows.key[:count])
+            return count
+
         with store.lock:
             of_goals = _request_for_goals(store.schema, self._achieved, self._desired)
-            batch = super()._batch(traces, select, rule, request, jobs)
+            batch = super()._batch(traces, noting, rule, request, jobs)
             rows = (self._generator.random(len(batch.key)) < self._share).nonzero()[0]
             if len(rows):
-                keys = batch.key.take(rows)
-                select = functools.partial(self._select_remaining, self._reached(store, keys))
-                reached = super()._batch(traces, select, _ANY_STEP, of_goals, jobs)
+                keys = drawn[0].take(rows)
+                goals = functools.partial(self._select_remaining, self._reached(store, keys))
+                reached = super()._batch(traces, goals, _ANY_STEP, of_goals, jobs)
                 real = _real_frames(store, keys, request) if request.stack else None
                 jobs.append(functools.partial(self._relabel, batch, rows, reached, real))
         for job in jobs if later is None else ():
@@ -165,7 +175,8 @@ class HindsightSampler(OwnsGenerator, StepSampler):
             samples, frames = real[:, later : later + real.shape[1] - 1].nonzero()
             pairs = (leaves(x[name][self._desired]) for x in (batch, steps))
             for (_, target), (_, values) in zip(*pairs, strict=True):
-                target[rows[samples], frames] = values[samples]
+                places, flat = rows[samples] * target.shape[1] + frames, (-1, *target.shape[2:])
+                put_rows(target.reshape(flat), places, take_rows(values, samples))
         steps = batch_of(steps or _take(vars(batch), rows))
         for name, judge in self._judges.items():
             result = judge(steps.next_state[self._achieved], steps.state[self._desired], steps)
@@ -245,7 +256,7 @@ def _only(batch: Any, schema: Schema, names: tuple[Any, ...]) -> Batch:
 def _take(node: Any, rows: NDArray[np.intp]) -> Any:
     """Those rows of each array. For the usual dicts it is several times as quick as the walker."""
     if type(node) is not dict:
-        return map_leaves(lambda array: array.take(rows, 0), node)
+        return map_leaves(lambda array: take_rows(array, rows), node)
     return {
         k: x.take(rows, 0) if type(x) is np.ndarray else _take(x, rows) for k, x in node.items()
     }
@@ -253,6 +264,12 @@ def _take(node: Any, rows: NDArray[np.intp]) -> Any:
 
 def _put(target: Any, rows: NDArray[np.intp], values: Any, path: tuple[Any, ...]) -> None:
     """`target[rows] = values`, checked as in a push."""
+    if is_tensor(target):
+        trace = _trace(tuple(target.shape[1:]), target.dtype)
+        put_rows(
+            target, rows, as_tensor(values, trace, path, rows.shape, target.device, lambda: None)
+        )
+        return
     if type(target) is not np.ndarray:
         for key, part in children(target).items():
             _put(part, rows, values[key], (*path, key))

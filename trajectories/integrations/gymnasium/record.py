@@ -228,7 +228,7 @@ class RecordMany(Record):
         flags: Any = terminated, truncated
         if recorder.device is not None and all(map(is_ordinary, flags)):
             flags = download([flag.to(terminated.device) for flag in flags])
-        step["reward"], step["terminated"], step["truncated"] = reward, *flags
+        step["reward"], (step["terminated"], step["truncated"]) = reward, flags
         if calm is None or _any(flags[0]) or _any(flags[1]):
             self._push_at_boundary(state, shown, real.copy(), step, info)
         else:

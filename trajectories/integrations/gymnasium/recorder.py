@@ -1,5 +1,6 @@
 """Turning an environment's observations into pushes, wherever its episodes begin and end."""
 
+from functools import partial
 from typing import Any, Protocol
 
 import gymnasium as gym
@@ -7,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..._util import checks
-from ..._util.trees import leaves, map_leaves
+from ..._util.arrays import put_rows
+from ..._util.trees import leaves
 from ...errors import SchemaError
 from ...traces.circular import CircularTraces, store_of, writer_of
 from ...traces.storage.schema import FLAGS, Schema, Trace, check_transitions
@@ -29,7 +31,7 @@ class Into(Protocol):
 
 
 _OWN = frozenset(("state", "action", "reward", "next_state", *FLAGS, "where"))
-_DERIVED = ("observe", "copy_action", "_copy_extras", "bare")
+_DERIVED = ("observe", "copy_action", "_copy_extras", "bare", "device")
 
 
 class Recorder:
@@ -39,6 +41,7 @@ class Recorder:
         observe: copies an observation, which the environment may then overwrite.
         copy_action: copies an action.
         bare: whether a step is known to need no more than those two copies and a push.
+        device: the traces'. If they have one, the copies are tensors there.
     """
 
     def __init__(
@@ -94,12 +97,14 @@ class Recorder:
         """
         if not isinstance(finals, list):
             return filled_from(self.observe(finals, where), shown, ~where)
-        result = map_leaves(np.copy, shown)
+        result = self.observe(shown)
         if finals:
             lists = side_by_side(finals, self._observation, ("state",))
-            batched = snapshot(lists, self._observation, ("state",), (len(finals),))
+            batched = snapshot(
+                lists, self._observation, ("state",), (len(finals),), None, self.device
+            )
             for (_, rows), (_, given) in zip(leaves(result), leaves(batched), strict=True):
-                rows[where] = given
+                put_rows(rows, np.flatnonzero(where), given)
         return result
 
     def begin(self, before: Any, observation: Any, where: Mask) -> None:
@@ -183,9 +188,11 @@ class Recorder:
         self._derive()
 
     def _derive(self) -> None:
-        self.observe = copier(self._observation, ("state",), self.lead)
-        self.copy_action = copier(self._action, ("action",), self.lead)
-        self._copy_extras = {x: copier(node, (x,), self.lead) for x, node in self._extras.items()}
+        self.device = store_of(self._traces).device
+        copy = partial(copier, lead=self.lead, device=self.device)
+        self.observe = copy(self._observation, ("state",))
+        self.copy_action = copy(self._action, ("action",))
+        self._copy_extras = {name: copy(node, (name,)) for name, node in self._extras.items()}
         self.bare = (
             self._settled and self._traces.transitions and not (self._extras or self._stacks)
         )

@@ -58,8 +58,10 @@ def _forms(node: Any) -> dict[Path, tuple[tuple[int, ...], bool]]:
     return {path: (trace.shape, trace.dtype.kind == "U") for path, trace in leaves(node)}
 
 
-def snapshot(value: Any, node: Any, path: Path, lead: Lead, where: Mask = None, device: Any = None) -> Any:
-    """A checked copy of `value` with the structure, shapes and dtypes of `node`, on any `device`."""
+def snapshot(
+    value: Any, node: Any, path: Path, lead: Lead, where: Mask = None, device: Any = None
+) -> Any:
+    """A checked copy of `value` with the structure, shapes and dtypes of `node`, on `device`."""
 
     def copy(value: Any, trace: Trace, path: Path) -> Any:
         if trace.dtype.kind == "U":

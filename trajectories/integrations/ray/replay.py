@@ -65,6 +65,11 @@ class ShardedReplay:
             raise ValueError(
                 f"traces must be empty, with a capacity and a schema, but got {traces!r}."
             )
+        if store_of(traces).device is not None:
+            raise ValueError(
+                "shards keep their steps on their hosts, and send arrays. Leave device= out of the "
+                "traces, and move the batches with ToDevice."
+            )
         if not isinstance(sampler, _Sampler):
             raise TypeError(
                 "sampler must be a BatchSampler, NStepBatchSampler, MultiStepSampler, "

@@ -109,6 +109,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     @traces.setter
     def traces(self, traces: CircularTraces) -> None:
+        if store_of(traces).device is not None:
+            raise ValueError("SB3 reads arrays on the host, so its traces take no device=.")
         # SB3's environments have no reset steps, and `_note_cut` knows which cuts to report.
         store_of(traces).trust_boundaries()
         self._traces, self._writer = traces, writer_of(traces)
