@@ -135,11 +135,10 @@ class Model:
 
     def extend_from(self, other, episodes):
         """Into a new model. `episodes` are some of the other's, oldest first."""
-        same, dealt = len(self.streams) == len(other.streams), [0] * len(self.streams)
+        same = len(self.streams) == len(other.streams)
         unused = {"next_" + name for name in other.shifted if name not in self.shifted}
         for episode in episodes:
-            stream = episode.stream if same else dealt.index(min(dealt))
-            dealt[stream] += len(episode.stored())
+            stream = episode.stream if same else self.emptiest()
             if same and episode.last_life in episodes:
                 self.join_stacks(stream)
             for t in episode.stored():

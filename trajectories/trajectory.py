@@ -1,6 +1,7 @@
 """Traces, a sampler, a controller and a transform, as one object for the training loop."""
 
-from collections.abc import Callable, Iterable, Iterator
+import itertools
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Generic, Never, Protocol, Self, overload
 
@@ -12,7 +13,7 @@ from .errors import NotEnoughData, warn
 from .kernels.native.locks import is_held
 from .pacing.blocking import Gate
 from .pacing.prefetch import Prefetcher
-from .samplers.base import Sampler, check_sampler, drafts
+from .samplers.base import Sampler, WindowSampler, check_sampler, drafts
 from .samplers.epochs import Epoch
 from .traces.circular import HOW_TO_SAMPLE, CircularTraces, check_traces
 from .traces.saving import checkpoint
@@ -139,7 +140,7 @@ class Trajectory(Generic[Traces_co, Batch_co]):
 
     def add_episode(self, /, *, terminated: bool = False, **columns: Any) -> None:
         """`CircularTraces.add_episode`, counted by the controller."""
-        self.stream(self._store.emptiest_stream()).add_episode(terminated=terminated, **columns)
+        self.stream(self._store.deal()[0]).add_episode(terminated=terminated, **columns)
 
     def _add(self, writer: Writer, step: Any, where: Any, priority: Any, many: bool) -> None:
         if (teacher := self._teacher) and teacher.has_learners():
@@ -173,36 +174,43 @@ class Trajectory(Generic[Traces_co, Batch_co]):
         self, *, shuffle: bool = True, drop_last: bool = False, part: tuple[int, int] | None = None
     ) -> Epoch[Batch_co]:
         """The sampler's `epoch`, transformed and prefetched. The controller does not count it."""
-        sampler: Any = self._sampler
-        if not hasattr(sampler, "epoch"):
-            raise TypeError(f"an epoch needs a sampler that has one, but got {sampler!r}.")
+        if not isinstance(sampler := self._sampler, WindowSampler):
+            raise TypeError(
+                f"an epoch needs one of the samplers that draw starts, but got {sampler!r}."
+            )
         epoch = sampler.epoch(self._traces, shuffle=shuffle, drop_last=drop_last, part=part)
-        return Epoch(len(epoch), partial(self._delivered, epoch))
+        return epoch.through(self._delivered)
 
-    def _delivered(self, epoch: Iterable[Any]) -> Iterator[Batch_co]:
-        batches, delivery = iter(epoch), self._delivery
+    def _delivered(self, count: int, make: Callable[[int], Any]) -> Iterator[Batch_co]:
+        """After a drop, or a batch that was not made ahead, prefetching begins anew from there."""
+        store, delivery, prefetcher = self._store, self._delivery, Prefetcher(self._ahead)
+        version: Any = None
 
-        def draw(sampler: Any) -> Any:
-            if (batch := next(batches, None)) is None:
-                raise NotEnoughData("the epoch is over.")
-            self._teach()
-            return batch
+        def begin(numbers: Iterator[int]) -> Callable[[], Any]:
+            return delivery.ahead(lambda sampler: self._taught(make(next(numbers))))
 
-        if not self._ahead or is_held(self._store.lock):
-            for batch in batches:
-                self._teach()
-                yield batch if delivery.finish is None else delivery.finish(batch)
-            return
-        prefetcher = Prefetcher(self._ahead)
         try:
-            while finish := prefetcher.take(partial(delivery.ahead, draw), None):
+            for number in range(count):
+                finish = None
+                if self._ahead and not is_held(store.lock):
+                    if version is None or version[0] != store.removals:
+                        version = store.removals, itertools.count(number)
+                    finish = prefetcher.take(partial(begin, version[1]), version)
+                if finish is None:
+                    version = None
+                    try:
+                        finish = begin(iter([number]))
+                    except NotEnoughData:
+                        continue
                 yield finish()
         finally:
-            prefetcher.close(wait=not is_held(self._store.lock))
+            prefetcher.close(wait=not is_held(store.lock))
 
-    def _teach(self) -> None:
+    def _taught(self, batch: Any) -> Any:
+        """`batch`, once the transform has learnt from the stored steps, if it had not yet."""
         if (teacher := self._teacher) and teacher.has_learners():
             teacher.catch_up()
+        return batch
 
     def _draw(self, sampler: Sampler) -> Any:
         if self._locks_itself:
@@ -210,9 +218,7 @@ class Trajectory(Generic[Traces_co, Batch_co]):
         else:
             with self._store.lock:
                 batch = sampler.sample(self._traces)
-        if (teacher := self._teacher) and teacher.has_learners():
-            teacher.catch_up()
-        return batch
+        return self._taught(batch)
 
     def _sample_ahead(self) -> Callable[[], Any]:
         return self._delivery.ahead(self._draw)

@@ -1,6 +1,8 @@
 """The newest steps, epochs, empty batches and rare starts."""
 
 import pickle
+import sys
+import time
 
 import numpy as np
 import pytest
@@ -127,3 +129,34 @@ def test_a_share_of_a_mix_can_fall_to_nothing(make, kind):
     some, none = make(batch_size=3).sample(traces), pickle.loads(pickle.dumps(make(batch_size=0)))
     assert len(none.sample(nothing).key) == 0
     assert_same(tj.concatenate([some, none.sample(nothing)]), tj.concatenate([some]))
+
+
+def test_a_prefetched_epoch_gives_nothing_that_was_dropped_and_loses_nothing_else():
+    traces = filled([4, 20, 7])
+    epoch = tj.Trajectory(traces, tj.BatchSampler(batch_size=2), prefetch=4).epoch(shuffle=False)
+    batches, states = iter(epoch), []
+    states += next(batches).state.tolist()
+    time.sleep(0.05)  # so that there is something to throw away
+    traces.drop(traces.episodes().key[1])
+    states += next(batches).state.tolist()
+    with traces.lock:  # which the other thread cannot get
+        states += next(batches).state.tolist()
+    states += [state for batch in batches for state in batch.state.tolist()]
+    assert states == traces["state"].tolist()
+
+
+def test_a_batch_size_that_is_set_during_a_draw_counts_from_the_next():
+    def grow(frame, event, argument):
+        sampler.batch_size = (
+            10**5
+            if event == "return" and frame.f_code.co_name == "at_random"
+            else sampler.batch_size
+        )
+
+    traces, sampler = filled([4]), tj.BatchSampler(batch_size=3)
+    sys.setprofile(grow)
+    try:
+        batch = sampler.sample(traces)
+    finally:
+        sys.setprofile(None)
+    assert (len(batch.key), sampler.batch_size) == (3, 10**5)

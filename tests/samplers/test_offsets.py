@@ -84,6 +84,7 @@ def test_a_nested_path_and_a_single_offset():
         ({}, TypeError, "one or more"),
         ([0, 1], TypeError, "must map"),
         ({"state": 0, ("state", "wrist"): 1}, ValueError, "both"),
+        ({"key": [0, 1]}, tj.SchemaError, "no trace 'key'"),
         ({"actoin": [0]}, tj.SchemaError, "no trace 'actoin'"),
     ],
 )

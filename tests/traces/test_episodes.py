@@ -223,3 +223,20 @@ def test_plain_steps_have_no_stacks_into_the_last_life():
     sampler = tj.BatchSampler(batch_size=1, stack=3)
     assert everything(sampler, traces).state[-1].tolist() == [2, 3, 4]
     assert everything(sampler, plain).state[-1].tolist() == [4, 4, 4]
+
+
+def test_short_copies_into_full_traces_starve_no_stream():
+    traces, short = tj.CircularTraces(40, num_envs=2), tj.CircularTraces(9)
+    short.add_episode(state=[1, 1])
+    for _ in range(4):
+        traces.add_episode(state=[0] * 11)
+    for _ in range(30):
+        traces.extend_from(short)
+    assert traces["state"].all()
+
+
+def test_a_refused_first_episode_with_text_fixes_no_schema():
+    traces = tj.CircularTraces(9)
+    with pytest.raises(tj.SchemaError, match="priority"):
+        traces.add_episode(state=np.arange(4), task="a", priority=[1, 1, 1])
+    assert traces.schema is None

@@ -67,7 +67,7 @@ def too_rare(done: int, spent: int) -> bool:
     return spent >= _EVIDENCE and spent >= _RARE * done
 
 
-are_rare = inline(too_rare)
+too_rare_inline = inline(too_rare)  # the same, for kernels
 
 
 @inline

@@ -1,6 +1,6 @@
 """Finding whole episodes, and dropping them."""
 
-from .eligible import are_rare
+from .eligible import too_rare_inline
 from .native.jit import inline, kernel
 from .random import below
 from .ring import (
@@ -97,7 +97,7 @@ def draw_episodes(
 ) -> int:
     """Likewise, at random. It gives up if nearly all were dropped."""
     done, spent = 0, 0
-    while totals[-1] and done < len(keys) and not are_rare(done, spent):
+    while totals[-1] and done < len(keys) and not too_rare_inline(done, spent):
         keys[done] = _first_key(index, stack, partial, totals, below(random, totals[-1]))
         done, spent = done + (keys[done] >= 0), spent + 1
     return done

@@ -7,12 +7,12 @@ import numpy as np
 
 from .eligible import (
     Candidates,
-    are_rare,
     count_candidates,
     first_candidate,
     fits,
     has_history,
     steps_of,
+    too_rare_inline,
 )
 from .native.jit import inline, kernel
 from .native.raw import at, prefetch_line
@@ -37,7 +37,7 @@ def uniformly(
 ) -> int:
     """Draw among the candidates, and again for those that are no step, unless nearly all are."""
     total, spent = count_candidates(index, rule), 0
-    while total and done < count and not are_rare(done, spent):
+    while total and done < count and not too_rare_inline(done, spent):
         spent += count - done
         for i in range(np.uint64(done), np.uint64(count)):  # unsigned: no test for a sign
             number = below(random, total)
@@ -112,17 +112,6 @@ def count_steps(index: Index, stack: int) -> int:
 
 
 @kernel
-def emptiest(index: Index) -> int:
-    """The stream with the fewest steps, or once all overwrite, that which was given the fewest."""
-    best, least = 0, (2, 0)
+def count_by_stream(index: Index, steps: Ints) -> None:
     for owner in range(len(index.streams)):
-        stream = index.streams[owner]
-        written = stream.end - stream.start
-        fill = (
-            (1, written)
-            if written >= stream.size and not index.grows
-            else (0, steps_of(index, stream, 1))
-        )
-        if fill < least:
-            best, least = owner, fill
-    return best
+        steps[owner] = steps_of(index, index.streams[owner], 1)

@@ -41,7 +41,7 @@ def catch_up(index: Index, rule: Candidates, sieve: Sieve) -> None:
     for owner in range(len(index.streams)):
         low, end = first_candidate(index, rule, owner), index.streams[owner].end
         if missed:
-            sieve.ends[owner] = 0
+            sieve.ends[owner] = min(low, sieve.lows[owner])
         if low != sieve.lows[owner] or end != sieve.ends[owner]:
             # What is overwritten changes the starts near the oldest, and a push those near the end.
             reach = max(low, sieve.lows[owner]) + 2 * rule.back + rule.stack + rule.before

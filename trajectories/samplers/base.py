@@ -1,7 +1,7 @@
 """What the samplers share."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Literal, Protocol, runtime_checkable
 
 import numpy as np
@@ -135,16 +135,15 @@ class WindowSampler(Seeded):
             entry(random.shuffle)(seed.view(np.uint64), keys)
         keys = share_of(keys, rank, parts)
         size = self._size or max(len(keys), 1)
-        begins = range(0, len(keys) - (size - 1) * drop_last, size)
         rule, request = self._rule._replace(newest=0), self._request._replace(weighted=False)
 
-        def batches() -> Iterator[Batch]:
-            for begin in begins:
-                select = functools.partial(self._select_remaining, keys[begin : begin + size])
-                if len((batch := self._batch(traces, select, rule, request)).key):
-                    yield batch
+        def make(number: int) -> Batch:
+            select = functools.partial(self._select_remaining, keys[number * size :][:size])
+            if len((batch := self._batch(traces, select, rule, request)).key) == 0:
+                raise NotEnoughData("the starts of this batch have all gone.")
+            return batch
 
-        return Epoch(len(begins), batches)
+        return Epoch((len(keys) + (size - 1) * (not drop_last)) // size, make)
 
     def eligible_mass(self, store: Store) -> float:
         """The eligible starts' chances of a draw in all. Without priorities each has 1."""
@@ -153,9 +152,10 @@ class WindowSampler(Seeded):
 
     def select_starts(self, store: Store, starts: Starts) -> int:
         """The selector of `sample`."""
-        if starts.at_random(store, self.random_stream, self._size) < self._size:
+        size = self._size  # once, since another thread may set it
+        if starts.at_random(store, self.random_stream, size) < size:
             raise NotEnoughData(self._why_none(store))
-        return self._size
+        return size
 
     def _select_remaining(self, keys: NDArray[np.int64], store: Store, starts: Starts) -> int:
         return starts.by_key(store, keys)
@@ -241,8 +241,11 @@ class WindowSampler(Seeded):
     def _why_none(self, store: Store) -> str:
         if store.count() == 0:
             return "no step is stored yet." if store.schema else "nothing has been pushed yet."
-        if len(store.keys(self._rule)):
+        if store.priorities and not store.priorities.eps and len(store.keys(self._rule)):
             return "every eligible step has priority 0. Give the traces an eps above 0."
+        return self._why_no_start(store)
+
+    def _why_no_start(self, store: Store) -> str:
         return (
             f"none of the {store.count()} stored steps still has its stack of {self.stack} frames. "
             "Raise the capacity."

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._util import checks
+from ..errors import NotEnoughData
 
 Item = TypeVar("Item")
 
@@ -17,17 +18,30 @@ class Epoch(Generic[Item]):
     A start that has gone meanwhile is skipped, and so is a batch that has none left.
     """
 
-    def __init__(self, count: int, batches: Callable[[], Iterator[Item]]) -> None:
-        self._count, self._batches = count, batches
+    def __init__(self, count: int, make: Callable[[int], Any], deliver: Any = None) -> None:
+        """`make(number)` gives a batch, or raises `NotEnoughData`. `deliver` is like `_in_turn`."""
+        self._count, self._make, self._deliver = count, make, deliver or _in_turn
+
+    def through(self, deliver: Any) -> "Epoch[Any]":
+        return Epoch(self._count, self._make, deliver)
 
     def __len__(self) -> int:
         return self._count
 
     def __iter__(self) -> Iterator[Item]:
-        return self._batches()
+        return self._deliver(self._count, self._make)
 
     def __repr__(self) -> str:
         return f"Epoch({self._count} batches)"
+
+
+def _in_turn(count: int, make: Callable[[int], Any]) -> Iterator[Any]:
+    for number in range(count):
+        try:
+            batch = make(number)
+        except NotEnoughData:
+            continue
+        yield batch
 
 
 def check_part(part: Any) -> tuple[int, int]:

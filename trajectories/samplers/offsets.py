@@ -82,12 +82,11 @@ class OffsetSampler(StepSampler):
     def _why_not(self) -> str:
         return "it is no stored step, lacks its margin, or an offset reaches an overwritten step."
 
-    def _why_none(self, store: Store) -> str:
-        if store.count() == 0 or len(store.keys(self._rule)):
-            return super()._why_none(store)
+    def _why_no_start(self, store: Store) -> str:
+        steps = f"newest {self.newest}" if self.newest else f"{store.count()} stored"
         return (
-            f"none of the {store.count()} stored steps has margin={self._margin} in its episode, "
-            "with no offset that reaches an overwritten step."
+            f"none of the {steps} steps has margin={self._margin} in its episode, with no offset "
+            "that reaches an overwritten step."
         )
 
     def __repr__(self) -> str:

@@ -103,15 +103,16 @@ class SequenceSampler(StepSampler):
         )
 
     def _why_none(self, store: Store) -> str:
-        if store.priorities and not store.priorities.eps and len(store.keys(self._rule)):
-            return super()._why_none(store)
+        return super()._why_none(store) if store.count() else self._why_no_start(store)
+
+    def _why_no_start(self, store: Store) -> str:
         where, crosses = address.locate(store, store.episode_starts()), self._ends == "cross"
         runs = np.bincount(where.stream, where.after + 1) if crosses else where.after + 1
         longest, rows = int(runs.max(initial=0)), self._rule.stack + self._burn_in + self._n
         lost = " whose burn-in and stacks are still stored" if self._burn_in or self.stack else ""
         cure = " Lower n, or pass ends='pad'." if longest < self._n and self._ends != "pad" else ""
-        if self.newest and len(store.keys(self._rule._replace(newest=0))):
-            cure = f" None is among the newest={self.newest} steps: raise that."
+        if self.newest and not cure:
+            cure = f" Starts must be among the newest={self.newest} steps: raise that."
         if store.size and store.size < rows:
             cure = f" Each stream has only {store.size} rows: raise the capacity."
         return (

@@ -245,7 +245,7 @@ class CircularTraces:
             **columns: each trace, with time on axis 0, but no flags and no `next_` twins. A `str`
                 stands for every step. There may be a `priority` for each step too.
         """
-        self.stream(self._store.emptiest_stream()).add_episode(terminated=terminated, **columns)
+        self.stream(self._store.deal()[0]).add_episode(terminated=terminated, **columns)
 
     def extend_from(self, other: "CircularTraces", *, episodes: Any = None) -> None:
         """Copy the steps of other traces, or only of the `episodes` that hold these keys.

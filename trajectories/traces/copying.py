@@ -1,6 +1,5 @@
 """Copying one store's steps into another, a few megabytes at a time, with every episode's end."""
 
-import heapq
 from collections.abc import Iterator
 from typing import Any
 
@@ -43,7 +42,7 @@ def copy_steps(source: Store, writer: Writer, episodes: Any) -> None:
         else:
             order = np.argsort(firsts)
             firsts, lengths = firsts[order], lengths[order]
-            owners = _deal(lengths, target)
+            owners = np.array(target.deal(lengths.tolist()))
         _check(source, writer.of_stream(0), firsts, lengths)
 
         order = np.argsort(owners, kind="stable")
@@ -60,17 +59,6 @@ def copy_steps(source: Store, writer: Writer, episodes: Any) -> None:
                     theirs.go_on_from(ours, target.ring, owner)
         if source.priorities and target.priorities:
             target.max_priority = min(most, target.priorities.limit)
-
-
-def _deal(lengths: NDArray[np.int64], target: Store) -> NDArray[np.int64]:
-    """For each episode in turn, the stream that then has the fewest steps."""
-    stored = np.bincount(target.keys() % target.streams, minlength=target.streams)
-    heap, owners = sorted((steps, i) for i, steps in enumerate(stored.tolist())), []
-    for length in lengths.tolist():
-        steps, owner = heap[0]
-        heapq.heapreplace(heap, (steps + length, owner))
-        owners.append(owner)
-    return np.array(owners)
 
 
 def _check(source: Store, writer: Writer, firsts: Any, lengths: Any) -> None:

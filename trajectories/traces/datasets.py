@@ -23,10 +23,10 @@ from .storage import memory
 from .storage.jpeg import JPEG
 from .storage.schema import FLAGS, Trace, twin
 from .stream import owner_of
+from .writing.inference import text_of
 from .writing.values import convert
 
 _PIECE_BYTES = 1 << 24
-_LETTERS = 64  # the width of text is a multiple of this
 _JPEG_RATIO = 30  # hopeful, so that what might fit is not refused
 
 
@@ -199,7 +199,7 @@ def _stored(picture: Trace, size: Any) -> Trace:
 def _trace_for(array: NDArray[Any], path: Path) -> Trace:
     if path[0] in FLAGS:
         raise SchemaError(f"{path[0]!r} cannot name a feature, since it is a flag of every step.")
-    text = f"U{memory.round_up(array.itemsize // 4 + 1, _LETTERS)}"
+    text = text_of(array.itemsize // 4)
     return Trace(array.shape[1:], text if array.dtype.kind == "U" else array.dtype)
 
 

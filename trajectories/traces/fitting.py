@@ -19,11 +19,7 @@ def deal(into: Any, rows: Sequence[int]) -> list[int]:
     """A stream for each run of so many rows: the emptiest in its turn, unless `into` is one."""
     if owner_of(into) is not into:
         return [into.index] * len(rows)
-    used, streams = _used(traces_of(into)), []
-    for count in rows:
-        streams.append(int(used.argmin()))
-        used[streams[-1]] += count
-    return streams
+    return store_of(traces_of(into)).deal(count - 1 for count in rows)
 
 
 def warn_unless_they_fit(into: Any, steps: int, rows: Sequence[int]) -> bool:

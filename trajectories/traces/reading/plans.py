@@ -195,6 +195,7 @@ class OffsetsPlan(Plan):
             "rows": self._array(size * total),
             "valid": self._array(size * total, dtype="u1"),
         }
+        schema.pick(path for path, _ in shape)  # `key` and its like are no traces
         groups, rows_of, valid, first = [], {}, dict[Any, Any](), 0
         for path, offsets in shape:
             part, form = (

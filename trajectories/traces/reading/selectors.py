@@ -97,7 +97,7 @@ class Starts(Reusable):
         """The index, with a tree in which only these starts have mass."""
         index, known = store.ring.index, self._sieve
         if known is None or known.tree.streams is not index.streams:
-            lows, ends = np.zeros((2, store.streams), np.int64)
+            lows, ends = np.full((2, store.streams), 2**62, np.int64)  # nothing has been sifted
             tree, seen = index.but(**empty_tree(len(index.marks))), index.changes.copy()
             known = self._sieve = sieve.Sieve(tree=tree, seen=seen, lows=lows, ends=ends)
         entry(sieve.catch_up)(index, self._candidates, known)

@@ -189,9 +189,21 @@ class Store:
                 : entry(episodes.list_episodes)(self.ring.index, stack, partial, totals, keys)
             ]
 
-    def emptiest_stream(self) -> int:
+    def deal(self, lengths: Iterable[int] = (0,)) -> list[int]:
+        """For episodes of these lengths in turn, the stream that is then the emptiest.
+
+        That has the fewest steps, or once all overwrite, has been given the fewest rows.
+        """
         with self.lock:
-            return entry(select.emptiest)(self.ring.index) if self.schema else 0
+            streams, steps = self.ring.index.streams, np.empty(self.streams, np.int64)
+            entry(select.count_by_stream)(self.ring.index, steps)
+            given, size, owners = streams["end"] - streams["start"], self.size or 2**62, []
+        fills = np.where(given < size, steps, size + given)
+        for length in lengths:
+            owners.append(owner := int(fills.argmin()))
+            given[owner] += length + 1
+            fills[owner] = fills[owner] + length if given[owner] < size else size + given[owner]
+        return owners
 
     def masses(self, keys: NDArray[np.int64]) -> NDArray[np.float64]:
         """The chance of a draw that each of these stored steps has. Without priorities it is 1."""

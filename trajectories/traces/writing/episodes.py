@@ -14,13 +14,10 @@ from ..._util import checks
 from ..._util.arrays import take_rows
 from ..._util.trees import Path, children, label, leaves, walk
 from ...errors import SchemaError
-from ..storage.memory import round_up
 from ..storage.schema import FLAGS, Trace, check_depth, twin
-from .inference import infer
+from .inference import Label
 from .timeline import over_time
 from .writer import Writer
-
-_LETTERS = 64  # the width of undeclared text is a multiple of this
 
 
 def add_episode(
@@ -42,7 +39,7 @@ def add_episode(
 
     def steps_from(begin: int, series: Any) -> Any:
         if isinstance(series, str):
-            return [series] * count
+            return [Label(str.__str__(series))] * count
         if begin + count <= len(series):
             return series[begin : begin + count]
         if isinstance(series, list):
@@ -54,9 +51,6 @@ def add_episode(
         steps[twin(name)] = walk(lambda _, x: steps_from(1, x), columns[name])
     steps[FLAGS[0] if terminated else FLAGS[1]] = np.arange(count) == count - 1
     priority = steps.pop("priority", None)
-    texts = {path: x for path, x in leaves(columns) if isinstance(x, str)}
-    if texts and count and not store.schema:
-        store.declare(_with_text(steps, texts, store.shifted, count))
     add(writer, steps, None, priority, True)
 
 
@@ -87,13 +81,3 @@ def _measure(columns: dict[str, Any], shifted: tuple[str, ...]) -> tuple[int, bo
             )
     count = lengths[model]
     return count, any(lengths[path] == count for path in lengths if path[0] in shifted)
-
-
-def _with_text(
-    steps: dict[str, Any], texts: dict[Path, str], shifted: tuple[str, ...], count: int
-) -> dict[str, Any]:
-    """The schema that these steps imply, with room for such text."""
-    numbers = walk(lambda path, x: np.zeros(count) if path in texts else x, steps)
-    widths = {path: round_up(len(text) + 1, _LETTERS) for path, text in texts.items()}
-    traces = infer(numbers, shifted, (count,)).traces
-    return walk(lambda path, x: Trace((), f"U{widths[path]}") if path in texts else x, traces)

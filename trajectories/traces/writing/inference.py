@@ -11,9 +11,19 @@ from ..._util.arrays import is_plain
 from ..._util.devices import numpy_dtype
 from ..._util.trees import Path, children, is_branch, label, part_at, plain, walk
 from ...errors import SchemaError
+from ..storage.memory import round_up
 from ..storage.schema import FLAGS, Compressed, Schema, Trace, check_depth, twin
 from .tensors import joined
 from .values import Lead, numbers
+
+
+class Label(str):
+    """Text that stands for every step of an episode. Unlike other text, it needs no schema."""
+
+
+def text_of(length: int) -> str:
+    """The dtype for undeclared text of this length, with room for some that is longer."""
+    return f"U{round_up(length + 1, 64)}"
 
 
 def infer(
@@ -31,6 +41,8 @@ def infer(
         return is_branch(path, value)
 
     def trace_of(path: Path, value: Any) -> Trace:
+        if isinstance(value, list) and value and isinstance(value[0], Label):
+            return Trace((), text_of(len(value[0])))
         array = _form(value, path)
         if array.shape[: len(lead)] != lead:
             raise SchemaError(
