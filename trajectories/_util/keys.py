@@ -12,7 +12,7 @@ def integers(name: str, values: Any) -> tuple[NDArray[np.int64], tuple[int, ...]
     """A flat copy, which no other thread can change while a kernel checks it, and the shape."""
     array = values if type(values) is np.ndarray else as_numpy(values, borrow=True)
     if array.dtype.kind not in "iu" and array.size:
-        hint = ", as in `batch.key`" if name == "keys" else ""
+        hint = ", as in `batch.key` or `traces['key'][mask]`" if name == "keys" else ""
         raise TypeError(
             f"{name} must be integers{hint}, but got a {type(values).__name__} of {array.dtype}."
         )

@@ -250,6 +250,7 @@ class CircularTraces:
     def extend_from(self, other: "CircularTraces", *, episodes: Any = None) -> None:
         """Copy the steps of other traces, or only of the `episodes` that hold these keys.
 
+        Those are keys of steps, such as `other.episodes().key[:2]`, not numbers of episodes.
         Their capacity, streams, dtypes and compression may differ. With equal `num_envs` it goes
         stream to stream, and open episodes stay open. Otherwise it deals whole episodes to the
         emptiest stream, oldest first, and ends each. What does not fit goes as in any push.

@@ -28,7 +28,11 @@ def copy_steps(source: Store, writer: Writer, episodes: Any) -> None:
     one, other = sorted([source, target], key=id)  # so that two opposite copies cannot deadlock
     with one.lock, other.lock:
         if target.shifted:
-            check_transitions(source.shifted, "a copy into traces of transitions")
+            check_transitions(
+                source.shifted,
+                "a copy into traces of transitions",
+                " Build the copy with that too.",
+            )
         firsts, lengths = holding(source, source.episode_starts() if episodes is None else episodes)
         if len(firsts) == 0:
             return

@@ -192,7 +192,7 @@ class RecordMany(Record):
     def _reset(self, seed: Any, options: dict[str, Any] | None) -> tuple[Any, Any]:
         recorder = self._recorder
         mask = (options or {}).get("reset_mask")  # first, because the environment may pop it
-        if self._state is None and mask is not None and not as_numpy(mask).all():
+        if self._state is None and mask is not None and not as_numpy(mask, borrow=True).all():
             raise ResetNeeded("reset every environment before you reset some with reset_mask.")
         observation, info = self.env.reset(seed=seed, options=options)
         before, self._state = self._state, None
@@ -254,7 +254,7 @@ class RecordMany(Record):
         terminated = _flags(step["terminated"])
         ended = terminated | _flags(step["truncated"])
         if _any(self._doubtful):
-            rewarded = as_numpy(step["reward"]).reshape(self.num_envs, -1).any(1)
+            rewarded = as_numpy(step["reward"], borrow=True).reshape(self.num_envs, -1).any(1)
             real &= ~self._doubtful | ended | rewarded
             self._doubtful[:] = False
         begun = ended if same_step else ~real
@@ -320,7 +320,7 @@ class RecordBatched(RecordMany, gym.Wrapper[Any, Any, Any, Any]):
 
 
 def _flags(value: Any) -> NDArray[np.bool_]:
-    return as_numpy(value).astype(bool).reshape(-1)
+    return as_numpy(value, borrow=True).astype(bool).reshape(-1)
 
 
 def _any(flags: Any) -> bool:

@@ -210,7 +210,7 @@ class Schema:
                     holder = f"Trace {label(path[:depth])}" if depth else "A step"
                     raise SchemaError(
                         f"there is no trace {label(path)}. {holder} has {list(parts)}. A nested "
-                        "path is a tuple in a list, such as [('state', 'pixels')]."
+                        "path is a tuple, in a list or as a key of a dict: [('state', 'pixels')]."
                     )
                 node = parts[key]
             if not any(path[:depth] in paths for depth in range(1, len(path))):
@@ -249,6 +249,8 @@ def check_shifted(shifted: Any, transitions: bool) -> tuple[str, ...]:
 
 
 def check_compressed(compressed: Any) -> Compressed:
+    if isinstance(compressed, Kind):
+        raise TypeError(f"compressed maps names or paths to it, as in {{'state': {compressed}}}.")
     if not isinstance(compressed, Mapping):
         return checks.paths("compressed", () if compressed is None else compressed)
     for name, way in compressed.items():
@@ -257,10 +259,10 @@ def check_compressed(compressed: Any) -> Compressed:
     return {checks.paths("compressed", [name])[0]: way for name, way in compressed.items()}
 
 
-def check_transitions(shifted: tuple[str, ...], who: str) -> None:
+def check_transitions(shifted: tuple[str, ...], who: str, cure: str = "") -> None:
     if not shifted:
         raise SchemaError(
-            f"{who} needs traces that have a 'next_state', but these have transitions=False."
+            f"{who} needs traces that have a 'next_state', but these have transitions=False.{cure}"
         )
 
 

@@ -148,6 +148,8 @@ def convert(value: Any, trace: Trace, path: Path, lead: Lead, where: Mask = None
         mangled = mangled & counts
     if mangled.any():
         fix = f" Declare a dtype that holds it, such as {Trace(trace.shape, _wider(array))}."
+        if trace.dtype == np.uint8 and len(trace.shape) > 1 and array.dtype.kind == "f":
+            fix = " Push pictures from 0 to 255, and scale batches with ScaleImage. Or else:" + fix
         raise SchemaError(
             f"trace {label(path)} holds {trace.dtype}, but got {array[mangled].flat[0]}."
             + ("" if path[0] in FLAGS else fix)
@@ -170,7 +172,10 @@ def shaped(array: Any, trace: Trace, path: Path, lead: Lead) -> Any:
 
 def _cure(path: Path, came: tuple[int, ...], lead: Lead, trace: Trace) -> str:
     if path == ("reward",) and not trace.shape and came[: len(lead)] == lead:
-        return f" A vector reward must be declared in a schema, as {Trace(came[len(lead) :] or 1)}."
+        return (
+            " Many environments need num_envs, and many steps extend." * (not lead)
+            + f" A vector reward must be declared in a schema, as {Trace(came[len(lead) :] or 1)}."
+        )
     many = len(came) > 0 and came[1:] == lead + trace.shape
     if many:
         return " Many steps need extend, and many environments num_envs."
