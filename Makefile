@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo races test test-lowest test-lowest-core lint docs bench bench-robots gpu
+.PHONY: demo mutants races test test-lowest test-lowest-core lint docs bench bench-robots gpu
 
 demo: .venv/demo.done
 	@$(BIN)/python -m trajectories.examples.dqn
@@ -14,6 +14,10 @@ races: .venv/dev.done
 	RACE_PUSHES=1000000 $(BIN)/python -m pytest -o faulthandler_timeout=0 tests/test_races.py
 	RACE_PUSHES=1000000 MALLOC_MMAP_THRESHOLD_=131072 \
 		$(BIN)/python -m pytest -o faulthandler_timeout=0 tests/test_races.py
+
+# Small changes to the kernels, each of which must fail a test or be explained in tests/mutants.txt.
+mutants: .venv/dev.done
+	$(BIN)/python -m tests.mutants
 
 lint: .venv/dev.done
 	$(BIN)/ruff check .
