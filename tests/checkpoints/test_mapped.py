@@ -69,6 +69,7 @@ def test_a_worker_sees_what_has_changed_since_loading(path):
     assert len(to_a_worker(mapped)) == 0
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows lets nothing write over a mapped file")
 def test_a_changed_file_is_noticed_on_either_side(path):
     mapped = tj.load(path, mmap=True)
     sent = ForkingPickler.dumps(mapped)

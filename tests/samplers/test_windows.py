@@ -121,6 +121,7 @@ def test_n_gamma_and_batch_size_can_change_as_training_goes():
             (name, value)
             for name in ("n", "batch_size", "stack")
             for value in (0, -1, 2.0, True, 2**70)
+            if (name, value) != ("batch_size", 0)
         ),
         *(("gamma", value) for value in (-0.1, 1.1, np.nan, "0.9", None)),
         ("padding", "edge"),

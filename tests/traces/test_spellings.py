@@ -301,7 +301,8 @@ def test_a_list_of_tuples_that_is_regular_is_an_array(part):
     grids = [(part(t), part(t + 10)) for t in range(4)]
     traces = tj.CircularTraces(9)
     traces.extend(state=grids[:-1], next_state=grids[1:])
-    assert_same(traces["next_state"], np.array(grids[1:]))
+    dtype = getattr(part(0), "dtype", np.int64)  # Python's integers have 64 bits, on Windows too
+    assert_same(traces["next_state"], np.array(grids[1:], dtype))
 
 
 def test_text_may_come_in_a_subclass_of_array():

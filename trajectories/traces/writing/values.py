@@ -173,7 +173,7 @@ def shaped(array: Any, trace: Trace, path: Path, lead: Lead) -> Any:
 def _cure(path: Path, came: tuple[int, ...], lead: Lead, trace: Trace) -> str:
     if path == ("reward",) and not trace.shape and came[: len(lead)] == lead:
         return (
-            " Many environments need num_envs, and many steps extend." * (not lead)
+            " Many environments need num_envs." * (not lead)
             + f" A vector reward must be declared in a schema, as {Trace(came[len(lead) :] or 1)}."
         )
     many = len(came) > 0 and came[1:] == lead + trace.shape
