@@ -317,6 +317,7 @@ def main():
     os.environ.update(NUMBA_CACHE_DIR=str(COPY / "cache"), NUMBA_BOUNDSCHECK="1", NUMBA_OPT="1")
     os.environ.update(OMP_NUM_THREADS="1")
     sys.path.insert(0, str(COPY))
+    from trajectories.kernels.switch import CELLS
 
     assert len(names) < len(CELLS)
     paths = [str(ROOT / "tests" / name) for name in TESTS]
