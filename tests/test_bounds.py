@@ -31,7 +31,7 @@ entry(kernel(copy_eight))(memory, 9)
 
 def test_the_state_machine_passes_with_bounds_checks():
     result = python("-m", "pytest", "tests/test_state_machine.py", NUMBA_BOUNDSCHECK="1")
-    assert "1 passed" in result.stdout
+    assert "2 passed" in result.stdout
 
 
 def test_bounds_checks_catch_a_wrong_array_and_a_raw_copy_that_is_one_byte_over():

@@ -126,7 +126,7 @@ def test_each_worker_and_epoch_draws_its_own_batches_and_shifts_repeatably(persi
 
 
 @pytest.mark.parametrize(
-    "make", [lambda: tj.RandomShift(-1), lambda: tj.BatchSampler(batch_size=0)]
+    "make", [lambda: tj.RandomShift(-1), lambda: tj.BatchSampler(batch_size=-1)]
 )
 def test_workers_ignore_a_part_whose_arguments_were_refused(make):
     """A notebook keeps its last traceback, and with it the object that was being made."""
