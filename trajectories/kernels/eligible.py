@@ -164,6 +164,8 @@ def fits(index: Index, rule: Candidates, owner: int, position: int) -> bool:
     stream = index.streams[owner]
     if not mark_at(index, stream, position) & STEP:
         return False
+    if not rule.ahead:
+        return True
     if rule.cross:
         return _can_cross(index, rule, stream, position)
     row = row_of(stream, position)

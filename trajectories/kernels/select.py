@@ -3,6 +3,8 @@
 Each kernel fills `owner`, `key` and `start` of the windows, and returns how many it has filled.
 """
 
+from typing import Any
+
 import numpy as np
 
 from .eligible import (
@@ -15,17 +17,18 @@ from .eligible import (
     too_rare_inline,
 )
 from .native.jit import inline, kernel
-from .native.raw import at, prefetch_line
+from .native.raw import at, int64, prefetch_line
 from .random import below, uniform
 from .ring import key_of, oldest, position_of, row_of, split_key, stream_at
 from .tables import STEP, Index, Ints, Random, Windows
 from .tree import descend, total_mass
 
 _REJECTION_ROUNDS = 3
+_AHEAD = 32  # keys whose marks are being fetched
 
 
 @inline
-def _place(index: Index, windows: Windows, i: int, owner: int, position: int, row: int) -> None:
+def _place(index: Index, windows: Windows, i: Any, owner: int, position: int, row: int) -> None:
     """Begin window `i` at `row`, and start fetching its marks."""
     windows.owner[i], windows.key[i], windows.start[i] = owner, key_of(index, owner, position), row
     prefetch_line(at(index.marks, row, 1))
@@ -72,6 +75,15 @@ def by_priority(
     return done
 
 
+@inline
+def _fetch_mark(index: Index, key: int) -> None:
+    """The key is not checked yet, but any address is harmless."""
+    owner, position = split_key(index, key)
+    prefetch_line(
+        int64(index.marks.ctypes.data) + row_of(index.streams[np.uint64(owner)], position)
+    )
+
+
 @kernel
 def by_key(
     index: Index, rule: Candidates, windows: Windows, keys: Ints, done: int, count: int
@@ -79,14 +91,19 @@ def by_key(
     """Add those of `keys` that are eligible to the `done` windows, up to `count`."""
     if rule.newest[0]:
         count_candidates(index, rule)
-    for i in range(len(keys)):
+    for i in range(min(len(keys), _AHEAD)):
+        _fetch_mark(index, keys[i])
+    for i in range(np.uint64(len(keys))):
+        if i + np.uint64(_AHEAD) < len(keys):
+            _fetch_mark(index, keys[i + np.uint64(_AHEAD)])
         owner, position = split_key(index, keys[i])
-        stream = index.streams[owner]
+        stream = index.streams[np.uint64(owner)]
         low = first_candidate(index, rule, owner) if rule.newest[0] else oldest(stream)
         stored = done < count and max(low, oldest(stream)) <= position < stream.end
-        if stored and has_history(index, rule, stream, position):
-            _place(index, windows, done, owner, position, row_of(stream, position))
-            done += fits(index, rule, owner, position)
+        is_candidate = stored and has_history(index, rule, stream, position)
+        if is_candidate and fits(index, rule, owner, position):
+            _place(index, windows, np.uint64(done), owner, position, row_of(stream, position))
+            done += 1
     return done
 
 

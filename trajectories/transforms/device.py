@@ -79,11 +79,14 @@ class ToDevice(Transform):
     @overload
     def __call__(self, batch: Any) -> Any: ...
     def __call__(self, batch: Any) -> Any:
-        if self._on_cpu and type(batch) is Batch:  # the hot path: flat, and fit to share
+        if self._on_cpu and type(batch) is Batch:  # the hot path: plain, and fit to share
             from_numpy, uncast, traces = self._from_numpy, self._uncast, batch.__dict__.copy()
             offsets = shared = None
             try:
                 for name, trace in traces.items():
+                    if type(trace) is dict and all(type(x) is _ndarray for x in trace.values()):
+                        traces[name] = vars(self(batch_of(trace.copy())))
+                        continue
                     x = trace.values if type(trace) is Ragged else trace
                     if not (type(x) is _ndarray and x.flags.carray and x.dtype in uncast):
                         break
