@@ -31,7 +31,7 @@ ROOT = Path(__file__).parent.parent
 COPY = ROOT / "build" / "mutants"
 KERNELS = "write", "ring", "eligible", "select", "sieve", "cut", "fold", "gather"
 EDGES = "test_kernel_edges.py"  # where a test that kills a survivor goes
-TESTS = [EDGES, "samplers", "test_state_machine.py"]
+TESTS = [EDGES, "samplers", "test_state_machine.py::TestMachine"]
 TESTS += [f"traces/test_{name}.py" for name in ("address", "episodes", "prioritized", "push")]
 TESTS += [
     "traces/test_device.py::test_pushes_and_extends_store_and_warn_as_on_the_host",
