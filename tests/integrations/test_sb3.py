@@ -335,7 +335,9 @@ def test_stacked_frames_are_stored_once_and_give_the_same_transitions(
             for shape in [(10, 10, 4), (7, 7, 3), (8, 8, 2), (4, 6, 6), (1, 5, 7)]
         ),
         *((shape, "u1", None) for shape in [(7, 7, 3), (8, 8, 3), (1, 8, 8), (20, 16, 1)]),
-        ((1, 8, 12), "f4", "first"),
+        *((shape, "f4", "first") for shape in [(1, 8, 12), (1, 10, 40), (2, 8, 16), (3, 8)]),
+        ((2, 8, 16), "u1", None),
+        ((4, 6, 6), "u1", "last"),
     ],
 )
 def test_frames_are_cut_along_the_axis_that_sb3_stacked_them_on(shape, dtype, order):
@@ -435,6 +437,15 @@ def test_adopt_takes_stacks_apart_and_joins_them_again(piece, monkeypatch):
         buffer = adopt(model, stack=stack)
         assert buffer.traces["state"].shape == (40, width)
         assert_same(arrays(buffer), expected)
+
+
+def test_adopt_finds_the_axis_of_stacks_whose_shape_fits_both():
+    model = sac(VecFrameStack(noise(spaces.Box(0, 1, (2, 8, 16))), 4, "first")).learn(12)
+    expected = arrays(model.replay_buffer)
+    for size in (None, 500):
+        buffer = adopt(model, stack=4, buffer_size=size)
+        assert buffer.traces.schema["state"] == tj.Trace((2, 8, 16))
+        assert_same(buffer.observations[:12], expected["observations"][:12])
 
 
 def test_adopt_reads_a_buffer_that_shares_its_observations():

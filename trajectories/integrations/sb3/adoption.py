@@ -15,7 +15,7 @@ from ...kernels.eligible import Rule
 from ...samplers.episodes import EpisodesSampler
 from ...traces.circular import CircularTraces, store_of
 from . import models
-from .buffer import ReplayBuffer, resized
+from .buffer import ReplayBuffer, fit_frames, resized
 from .frames import Frames, frames_of, observation_of
 from .slots import steps_at
 
@@ -112,15 +112,17 @@ def _fill(new: ReplayBuffer, old: Any, keep_all: bool) -> None:
 def _as_traces(old: Any, new: ReplayBuffer) -> CircularTraces:
     """The steps of `old`, with its environments, in the form that `new` stores."""
     ours = isinstance(old, ReplayBuffer)
+    length = max(_PIECE_BYTES // sum(x.nbytes for _, x in leaves(observation_of(old))), 1)
+    pieces, frames = _our_pieces if ours else _pieces, frames_of(new)
+    if frames and (first := next(pieces(old, 0, length), None)):
+        frames = fit_frames(new, first["state"], first["next_state"], _done(first))
     rows = old.traces.capacity if ours else old.buffer_size * old.n_envs
     options: Any = {"num_envs": old.n_envs, "compressed": new.compressed}
     traces = CircularTraces(2 * rows, new.traces.schema, **options)
     store_of(traces).trust_boundaries()  # each learn() began with a reset
-    length = max(_PIECE_BYTES // sum(x.nbytes for _, x in leaves(observation_of(old))), 1)
-    frames = frames_of(new)
     for env in range(old.n_envs):
         stream, last = traces.stream(env), None
-        for piece in (_our_pieces if ours else _pieces)(old, env, length):
+        for piece in pieces(old, env, length):
             if frames is None:
                 stream.extend(**piece)
             else:

@@ -26,7 +26,7 @@ from .slots import Slots, as_dones, frozen, steps_at
 _TIMEOUT = "TimeLimit.truncated"
 _REBUILT = {
     *("_traces", "_writer", "_episodes", "_cuts", "_slots", "_frames", "_no_timeouts", "_shape"),
-    *("_settings", "_sampler", "_rewards", "_powers", "_met_model"),
+    *("_settings", "_sampler", "_rewards", "_powers", "_met_model", "_guessed"),
 }
 
 
@@ -100,7 +100,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
             "reward": Trace(),
         }
         capacity = (rows + (self.stack or 1) - 1) * n_envs
-        self.traces = CircularTraces(capacity, schema, num_envs=n_envs, compressed=self.compressed)
+        self.traces = _empty(self, schema, capacity)
+        self._guessed = True  # along which axis frames are stacked: a shape may fit both
 
     @property
     def traces(self) -> CircularTraces:
@@ -116,7 +117,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self._traces, self._writer = traces, writer_of(traces)
         self._episodes, self._cuts = self._writer.tally.item(EPISODES), traces.cuts
         self._slots: Slots | None = None  # until somebody asks for a row
-        self._frames = frames_of(self)
+        self._frames, self._guessed = frames_of(self), False
         self._no_timeouts = np.zeros(self.n_envs, bool)
         self._shape = map_leaves(lambda x: (self.n_envs, *x.shape), observation_of(self))
 
@@ -168,6 +169,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         for name in ("state", "next_state"):
             if (shape := _each(np.shape, step[name])) != self._shape:
                 raise SchemaError(f"trace {name!r} takes shape {self._shape}, but got {shape}.")
+        if self._guessed:
+            frames = fit_frames(self, obs, next_obs, done)
         frames.check_steps(obs, next_obs, done)
         step["state"], step["next_state"] = frames.newest(obs), frames.newest(next_obs)
         cut = self._no_timeouts
@@ -185,7 +188,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             self._writer.parse(step, None, None, False)  # a bad step must end no episode
             self._writer.end_episode(cut)
         self._writer.add(step, None, None, False)
-        self._last = _each(np.copy, next_obs), done
+        self._last, self._guessed = (_each(np.copy, next_obs), done), False
         return broken
 
     def _meet(self, model: Any) -> None:
@@ -322,10 +325,21 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
 def resized(buffer: ReplayBuffer, source: CircularTraces, capacity: int | None) -> CircularTraces:
     """Traces for `buffer`, with the steps of `source`."""
-    options = {"num_envs": buffer.n_envs, "compressed": buffer.compressed}
-    traces = CircularTraces(capacity, buffer.traces.schema, **options)
+    traces = _empty(buffer, source.schema, capacity)
     traces.extend_from(source)
     return traces
+
+
+def fit_frames(buffer: ReplayBuffer, before: Any, after: Any, done: Any) -> Any:
+    """The frames of a buffer that is still empty, along the axis that these steps show."""
+    traces, frames = buffer.traces, frames_of(buffer)
+    if frames and not len(traces) and (frame := frames.shown_by(before, after, done)) != frames.frame:
+        buffer.traces = _empty(buffer, traces.schema | {"state": frame}, traces.capacity)
+    return frames_of(buffer)
+
+
+def _empty(buffer: ReplayBuffer, schema: Any, capacity: int | None) -> CircularTraces:
+    return CircularTraces(capacity, schema, num_envs=buffer.n_envs, compressed=buffer.compressed)
 
 
 def _each(function: Any, value: Any) -> Any:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 from stable_baselines3.common.preprocessing import is_image_space
 
-from ..._util.trees import Path, label, walk
+from ..._util.trees import Path, label, part_at, walk
 from ...errors import SchemaError
 from ...traces import frames
 from ...traces.storage.schema import Trace
@@ -36,6 +36,18 @@ class Frames(frames.Frames):
                 f"VecFrameStack(env, {self.depth}) with the channels_order that gives such frames, "
                 "or leave stack out."
             )
+
+    def shown_by(self, before: Any, after: Any, done: Flags) -> Any:
+        """`frame`, but along the other axis where only that fits these steps."""
+
+        def frame_of(path: Path, stack: Trace) -> Trace:
+            likeliest, steps = part_at(self.frame, path), [part_at(x, path) for x in (before, after)]
+            for frame in (likeliest, *(_frame_along(axis, stack, self.depth) for axis in (0, -1))):
+                if frame and not (Frames(stack, frame, self.depth).jumps(*steps) > done).any():
+                    return frame
+            return likeliest
+
+        return walk(frame_of, self._observation)
 
     def unpadded(self, stacks: Any, after_done: Flags) -> Flags:
         """Which stacks have older frames. An episode's first may have none."""
@@ -77,18 +89,22 @@ def frames_of(buffer: Any) -> Frames | None:
     if not (depth := buffer.stack):
         return None
 
-    def frame_of(path: Path, trace: Trace) -> Trace:
+    def likeliest(path: Path, trace: Trace) -> Trace:
         space = buffer.observation_space[path[1]] if path[1:] else buffer.observation_space
-        shape = list(trace.shape or (1,))
-        axis = 0 if _stacked_first(space, tuple(shape), depth) else -1
-        shape[axis], rest = divmod(shape[axis], depth)
-        if rest:
+        axis = 0 if _stacked_first(space, trace.shape or (1,), depth) else -1
+        if (frame := _frame_along(axis, trace, depth)) is None:
             raise SchemaError(
                 f"stack={depth} needs so many frames along the first or the last axis of "
                 f"trace {label(path)}, but its shape is {trace.shape}. Pass the n_stack in use."
             )
-        return Trace(tuple(shape), trace.dtype)
+        return frame
 
     observation, traces = observation_of(buffer), getattr(buffer, "traces", None)
-    frame = walk(frame_of, observation, ("state",)) if traces is None else traces.schema["state"]
+    frame = walk(likeliest, observation, ("state",)) if traces is None else traces.schema["state"]
     return Frames(observation, frame, depth)
+
+
+def _frame_along(axis: int, stack: Trace, depth: int) -> Trace | None:
+    shape = list(stack.shape or (1,))
+    shape[axis], rest = divmod(shape[axis], depth)
+    return None if rest else Trace(tuple(shape), stack.dtype)
