@@ -102,6 +102,17 @@ def test_the_parts_of_an_epoch_share_no_start_and_are_equally_long(make):
     assert len(keys_of(one)) == len(keys_of(other)) == len(make(batch_size=2).eligible(traces)) // 2
 
 
+@pytest.mark.filterwarnings("error")
+def test_parts_that_would_overlap_for_want_of_a_seed_warn(tmp_path):
+    traces, sampler = filled([9]), tj.BatchSampler(batch_size=9)
+    with pytest.warns(UserWarning, match=r"part=\(0, 2\) overlaps"):
+        sampler.epoch(traces, part=(0, 2))
+    assert keys_of(sampler.epoch(traces, shuffle=False, part=(1, 2))) == [4, 5, 6, 7]
+    tj.Trajectory(traces, sampler).save(tmp_path / "run")
+    one, other = (tj.load(tmp_path / "run").epoch(part=(rank, 2)) for rank in (0, 1))
+    assert len({*keys_of(one), *keys_of(other)}) == 8
+
+
 @pytest.mark.parametrize("part", [(2, 2), (-1, 2), (0, 0), (0.5, 2), 1])
 def test_a_bad_part_is_named_and_the_draws_stay(part):
     traces, sampler = filled([9]), tj.BatchSampler(batch_size=9, seed=0)

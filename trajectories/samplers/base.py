@@ -11,7 +11,7 @@ from .._util import checks
 from .._util.keys import convert_keys
 from .._util.parts import Seeded, show
 from ..batch import Batch
-from ..errors import NotEnoughData
+from ..errors import NotEnoughData, warn
 from ..kernels import random
 from ..kernels.cut import measure
 from ..kernels.eligible import Rule
@@ -57,6 +57,7 @@ class WindowSampler(Seeded):
     _form: ClassVar[Request]
     _n = 1
     _gamma = 1.0
+    _unseeded = False  # whether its stream is one that no other process has
 
     def __init__(
         self, batch_size: Any, stack: int | None, padding: Padding, names: Names, seed: int | None
@@ -71,6 +72,7 @@ class WindowSampler(Seeded):
         self._rule = Rule(self._request.stack or 1)
         self.batch_size = batch_size
         self.reseed_stream(np.random.SeedSequence(checks.seed(seed)))
+        self._unseeded = seed is None
 
     @property
     def batch_size(self) -> Any:
@@ -129,6 +131,9 @@ class WindowSampler(Seeded):
         shuffle, drop_last = checks.flag("shuffle", shuffle), checks.flag("drop_last", drop_last)
         if self._size == 0:
             raise ValueError("an epoch needs a batch_size above 0.")
+        if shuffle and parts > 1 and self._unseeded:
+            overlap = f"with no seed, part={part!r} overlaps the parts of other processes."
+            warn(f"{overlap} Give the sampler the same seed= in each.", UserWarning)
         keys = self.eligible(traces)
         if shuffle:  # by a stream of its own, so that this one moves on by just one draw
             entry(random.fill_below)(self.random_stream, 2**53, seed := np.empty(1, np.int64))
@@ -208,6 +213,7 @@ class WindowSampler(Seeded):
         for name in record["arguments"].keys() & {"n", "gamma", "batch_size", "newest"}:
             setattr(self, name, record["arguments"][name])
         self.random_stream[0] = checks.integer("random", int(record["random"]), 0, 2**64 - 1)
+        self._unseeded = False
 
     def stream_entropy(self) -> int:
         return int(self.random_stream[0])
@@ -219,7 +225,7 @@ class WindowSampler(Seeded):
     def __getstate__(self) -> dict[str, Any]:
         """It names no inner class, so that those are free to change."""
         kept = ("names", "stack", "zero_padding")
-        state = {name: value for name, value in vars(self).items() if name != "_rule"}
+        state = {name: x for name, x in vars(self).items() if name not in ("_rule", "_unseeded")}
         state["_newest"] = self._rule.newest
         return state | {"_request": {name: getattr(self._request, name) for name in kept}}
 
