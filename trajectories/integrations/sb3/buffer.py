@@ -333,7 +333,11 @@ def resized(buffer: ReplayBuffer, source: CircularTraces, capacity: int | None) 
 def fit_frames(buffer: ReplayBuffer, before: Any, after: Any, done: Any) -> Any:
     """The frames of a buffer that is still empty, along the axis that these steps show."""
     traces, frames = buffer.traces, frames_of(buffer)
-    if frames and not len(traces) and (frame := frames.shown_by(before, after, done)) != frames.frame:
+    if (
+        frames
+        and not len(traces)
+        and (frame := frames.shown_by(before, after, done)) != frames.frame
+    ):
         buffer.traces = _empty(buffer, traces.schema | {"state": frame}, traces.capacity)
     return frames_of(buffer)
 

@@ -41,7 +41,10 @@ class Frames(frames.Frames):
         """`frame`, but along the other axis where only that fits these steps."""
 
         def frame_of(path: Path, stack: Trace) -> Trace:
-            likeliest, steps = part_at(self.frame, path), [part_at(x, path) for x in (before, after)]
+            likeliest, steps = (
+                part_at(self.frame, path),
+                [part_at(x, path) for x in (before, after)],
+            )
             for frame in (likeliest, *(_frame_along(axis, stack, self.depth) for axis in (0, -1))):
                 if frame and not (Frames(stack, frame, self.depth).jumps(*steps) > done).any():
                     return frame
