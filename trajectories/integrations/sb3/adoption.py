@@ -115,7 +115,7 @@ def _as_traces(old: Any, new: ReplayBuffer) -> CircularTraces:
     length = max(_PIECE_BYTES // sum(x.nbytes for _, x in leaves(observation_of(old))), 1)
     pieces, frames = _our_pieces if ours else _pieces, frames_of(new)
     if frames and (first := next(pieces(old, 0, length), None)):
-        frames = fit_frames(new, first["state"], first["next_state"], _done(first))
+        frames = fit_frames(new, first["state"], first["next_state"])
     rows = old.traces.capacity if ours else old.buffer_size * old.n_envs
     options: Any = {"num_envs": old.n_envs, "compressed": new.compressed}
     traces = CircularTraces(2 * rows, new.traces.schema, **options)

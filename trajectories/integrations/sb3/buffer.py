@@ -170,7 +170,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             if (shape := _each(np.shape, step[name])) != self._shape:
                 raise SchemaError(f"trace {name!r} takes shape {self._shape}, but got {shape}.")
         if self._guessed:
-            frames = fit_frames(self, obs, next_obs, done)
+            frames = fit_frames(self, obs, next_obs)
         frames.check_steps(obs, next_obs, done)
         step["state"], step["next_state"] = frames.newest(obs), frames.newest(next_obs)
         cut = self._no_timeouts
@@ -330,15 +330,12 @@ def resized(buffer: ReplayBuffer, source: CircularTraces, capacity: int | None) 
     return traces
 
 
-def fit_frames(buffer: ReplayBuffer, before: Any, after: Any, done: Any) -> Any:
+def fit_frames(buffer: ReplayBuffer, before: Any, after: Any) -> Any:
     """The frames of a buffer that is still empty, along the axis that these steps show."""
     traces, frames = buffer.traces, frames_of(buffer)
-    if (
-        frames
-        and not len(traces)
-        and (frame := frames.shown_by(before, after, done)) != frames.frame
-    ):
-        buffer.traces = _empty(buffer, traces.schema | {"state": frame}, traces.capacity)
+    if frames and not len(traces) and (frame := frames.shown_by(before, after)) != frames.frame:
+        schema = {**(traces.schema or {}), "state": frame}
+        buffer.traces = _empty(buffer, schema, traces.capacity)
     return frames_of(buffer)
 
 

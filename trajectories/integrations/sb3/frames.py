@@ -37,18 +37,14 @@ class Frames(frames.Frames):
                 "or leave stack out."
             )
 
-    def shown_by(self, before: Any, after: Any, done: Flags) -> Any:
-        """`frame`, but along the other axis where only that fits these steps."""
+    def shown_by(self, before: Any, after: Any) -> Any:
+        """`frame`, but along the other axis where more of these steps fit that."""
 
         def frame_of(path: Path, stack: Trace) -> Trace:
-            likeliest, steps = (
-                part_at(self.frame, path),
-                [part_at(x, path) for x in (before, after)],
-            )
-            for frame in (likeliest, *(_frame_along(axis, stack, self.depth) for axis in (0, -1))):
-                if frame and not (Frames(stack, frame, self.depth).jumps(*steps) > done).any():
-                    return frame
-            return likeliest
+            steps = part_at(before, path), part_at(after, path)
+            others = filter(None, (_frame_along(axis, stack, self.depth) for axis in (0, -1)))
+            choices: list[Trace] = [part_at(self.frame, path), *others]
+            return min(choices, key=lambda x: Frames(stack, x, self.depth).jumps(*steps).sum())
 
         return walk(frame_of, self._observation)
 
