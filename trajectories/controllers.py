@@ -7,13 +7,14 @@ from fractions import Fraction
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ._util import checks
-from ._util.parts import Part, built_in, show
+from ._util.parts import KnownAttributes, Part, built_in, show
 from .kernels.write import EPISODES, STEPS
 
 
-class Controller(Part):
+class Controller(KnownAttributes, Part):
     """The ratio rule, over whatever the subclass counts as inserted.
 
     Attributes:
@@ -21,6 +22,7 @@ class Controller(Part):
     """
 
     sampled: int
+    tally: NDArray[np.int64]
     _counts = STEPS
 
     def __init__(self, ratio: float | Fraction = 1.0, threshold: int = 1) -> None:

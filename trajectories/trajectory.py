@@ -7,6 +7,7 @@ from typing import Any, Generic, Never, Protocol, Self, overload
 
 from ._util import checks
 from ._util.generics import TypeVar
+from ._util.parts import KnownAttributes
 from .checkpoints import container, records
 from .controllers import AsyncInsertSampleRatioController, Controller, InsertSampleRatioController
 from .errors import NotEnoughData, warn
@@ -37,7 +38,7 @@ class SamplerOf(Protocol[Batch_co]):
     def sample(self, traces: Any, /) -> Batch_co: ...
 
 
-class Trajectory(Generic[Traces_co, Batch_co]):
+class Trajectory(KnownAttributes, Generic[Traces_co, Batch_co]):
     """Push steps in, and iterate to get as many batches as the controller allows now.
 
     To a type checker it is a `Trajectory[its traces, its batches]`.
@@ -231,7 +232,8 @@ class Trajectory(Generic[Traces_co, Batch_co]):
         def count() -> None:
             nonlocal counted, progress
             progress = gate.progress() if gate else 0
-            controller.sampled += 1  # Python looks for a Ctrl-C at calls, so these two are one
+            # Python looks for a Ctrl-C at calls, such as of `__setattr__`. These two make none.
+            controller.__dict__["sampled"] += 1
             counted = True
 
         while True:

@@ -1,9 +1,11 @@
 """How samplers, controllers and transforms say what they are, to be shown, saved and reseeded."""
 
+import difflib
+import functools
 import inspect
 import json
 import weakref
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
@@ -13,6 +15,52 @@ Kind = TypeVar("Kind", bound=type)
 BUILT_IN: dict[str, Any] = {}
 
 _seeded: weakref.WeakValueDictionary[int, "Seeded"] = weakref.WeakValueDictionary()
+
+#: Settings that are easily put on the wrong object, their owner, and where a trajectory holds it.
+_OWNERS = [
+    ("alpha beta eps max_priority", "CircularPrioritizedTraces", "traces"),
+    ("capacity num_envs", "the traces", "traces"),
+    ("batch_size gamma n newest padding share stack", "the samplers that take it", "sampler"),
+    ("inserted ratio sampled slack threshold timeout", "the controller", "controller"),
+    ("frozen", "Normalize", "transform"),
+]
+
+
+class KnownAttributes:
+    """Refuses to set a public attribute that nothing would read, such as `trajectory.beta`.
+
+    A class declares its own by a property, a default or an annotation. A user's subclass is free.
+    """
+
+    if not TYPE_CHECKING:  # or a type checker would allow every name
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            if name[:1] != "_":
+                _check_attribute(self, name)
+            super().__setattr__(name, value)
+
+
+def _check_attribute(thing: Any, name: str) -> None:
+    kind: Any = type(thing)
+    known = _declared(kind)
+    if known is None or name in known or hasattr(thing, name):
+        return
+    message = f"{kind.__name__} has no attribute {name!r}, so setting it would change nothing."
+    for names, owner, place in _OWNERS:
+        if name in names.split():
+            raise AttributeError(f"{message} It belongs to {owner}: trajectory.{place}.{name}.")
+    if close := difflib.get_close_matches(name, known, n=1):
+        raise AttributeError(f"{message} Did you mean {close[0]!r}?")
+    raise AttributeError(f"{message} For attributes of your own, make a subclass.")
+
+
+@functools.lru_cache(256)
+def _declared(kind: type) -> frozenset[str] | None:
+    """The public names of one of the package's classes, or None for a user's class."""
+    if kind.__module__.partition(".")[0] != __name__.partition(".")[0]:
+        return None
+    annotated = [name for base in kind.__mro__ for name in inspect.get_annotations(base)]
+    return frozenset(name for name in dir(kind) + annotated if name[0] != "_")
 
 
 class Part:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from .._util import checks
 from .._util.keys import convert_keys
-from .._util.parts import Seeded, show
+from .._util.parts import KnownAttributes, Seeded, show
 from ..batch import Batch
 from ..errors import NotEnoughData, warn
 from ..kernels import random
@@ -51,9 +51,10 @@ def drafts(kind: type) -> bool:
 Selector = Callable[[Store, Starts], int]
 
 
-class WindowSampler(Seeded):
+class WindowSampler(KnownAttributes, Seeded):
     """Selects the starts that its rule admits, and reads them by the subclass's plan."""
 
+    random_stream: NDArray[np.uint64]
     _form: ClassVar[Request]
     _n = 1
     _gamma = 1.0

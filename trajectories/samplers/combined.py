@@ -3,14 +3,14 @@
 from typing import Any
 
 from .._util import checks
-from .._util.parts import Part, built_in, show
+from .._util.parts import KnownAttributes, Part, built_in, show
 from ..traces.circular import CircularTraces, check_traces
 from ..traces.reading.reader import Later
 from .base import Sampler, check_sampler, drafts
 
 
 @built_in
-class MetaSampler(Part):
+class MetaSampler(KnownAttributes, Part):
     """Gives a dict with one batch per name: `MetaSampler(actor=..., critic=...)`."""
 
     samplers: dict[str, Sampler]
@@ -35,7 +35,7 @@ class MetaSampler(Part):
 
 
 @built_in
-class MultiBatchSampler(Part):
+class MultiBatchSampler(KnownAttributes, Part):
     """Gives a list of `count` batches from one sampler."""
 
     sampler: Sampler
