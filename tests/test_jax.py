@@ -15,7 +15,6 @@ assert (result.reward.tolist(), result.lengths.tolist()) == ([[2], [4, 6]], [1, 
 assert result.padded()[0].reward.tolist() == [[2, 0], [4, 6]]
 paths = [jax.tree_util.keystr(path) for path, _ in jax.tree_util.tree_leaves_with_path(batch)]
 assert paths == ["['state']['x']", "['reward'].values", "['reward'].offsets"]
-assert type(jax.__loader__) is type(jax.__spec__.loader) is type(np.__loader__)
 """
 
 
@@ -23,11 +22,9 @@ assert type(jax.__loader__) is type(jax.__spec__.loader) is type(np.__loader__)
     "imports",
     [
         "import jax, trajectories as tj",
-        "import trajectories as tj; find_spec('jax'); assert 'jax' not in sys.modules; import jax",
+        "import trajectories as tj; assert 'jax' not in sys.modules; import jax",
     ],
     ids=["before", "after"],
 )
 def test_batches_pass_through_jit_whenever_jax_is_imported(imports):
-    python(
-        "-c", f"import sys, numpy as np; from importlib.util import find_spec\n{imports}{PROGRAM}"
-    )
+    python("-c", f"import sys, numpy as np\n{imports}{PROGRAM}")

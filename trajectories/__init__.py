@@ -1,14 +1,13 @@
 """Experience replay for reinforcement learning: fast, and never wrong at an episode's end."""
 
 from . import _legacy  # noqa: F401
-from .batch import Batch
+from .batch import Batch, concatenate
 from .controllers import (
     AsyncInsertSampleRatioController,
     EpisodeSampleRatioController,
     InsertSampleRatioController,
 )
 from .errors import BoundaryWarning, CheckpointError, NotEnoughData, SchemaError, TrajectoryClosed
-from .joining import concatenate
 from .loading import load
 from .plotting import plot
 from .ragged import Ragged

@@ -1,14 +1,20 @@
-"""What a sampler returns."""
+"""What a sampler returns, and joining several into one."""
 
-from collections.abc import Iterator, Mapping
+import importlib
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ._util.arrays import Array, is_tensor
-from ._util.padding import padder
-from ._util.trees import Kept, map_leaves
-from .ragged import Ragged, holds, pin
+from ._util.arrays import Array, is_tensor, is_text, library, like
+from ._util.trees import Kept, Path, children, label, leaves, map_leaves, rebuild
+from .errors import SchemaError
+from .ragged import Ragged, join_offsets, pad, padded_layout, pin, trusted
+
+#: Joined offsets by the ids of their pieces, so that traces that shared theirs still do.
+Offsets = dict[tuple[int, ...], Array]
+_BRANCHES = (dict, tuple, list, Mapping)
 
 _CURES = {
     "discount": " NStepBatchSampler gives one, also with n=1. For single steps it is "
@@ -37,6 +43,7 @@ class Batch(Kept, Mapping[str, Any]):
 
     def __init__(self, traces: Any = (), /, **more: Any) -> None:
         self.__dict__.update(traces, **more)
+        _register_pytrees()
 
     def __getitem__(self, name: str) -> Any:
         try:
@@ -74,32 +81,21 @@ class Batch(Kept, Mapping[str, Any]):
 
         A trace that cannot hold `fill`, such as a flag for -1, is padded with 0.
         """
-        windows: Any = None
-        offsets = steps = mask = None
+        layouts: list[tuple[Array, Array, Array]] = []  # offsets, with their mask and places
 
-        def pad(leaf: Any) -> Any:
-            nonlocal windows, offsets, steps, mask
+        def padded(leaf: Any) -> Any:
             if not isinstance(leaf, Ragged):
                 return leaf
-            values = leaf.values
-            if leaf.offsets is not offsets or values.shape[0] != steps:
-                offsets, steps = leaf.offsets, values.shape[0]
-                windows = padder(offsets, steps, length)
-                if mask is None or is_tensor(offsets) or not is_tensor(mask):  # text stays numpy
-                    mask = windows.mask
-            return windows.pad(values, fill if holds(values, fill) else 0)
+            if not layouts or leaf.offsets is not layouts[-1][0]:
+                layouts.append((leaf.offsets, *padded_layout(leaf, length)))
+            return pad(leaf.values, *layouts[-1][1:], fill)
 
-        traces = {
-            name: x
-            if type(x) is np.ndarray
-            else pad(x)
-            if type(x) is Ragged
-            else map_leaves(pad, x)
-            for name, x in self.__dict__.items()
-        }
-        if mask is None:
+        traces = map_leaves(padded, self.__dict__)
+        if not layouts:
             raise TypeError("this batch has no ragged traces to pad. MultiStepSampler gives those.")
-        return type(self)(traces), mask
+        masks = [mask for _, mask, _ in layouts]
+        tensors = [mask for mask in masks if is_tensor(mask)]  # that of text stays numpy
+        return type(self)(traces), (tensors or masks)[-1]
 
     def pin_memory(self) -> "Batch":
         """The same traces as tensors in pinned memory, as a `DataLoader` asks for them."""
@@ -107,14 +103,7 @@ class Batch(Kept, Mapping[str, Any]):
         return map_leaves(lambda leaf: pin(leaf, offsets), self)
 
 
-_set_traces = vars(Batch)["__dict__"].__set__
-
-
-def batch_of(traces: dict[str, Any]) -> Batch:
-    """`Batch(traces)`, in less time, for a dict that nothing else holds."""
-    batch = object.__new__(Batch)
-    _set_traces(batch, traces)
-    return batch
+batch_of = Batch
 
 
 class _Summary:
@@ -124,3 +113,139 @@ class _Summary:
     def __repr__(self) -> str:
         value = self.value
         return f"{value.dtype}{list(value.shape)}" if hasattr(value, "shape") else repr(value)
+
+
+def concatenate(batches: Iterable[Mapping[str, Any]]) -> Batch:
+    """One batch with the samples of all, in order: dense or ragged, arrays or tensors.
+
+    It leaves out `key` and `step_key`, which mean something to one buffer only. A missing `weight`
+    counts as 1, and text gets the widest dtype. Any other difference in names, shapes or dtypes is
+    a `SchemaError`. The batches of `MetaSampler`s are joined name by name.
+    """
+    listed: list[Any] = list(batches)
+    for batch in listed or [None]:
+        if not isinstance(batch, Mapping):
+            raise TypeError(f"concatenate takes a list of batches, but got {batches!r:.200}.")
+    return _join_batches(listed, (), {})
+
+
+def _join_batches(batches: Sequence[Any], path: Path, offsets: Offsets) -> Batch:
+    trees, weight = [], None
+    for batch in batches:
+        tree = dict(batch)
+        trees.append(tree)
+        for name in ("key", "step_key"):
+            if name in tree and not isinstance(tree[name], _BRANCHES):  # or it names a sampler
+                del tree[name]
+        weight = tree.get("weight", weight)
+    for tree in trees:
+        if not (weight is None or "weight" in tree or isinstance(weight, _BRANCHES)) and tree:
+            ones = library(weight).ones(len(leaves(tree)[0][1]), dtype=weight.dtype)
+            tree["weight"] = like(ones, weight)
+    return Batch(join_parts(trees, path, offsets))
+
+
+def join_parts(trees: Sequence[Mapping[Any, Any]], path: Path, offsets: Offsets) -> dict[Any, Any]:
+    """Every part of these mappings, end to end."""
+    first = trees[0]
+    for index, tree in enumerate(trees):
+        if tree.keys() != first.keys():
+            name = next(x for x in (*first, *tree) if x not in first or x not in tree)
+            has, lacks = (index, 0) if name in tree else (0, index)
+            raise SchemaError(
+                f"batch {has} has trace {label((*path, name))}, but batch {lacks} does not."
+            )
+    return {name: _join([tree[name] for tree in trees], (*path, name), offsets) for name in first}
+
+
+def _join(nodes: list[Any], path: Path, offsets: Offsets) -> Any:
+    first = nodes[0]
+    forms = [_form(node, path) for node in nodes]
+    for index, form in enumerate(forms):
+        if form != forms[0]:
+            raise SchemaError(
+                f"trace {label(path)} is {_spell(forms[0])} in batch 0, but {_spell(form)} in "
+                f"batch {index}. Cast or ToDevice may help."
+            )
+    if isinstance(first, Batch):
+        return _join_batches(nodes, path, offsets)
+    if isinstance(first, _BRANCHES):
+        return rebuild(first, join_parts([children(node) for node in nodes], path, offsets))
+    if not isinstance(first, Ragged):
+        return library(first).concatenate(nodes)
+    key = tuple(id(node.offsets) for node in nodes)
+    if key not in offsets:
+        offsets[key] = join_offsets([node.offsets for node in nodes])
+    return trusted(_join([node.values for node in nodes], path, offsets), offsets[key])
+
+
+def _form(node: Any, path: Path) -> tuple[Any, ...]:
+    """All that must be the same, as words and the values between them."""
+    array = node.values if isinstance(node, Ragged) else node
+    if not ((isinstance(array, np.ndarray) or is_tensor(array)) and array.ndim):
+        if isinstance(node, _BRANCHES):
+            return ("nested",)
+        raise SchemaError(f"trace {label(path)} has no axis to join along: it is {node!r:.200}.")
+    ragged = () if array is node else ("ragged",)
+    dtype = "text" if is_text(array) and array.dtype.kind == "U" else array.dtype
+    device = ("on", array.device) if is_tensor(array) else ()
+    return (*ragged, dtype, "with samples of shape", tuple(array.shape[1:]), *device)
+
+
+def _spell(form: tuple[Any, ...]) -> str:
+    return " ".join(map(str, form))
+
+
+def _register_with_torch() -> None:
+    pytree = importlib.import_module("torch.utils._pytree")
+    pytree.register_pytree_node(
+        Batch,
+        lambda batch: (list(batch.values()), list(batch)),
+        lambda values, names: Batch(dict(zip(names, values, strict=True))),
+        serialized_type_name="trajectories.Batch",
+        flatten_with_keys_fn=lambda batch: (
+            [(pytree.MappingKey(name), value) for name, value in batch.items()],
+            list(batch),
+        ),
+    )
+    pytree.register_pytree_node(
+        Ragged,
+        lambda ragged: ([ragged.values, ragged.offsets], None),
+        lambda parts, _: trusted(*parts),
+        serialized_type_name="trajectories.Ragged",
+        flatten_with_keys_fn=lambda ragged: (
+            [(pytree.GetAttrKey(name), getattr(ragged, name)) for name in _PARTS],
+            None,
+        ),
+    )
+
+
+def _register_with_jax() -> None:
+    pytree = importlib.import_module("jax.tree_util")  # so that type checkers need not read JAX
+    pytree.register_pytree_with_keys(
+        Batch,
+        lambda batch: ([(pytree.DictKey(name), x) for name, x in batch.items()], tuple(batch)),
+        lambda names, values: Batch(zip(names, values, strict=True)),
+        lambda batch: (vars(batch).values(), tuple(batch)),
+    )
+    pytree.register_pytree_with_keys(
+        Ragged,
+        lambda ragged: ([(pytree.GetAttrKey(x), getattr(ragged, x)) for x in _PARTS], None),
+        lambda _, parts: trusted(*parts),
+    )
+
+
+_PARTS = ("values", "offsets")
+_unregistered = {"torch": _register_with_torch, "jax": _register_with_jax}
+
+
+def _register_pytrees() -> None:
+    """Make `Batch` and `Ragged` pytrees of torch and of JAX, once the user has imported those."""
+    for name in list(_unregistered):
+        if sys.modules.get(name) is not None:
+            importlib.import_module(name)  # which waits, if another thread is still importing it
+            if register := _unregistered.pop(name, None):
+                register()
+
+
+_register_pytrees()

@@ -10,8 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from ._util.arrays import Array, as_numpy, is_tensor, is_text, library, like, refuse_masked
-from ._util.padding import keep_longest, padder
+from ._util import checks
+from ._util.arrays import (
+    Array,
+    as_numpy,
+    indexable,
+    is_tensor,
+    is_text,
+    library,
+    like,
+    refuse_masked,
+)
 from ._util.trees import map_leaves
 
 
@@ -95,13 +104,7 @@ class Ragged(Sequence[Array]):
                 f"expected an array with {self.values.shape[0]} steps on axis 0, but got "
                 f"{type(values).__name__} of shape {shape}."
             )
-        offsets = self.offsets
-        if is_tensor(values):
-            if not is_tensor(offsets) or values.device != offsets.device:
-                offsets = beside(offsets, values)
-        elif is_tensor(offsets):
-            offsets = as_numpy(offsets)
-        return trusted(values, offsets)
+        return trusted(values, beside(self.offsets, values))
 
     def padded(self, length: int | None = None, fill: float = 0) -> tuple[Array, Array]:
         """A `(windows, length, ...)` array, filled at the end, and a mask of its real steps.
@@ -109,10 +112,10 @@ class Ragged(Sequence[Array]):
         `length` defaults to that of the longest window. A shorter one is an error. So is a `fill`
         that the dtype cannot hold, such as -1e9 for float16. Text is filled with empty strings.
         """
-        windows = padder(self.offsets, self.values.shape[0], length)
+        mask, places = padded_layout(self, length)
         if not (holds(self.values, fill) or is_text(self.values)):
             raise ValueError(f"fill is {fill}, which values of {self.values.dtype} cannot hold.")
-        return windows.pad(self.values, 0 if is_text(self.values) else fill), windows.mask
+        return pad(self.values, mask, places, fill), mask
 
     def pin_memory(self) -> "Ragged":
         """The same windows as tensors in pinned memory, as a `DataLoader` asks for them."""
@@ -139,7 +142,79 @@ def beside(offsets: Array, values: Array) -> Array:
     """`offsets` in the library, and on the device, of `values`."""
     if type(offsets) is np.ndarray and getattr(values, "is_cpu", False):
         return _as_tensor(offsets)
+    if _device(offsets) == _device(values):
+        return offsets
     return keep_longest(offsets, like(offsets, values))
+
+
+def keep_longest(offsets: Array, moved: Array) -> Array:
+    """`moved`. If it is `offsets` sent from the host to a device, it notes the longest window."""
+    if is_tensor(moved) and not moved.is_cpu and getattr(offsets, "is_cpu", True):
+        moved.longest_window = _version(moved), int(np.diff(np.asarray(offsets)).max(initial=0))
+    return moved
+
+
+def join_offsets(pieces: list[Array]) -> Array:
+    """Those of all these windows, in order. If each piece noted its longest, so do they."""
+    lengths = [pieces[0][:1], *(piece[1:] - piece[:-1] for piece in pieces)]
+    joined = library(pieces[0]).concatenate(lengths).cumsum(0)
+    noted = [longest for piece in pieces if (longest := _noted(piece)) is not None]
+    if len(noted) == len(pieces):
+        joined.longest_window = _version(joined), max(noted)
+    return joined
+
+
+def longest_window(offsets: Array, steps: int) -> int:
+    """It waits for a device only if none was noted. Users may write offsets, so it checks them."""
+    if is_tensor(offsets):
+        may_be_noted = not (offsets.is_cpu or library(offsets).compiler.is_compiling())
+        if may_be_noted and (longest := _noted(offsets)) is not None:
+            return longest
+        return int(offsets.diff().max()) if offsets.shape[0] > 1 else 0
+    lengths = offsets[1:] - offsets[:-1]
+    if offsets[0] != 0 or offsets[-1] != steps or lengths.min(initial=0) < 0:
+        raise ValueError(f"offsets must rise from 0 to the {steps} values, but are {offsets}.")
+    return int(lengths.max(initial=0))
+
+
+def for_each_step(rows: Array, offsets: Array, steps: int) -> Array:
+    """Each window's row, once for each of its steps."""
+    if is_tensor(rows):  # given the size, torch need not wait for the device to tell it
+        return rows.repeat_interleave(offsets.diff(), dim=0, output_size=steps)
+    offsets = np.asarray(offsets)
+    longest_window(offsets, steps)  # for its check
+    return rows.repeat(offsets[1:] - offsets[:-1], axis=0)
+
+
+def padded_layout(ragged: Ragged, length: int | None) -> tuple[Array, Array]:
+    """The mask of windows padded to `length`, and each step's place in that mask, flattened.
+
+    Padding indexes by these numbers, since a mask would have to wait for a device to count it.
+    """
+    offsets, steps = ragged.offsets, ragged.values.shape[0]
+    calls, longest = library(offsets), longest_window(offsets, steps)
+    length = longest if length is None else checks.integer("length", length)
+    if is_tensor(offsets) and calls.compiler.is_compiling():  # a graph cannot branch
+        calls._check(longest <= length)  # noqa: SLF001 (its documented name)
+    elif length < longest:
+        raise ValueError(f"length is {length}, but the longest window has {longest} steps.")
+    there = {"device": offsets.device} if is_tensor(offsets) else {}
+    mask = calls.arange(length, **there) < ragged.lengths[:, None]
+    gaps = calls.arange(mask.shape[0], **there) * length - offsets[:-1]
+    return mask, calls.arange(steps, **there) + for_each_step(gaps, offsets, steps)
+
+
+def pad(values: Array, mask: Array, places: Array, fill: float) -> Array:
+    """`values` in a `padded_layout`. The other places are `fill`, or 0 if it cannot be held."""
+    fill = fill if holds(values, fill) else 0
+    shape = (mask.shape[0] * mask.shape[1], *values.shape[1:])
+    if is_tensor(values):
+        padded = values.new_full(shape, fill)
+        indexable(padded)[places] = indexable(values)
+    else:
+        padded = np.full(shape, fill, values.dtype) if fill else np.zeros(shape, values.dtype)
+        padded[places] = values
+    return padded.reshape(*mask.shape, *shape[1:])
 
 
 def pin(leaf: Any, offsets: dict[int, Any]) -> Any:
@@ -185,7 +260,7 @@ def _joined(windows: Any) -> tuple[Array, Array]:
     values = library(windows[0]).concatenate(windows)
     bounds = [0, *accumulate(map(len, windows))]
     offsets = like(np.array(bounds, np.int64), values)
-    key = (values.device if is_tensor(values) else None, *bounds)
+    key = (_device(values), *bounds)
     if (known := _offsets.get(key)) is not None and known.tolist() == bounds:  # users may write
         return values, known
     _offsets[key] = offsets
@@ -200,3 +275,17 @@ def _as_tensor(offsets: Array) -> Any:
     import torch
 
     return _tensors.setdefault(id(offsets), torch.from_numpy(offsets))
+
+
+def _device(array: Array) -> Any:
+    return array.device if is_tensor(array) else None
+
+
+def _noted(offsets: Array) -> int | None:
+    version, longest = getattr(offsets, "longest_window", (None, None))
+    return longest if version is not None and version == _version(offsets) else None
+
+
+def _version(tensor: Any) -> int:
+    """Autograd's count of a tensor's changes in place."""
+    return 0 if tensor.is_inference() else tensor._version  # noqa: SLF001

@@ -8,6 +8,7 @@ In the equations γ[t] is `gamma`, or 0 if step t is terminated. A window that e
 reason (truncation, its length, the newest step) bootstraps from its last `next_values`.
 """
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,10 +16,8 @@ import numpy as np
 
 from ._util import checks
 from ._util.arrays import Array, as_numpy, is_tensor, library, like
-from ._util.padding import checked_offsets, longest_window
-from .kernels import targets as kernels
-from .kernels.native.jit import entry
-from .ragged import Ragged, beside, trusted
+from ._util.devices import narrowed
+from .ragged import Ragged, beside, longest_window, trusted
 
 __all__ = ["lambda_returns", "retrace"]
 
@@ -94,12 +93,12 @@ class _Windows:
         self._offsets, count = batch["reward"].offsets, len(batch["reward"].values)
         given = {"terminated": batch["terminated"], "reward": batch["reward"], **inputs}
         flat = [x.values if isinstance(x, Ragged) else x for x in given.values()]
-        tensors = [x for x in flat if type(x) is not np.ndarray and is_tensor(x)]
+        tensors = [x for x in flat if is_tensor(x)]
         if tensors:
-            flat = [like(x, tensors[-1]) for x in flat]
+            flat = [like(narrowed(x, tensors[-1].device), tensors[-1]) for x in flat]
             self._offsets = beside(self._offsets, tensors[-1])
         else:
-            flat = [x if type(x) is np.ndarray else as_numpy(x) for x in flat]
+            flat = [as_numpy(x) for x in flat]
         for name, array in zip(given, flat, strict=True):
             if array.shape != (count,):
                 raise ValueError(
@@ -120,33 +119,28 @@ class _Windows:
         the span, so all windows are solved together in log2(longest) rounds. Unused values are
         masked, not multiplied by 0, so that a NaN never leaves its window.
         """
-        solve = self._solve_arrays if self._xp is np else self._solve_tensors
-        return trusted(solve(gamma, next_values, baseline, weights), self._offsets)
-
-    def _solve_arrays(self, gamma: float, next_values: Any, baseline: Any, weights: Any) -> Any:
-        offsets, _ = checked_offsets(self._offsets, len(self._reward))
-        rows = np.empty((4, len(self._reward)), self._reward.dtype)
-        rows[0], rows[1], rows[2], rows[3] = self._reward, next_values, baseline, weights
-        solve = kernels.in_float64 if rows.itemsize == 8 else kernels.in_float32
-        entry(solve)(rows, offsets, self._bootstraps.astype(bool, copy=False), gamma)
-        return rows[0].copy()
-
-    def _solve_tensors(self, gamma: float, next_values: Any, baseline: Any, weights: Any) -> Any:
         where, bootstraps = self._xp.where, self._bootstraps
-        inside = bootstraps.new_ones(len(bootstraps) + 1).index_fill_(0, self._offsets.long(), 0)
+        longest = longest_window(self._offsets, len(bootstraps))
+        if self._xp is np:
+            inside = np.ones(len(bootstraps) + 1, bool)
+            inside[self._offsets] = False
+        else:  # an assignment would wait for the device
+            inside = bootstraps.new_ones(len(bootstraps) + 1).index_fill_(
+                0, self._offsets.long(), 0
+            )
         reaches = inside[1:] & bootstraps
-        weights = where(reaches, weights + self._xp.zeros_like(self._reward), 0)
-        future = where(bootstraps, next_values, 0) - weights * where(reaches, baseline, 0)
-        total, factor = self._reward + gamma * future, gamma * weights
-        span, longest = 1, longest_window(self._offsets)
-        while span < longest:
-            total = total + factor * where(reaches, _ahead(total, span), 0)
-            factor = factor * where(reaches, _ahead(factor, span), 0)
-            reaches = reaches & _ahead(reaches, span)
-            span *= 2
-        return total
+        with np.errstate(all="ignore") if self._xp is np else contextlib.nullcontext():
+            weights = where(reaches, weights + self._xp.zeros_like(self._reward), 0)
+            future = where(bootstraps, next_values, 0) - weights * where(reaches, baseline, 0)
+            total, factor, span = self._reward + gamma * future, gamma * weights, 1
+            while span < longest:
+                total = total + factor * where(reaches, _ahead(total, span), 0)
+                factor = factor * where(reaches, _ahead(factor, span), 0)
+                reaches = reaches & _ahead(reaches, span)
+                span *= 2
+        return trusted(total, self._offsets)
 
 
 def _ahead(array: Array, steps: int) -> Array:
     """`array[t + steps]` at each t. What wraps round the end is always masked."""
-    return library(array).roll(array, -steps, 0)
+    return library(array).concatenate([array[steps:], array[:steps]])

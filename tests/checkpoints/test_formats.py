@@ -85,6 +85,12 @@ def test_format_3(mmap):
 PICKLES = {x: zipfile.Path(HERE / x / "pickles.zip") for x in ("released_1", "released_2")}
 
 
+@pytest.fixture(autouse=True)
+def _n_step_sums_as_released(monkeypatch):
+    """Those releases took the mean once from a sum. test_scales.py has the right values."""
+    monkeypatch.setattr("trajectories.transforms.normalize._is_n_step_sum", lambda origin: False)
+
+
 def assert_goes_on_as_it_did(thing, release, name):
     expected = pickle.loads((PICKLES[release] / f"{name}.follows").read_bytes())
     assert_same(releases.plain(second_release.use(thing, name)), expected)

@@ -13,7 +13,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from trajectories.transforms import delivery, pinned
+from trajectories.transforms import device as to_device
 
 CPU = torch.device("cpu")
 READS = {"item", "tolist", "numpy", "__array__", "__bool__", "__int__", "__float__", "__index__"}
@@ -74,7 +74,7 @@ class Accelerator:
         self.sent, self.fetched = [], []
         self.live, self.contexts, self.threads = {}, set(), set()
         self._clock, self._here = itertools.count(), threading.local()
-        self._defaults, self._queued, self._capturing = {}, [], None
+        self._defaults, self._queued = {}, []
 
     def finish(self):
         """Let the queued copies happen, as late as they might."""
@@ -87,16 +87,6 @@ class Accelerator:
         self.waits.clear()
         yield
         assert self.waits == []
-
-    @contextlib.contextmanager
-    def capture(self):
-        """As `torch.cuda.graph`: threads in the default capture mode must not allocate."""
-        self._capturing = threading.current_thread()
-        yield
-        self._capturing = None
-
-    def _exchange_capture_mode(self, mode):
-        mode[0], self._here.capture_mode = getattr(self._here, "capture_mode", 0), mode[0]
 
     @contextlib.contextmanager
     def installed(self):
@@ -130,8 +120,7 @@ class Accelerator:
         patch.setattr(torch.cuda, "device", self._on_device)
         patch.setattr(torch.accelerator, "is_available", lambda: True)
         patch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
-        patch.setattr(pinned, "_capture_mode_exchange", lambda: self._exchange_capture_mode)
-        patch.setattr(delivery, "_side_stream", delivery._side_stream.__wrapped__)
+        patch.setattr(to_device, "_side_stream", to_device._side_stream.__wrapped__)
 
     def _device(self):
         return getattr(self._here, "device", torch.device("cuda:0"))  # as a new thread's is
@@ -154,9 +143,6 @@ class Accelerator:
         self.contexts.add(self._device())  # torch sets that device's stream again
 
     def _hold(self, tensor, **marks):
-        elsewhere = self._capturing not in (None, threading.current_thread())
-        if elsewhere and not getattr(self._here, "capture_mode", 0):
-            self.faults.append("an allocation broke another thread's capture")
         storage, key = tensor.untyped_storage(), next(self._clock)
         vars(storage).update(marks)
         self.live[key] = storage.nbytes()

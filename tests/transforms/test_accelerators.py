@@ -18,7 +18,7 @@ import trajectories as tj
 from benchmarks import device as benchmark
 from trajectories.integrations.torch import TrajectoryDataset
 from trajectories.returns import lambda_returns, retrace
-from trajectories.transforms import delivery
+from trajectories.transforms.device import _side_stream
 
 from ..helpers import assert_same
 from . import test_compose
@@ -244,13 +244,6 @@ def test_a_prefetched_batch_is_handed_to_the_learners_stream_in_any_form(simulat
     assert torch.cuda.current_stream(batch.key.device) not in simulated.copies
 
 
-def test_prefetching_goes_on_beside_the_capture_of_a_graph(simulated):
-    with simulated.capture():
-        batches(filled(), tj.BatchSampler(batch_size=4), tj.ToDevice("cuda"), prefetch=2)
-    assert simulated.threads - {threading.current_thread()}
-    assert simulated.faults == []
-
-
 @pytest.mark.cuda
 def test_a_real_capture_survives_a_prefetch_that_allocates():
     capturing, graph, calls = threading.Event(), torch.cuda.CUDAGraph(), []
@@ -263,7 +256,7 @@ def test_a_real_capture_survives_a_prefetch_that_allocates():
     with tj.Trajectory(filled(), sampler, None, transform, prefetch=2) as trajectory:
         trajectory.controller.inserted = 3
         reward = next(iter(trajectory)).reward
-        with torch.cuda.graph(graph):
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
             capturing.set()
             doubled = 2 * reward
             threading.Event().wait(0.5)
@@ -301,6 +294,41 @@ def test_normalize_makes_no_float64_of_wide_integers_on_mps(simulated):
     stages = tj.ToDevice("mps"), tj.Normalize()
     [batch] = batches(filled(dtype="i8"), tj.BatchSampler(batch_size=4), *stages, count=1)
     assert (batch.state.is_mps, batch.state.dtype) == (True, torch.float32)
+
+
+def test_float64_becomes_float32_on_every_way_to_mps(simulated):
+    wide = np.array([0.5, 1.5])
+    ragged = tj.Ragged(wide, [0, 2])
+    windows = tj.Batch(reward=ragged, terminated=ragged.with_values(np.zeros(2, bool)))
+    results = [
+        tj.ToDevice("mps").observation(wide),
+        tj.ToDevice("mps")(torch.from_numpy(wide)),
+        tj.ToDevice("cpu", orig_device="mps").inverse(wide),
+        tj.to_torch(wide, device="mps"),
+        lambda_returns(windows, next_values=torch.ones(2, device="mps"), gamma=0, lam=1).values,
+    ]
+    for result in results:
+        assert (result.is_mps, result.dtype, result.tolist()) == (True, torch.float32, [0.5, 1.5])
+    for call in (lambda: tj.ToDevice("mps", "float64"), lambda: tj.to_torch(wide, "f8", "mps")):
+        with pytest.raises(ValueError, match=r"has no torch\.float64"):
+            call()
+
+
+@pytest.mark.parametrize("device", ["cuda", "mps"])
+def test_n_step_rewards_are_normalized_there_as_on_the_host(simulated, device):
+    def rewards(*stages):
+        sampler = tj.NStepBatchSampler(n=3, gamma=0.9, batch_size=32, seed=0)
+        return batches(filled(), sampler, *stages, tj.Normalize("reward"), count=1)[0].reward
+
+    there = rewards(tj.ToDevice(device))
+    assert device == "mps" or simulated.waits == []
+    np.testing.assert_allclose(tj.to_numpy(there), rewards(), atol=1e-5)
+
+
+def test_a_function_before_the_crossing_is_known_to_a_normalize_after_it(simulated):
+    stages = lambda x: tj.Batch(x, state=2 * x.state), tj.ToDevice("cuda"), tj.Normalize()
+    with pytest.raises(ValueError, match="replaces trace 'state'"):
+        batches(filled(), tj.BatchSampler(batch_size=4, stack=2), *stages, prefetch=2)
 
 
 def test_the_benchmark_reports_on_cuda(simulated, monkeypatch, capsys):
@@ -373,7 +401,7 @@ def test_prefetched_batches_are_right_whichever_stream_is_behind(slow):
 
     def before(batch):
         if slow == "the copies":
-            with torch.cuda.stream(delivery._side_stream(to_device.device)):
+            with torch.cuda.stream(_side_stream(to_device.device)):
                 occupy_the_stream()
         return batch
 

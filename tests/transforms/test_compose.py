@@ -180,7 +180,9 @@ def test_threads_share_one_random_stream_without_loss():
 def test_numpy_transforms_do_not_import_torch():
     program = (
         "import sys, numpy, trajectories as tj\n"
-        "tj.Compose(tj.RandomShift(1), tj.Normalize(), tj.Cast('float16'))(numpy.ones((2, 3, 3)))\n"
+        "transform = tj.Compose(tj.RandomShift(1), tj.Normalize(), tj.Cast('float16'))\n"
+        "transform.update(numpy.ones((2, 3, 3)))\n"
+        "transform(numpy.ones((2, 3, 3)))\n"
         "assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
@@ -265,3 +267,16 @@ def test_every_transform_has_apply(index):
     expected = copy.deepcopy(stage)(array)
     expected = expected["views"]["small"] if index == 5 else expected
     assert np.array_equal(tj.to_numpy(stage.apply(array)), tj.to_numpy(expected))
+
+
+@pytest.mark.parametrize("index", [*range(8), slice(2)])
+def test_a_setting_that_nothing_would_read_is_refused(index):
+    with pytest.raises(AttributeError, match="no attribute 'max_shift'"):
+        pipeline()[index].max_shift = 2
+
+
+def test_a_compose_names_the_owner_of_frozen_and_your_own_class_is_free():
+    with pytest.raises(AttributeError, match="belongs to Normalize"):
+        tj.Compose(tj.Normalize()).frozen = True
+    (own := Double()).factor = 3
+    assert own.factor == 3

@@ -225,6 +225,11 @@ def test_images_are_the_last_two_axes_by_default():
     assert np.array_equal(tj.Crop(2, top=3, left=1)(x), x[..., 3:5, 1:3])
 
 
+def test_a_depth_image_beside_a_colour_one_of_its_size_is_an_image():
+    state = tj.Crop(2)({"state": {"rgb": np.zeros((2, 3, 9, 9)), "depth": np.zeros((2, 9, 9))}})
+    assert state["state"]["depth"].shape == (2, 2, 2)
+
+
 def test_an_observation_may_hold_the_last_reward_though_a_transform_names_that_trace():
     assert tj.Cast("int8", names="reward").observation({"reward": 0.5}) == {"reward": 0.5}
 
@@ -256,6 +261,7 @@ HINT = r"names=\[\('state', 'pixels'\)\]"
         (lambda: tj.Crop(2, **LAST)(GREY), "channels_last=False"),
         (lambda: tj.ScaleImage(to_channels_first=True)(GREY), "to_channels_first=False"),
         (lambda: tj.RandomShift()(STACKS), r"\(4, 7\) images of trace 'state'\['speed'\]"),
+        (lambda: tj.RandomShift(1)(STACKS), r"'speed'.*stacked vectors.*names="),
         (lambda: tj.ScaleImage(names="pixels")(STACKS), HINT),
         (lambda: tj.ScaleImage(names="pixels").observation(STACKS.state), HINT),
         (lambda: tj.Transform().apply(KNOWN), r"transform\(batch\)"),

@@ -1,4 +1,4 @@
-"""Arrays go through kernels and tensors through torch. The two agree to the bit."""
+"""Arrays and tensors give the same results, to the bit."""
 
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor

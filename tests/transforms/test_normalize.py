@@ -141,14 +141,14 @@ def test_a_frozen_one_that_is_passed_to_load_gets_the_statistics_and_stays_froze
     assert (frozen.frozen, frozen.mean) == (True, {"state": 2})
 
 
-def test_one_that_has_learnt_nothing_warns_once_and_only_of_training_batches(recwarn):
-    normalize = tj.Normalize()
-    normalize.observation(1.0)
-    for transform, warned in [(tj.Normalize(), 0), (lambda batch: normalize(batch), 1)]:
+def test_one_that_has_learnt_nothing_refuses_batches_and_passes_observations():
+    hidden = tj.Normalize()
+    for transform in (lambda batch: hidden(batch), tj.Normalize(frozen=True)):
         trajectory = build(transform)
         trajectory.extend(**lone([1.0, 3.0]))
-        assert len(list(trajectory)) == 2
-        assert sum("learnt nothing of trace 'state'" in str(x.message) for x in recwarn) == warned
+        with pytest.raises(ValueError, match="learnt nothing of trace 'state'"):
+            list(trajectory)
+    assert hidden.observation(7.0) == 7
 
 
 def test_an_infinite_element_leaves_the_others_statistics_alone():

@@ -1,7 +1,6 @@
-"""Ranges, taking actions back to their units, and goals under hindsight."""
+"""Ranges, taking actions back to their units, n-step sums, chunks, and goals under hindsight."""
 
 import pickle
-import warnings
 
 import gymnasium as gym
 import numpy as np
@@ -11,6 +10,7 @@ import torch
 import trajectories as tj
 from trajectories.integrations.gymnasium import Transformed
 
+from ..helpers import assert_same
 from .test_compose import through_json
 from .test_normalize import build, lone
 
@@ -74,15 +74,13 @@ def test_only_the_named_parts_of_an_action_are_restored():
     assert normalize.inverse({"arm": 1.0, "grip": 1}) == {"arm": 300, "grip": 1}
 
 
-def test_actions_that_are_left_alone_get_one_warning_unless_that_was_asked_for(recwarn):
+def test_actions_are_left_alone_only_if_that_was_asked_for_or_they_are_not_named():
     for normalize in (taught(restore=False), tj.Normalize()):
         assert normalize.inverse(1.0) == 1
-    assert not recwarn
-    normalize = taught()
-    assert [normalize.inverse(1.0), normalize.inverse(1.0)] == [1, 1]
-    assert ["restore=True" in str(x.message) for x in recwarn] == [True]
-    with pytest.warns(UserWarning, match="learnt nothing of trace 'action'"):
-        assert tj.Normalize("action", restore=True).inverse(1.0) == 1
+    with pytest.raises(ValueError, match=r"restore=True.*restore=False"):
+        tj.Compose(taught()).inverse(1.0)
+    with pytest.raises(ValueError, match="learnt nothing of trace 'action'"):
+        tj.Normalize("action", restore=True).inverse(1.0)
 
 
 @pytest.mark.parametrize(
@@ -113,25 +111,143 @@ def test_an_environment_gets_its_own_units_from_a_policy_that_sees_the_scaled_sp
     assert Transformed(Robot(), taught(restore=False)).action_space == Robot.action_space
 
 
-@pytest.mark.parametrize(
-    ("names", "goals", "warned"),
-    [
-        ("state", [5.0, 5.001], 1),
-        ("state", [1.0, 4.0], 0),
-        ([("state", "desired_goal")], [1.0, 4.0], 1),
-        ([("state", "observation")], [5.0, 5.001], 0),
-    ],
-)
-def test_goals_on_different_scales_get_one_warning_under_hindsight(names, goals, warned):
+def reaching():
+    """Two episodes that pass through 0 to 5, for goals that hardly differ."""
     traces, places = tj.CircularTraces(20), np.arange(6.0)
-    for goal in goals:
+    for goal in (5.0, 5.001):
         states = {"observation": places, "achieved_goal": places, "desired_goal": np.full(6, goal)}
         state, after = ({k: x[part] for k, x in states.items()} for part in (np.s_[:-1], np.s_[1:]))
         traces.extend(state=state, next_state=after, reward=np.zeros(5), truncated=places[1:] == 5)
-    sampler = tj.HindsightSampler(batch_size=8, reward=lambda a, d, _: -abs(a - d), seed=0)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        build(tj.Normalize(names), traces).sample()
-        trajectory = build(tj.Compose(tj.Normalize(names)), traces, sampler)
-        trajectory.sample(), trajectory.sample()
-    assert ["different scales" in str(x.message) for x in caught] == [True] * warned
+    return traces
+
+
+def hindsight():
+    return tj.HindsightSampler(batch_size=32, reward=lambda a, d, _: -abs(a - d), seed=0)
+
+
+@pytest.mark.parametrize("names", ["state", [("state", "desired_goal")]])
+@pytest.mark.parametrize("joins", ["at once", "taught", "appended"])
+def test_achieved_and_desired_goals_share_one_scale_under_hindsight(names, joins):
+    traces, normalize, transform = reaching(), tj.Normalize(names), tj.Compose()
+    if joins == "taught":
+        normalize.update(traces)
+    if joins != "appended":
+        transform.append(normalize)
+    trajectory = build(transform, traces, tj.MetaSampler(her=hindsight()))
+    if joins == "appended":
+        transform.append(normalize)
+    batch, raw = trajectory.sample()["her"], hindsight().sample(traces)
+    goals = np.concatenate([traces["state"][x] for x in ("achieved_goal", "desired_goal")])
+    for name in ("desired_goal", "achieved_goal")[: 2 if names == "state" else 1]:
+        expected = (raw.state[name] - goals.mean()) / goals.std()
+        np.testing.assert_allclose(batch.state[name], expected, atol=1e-6)
+        for each in (normalize, through_json(normalize), pickle.loads(pickle.dumps(normalize))):
+            assert_same(each.observation(raw.state)[name], batch.state[name])
+    assert set(normalize.count.values()) == {10}
+
+
+def test_goals_keep_their_own_scales_without_hindsight():
+    build(normalize := tj.Normalize(), reaching()).sample()
+    assert normalize.mean["state", "achieved_goal"] == 2
+
+
+REWARDS = np.array([9.0, 11, 14, 6, 10, 12, 8])
+
+
+def rewarded():
+    """An episode of four steps that terminates, and one of three that is truncated."""
+    traces, time = tj.CircularTraces(20), np.arange(7)
+    flags = {"terminated": time == 3, "truncated": time == 6}
+    traces.extend(state=time, next_state=time + 1, reward=REWARDS, **flags)
+    return traces
+
+
+def sums(traces, keys, n, gamma, mode="standard"):
+    scaled = (REWARDS - 10) / (REWARDS.std() if mode == "standard" else 4)
+    windows = [scaled[t : min(t + n, 4 if t < 4 else 7)] for t in traces.at(keys).state]
+    return [sum(gamma**i * x for i, x in enumerate(window)) for window in windows]
+
+
+@pytest.mark.parametrize("gamma", [0, 0.5, 0.99, 1])
+@pytest.mark.parametrize("size", [1, 16])
+@pytest.mark.parametrize(("mode", "earlier"), [("standard", ()), ("range", [tj.ToDevice("cpu")])])
+def test_an_n_step_reward_is_the_discounted_sum_of_normalized_rewards(gamma, size, mode, earlier):
+    traces, gammas = rewarded(), {"one": gamma, "other": 0.3}
+    each = {
+        k: tj.NStepBatchSampler(n=3, gamma=x, batch_size=size, seed=0) for k, x in gammas.items()
+    }
+    transform = tj.Compose(*earlier, tj.Normalize("reward", mode=mode))
+    trajectory = build(transform, traces, tj.MultiBatchSampler(tj.MetaSampler(**each), 10))
+    for batches in tj.to_numpy(trajectory.sample()):
+        for name, batch in batches.items():
+            expected = sums(traces, batch.key, 3, gammas[name], mode)
+            np.testing.assert_allclose(batch.reward, expected, atol=1e-5)
+
+
+def test_without_a_trajectory_gamma_comes_from_the_batch_or_the_batch_is_refused():
+    traces, normalize = rewarded(), tj.Normalize("reward")
+    sampler, keys = tj.NStepBatchSampler(n=3, gamma=0.9, batch_size=1), traces["key"]
+    normalize.update(traces)
+    batch = sampler.gather(traces, keys)
+    np.testing.assert_allclose(normalize(batch).reward, sums(traces, keys, 3, 0.9), atol=1e-5)
+    with pytest.raises(ValueError, match="needs the gamma"):
+        normalize(sampler.gather(traces, keys[1:4]))
+    with pytest.raises(ValueError, match=r"n-step sums.*update\(traces\)"):
+        normalize.update(batch)
+    assert normalize.count == {"reward": 7}
+
+
+def relative(batch):
+    state = batch.state.reshape(len(batch.state), *[1] * (batch.action.ndim - 2), 1)
+    return tj.Batch(batch, action=batch.action - state)
+
+
+def moving():
+    traces, places = tj.CircularTraces(20), np.arange(10.0)[:, None]
+    traces.extend(
+        state=places, next_state=places + 1, action=places + 1, truncated=places[:, 0] == 9
+    )
+    return traces, tj.OffsetSampler(offsets={"action": range(4)}, batch_size=3, seed=0)
+
+
+@pytest.mark.parametrize("between", [(), [tj.ToDevice("cpu")]])
+def test_chunks_that_a_function_replaced_are_refused_until_it_is_taught_them_and_frozen(between):
+    traces, sampler = moving()
+    with pytest.raises(ValueError, match=r"relative replaces trace 'action'.*frozen = True"):
+        build(tj.Compose(relative, *between, tj.Normalize("action")), traces, sampler).sample()
+
+    transform = tj.Compose(relative, *between, normalize := tj.Normalize("action"))
+    for batch in sampler.epoch(traces):
+        transform.update(batch)
+    normalize.frozen = True
+    chunks = tj.to_numpy(list(build(transform, traces, sampler).epoch()))
+    scaled = np.concatenate([batch.action[batch.valid["action"]] for batch in chunks])
+    assert normalize.count == {"action": 10 + 9 + 8 + 7}
+    assert (scaled.mean(), scaled.std()) == pytest.approx((0, 1), abs=1e-6)
+
+
+def test_a_function_may_replace_single_steps_and_other_traces_or_come_after():
+    traces, chunks = moving()
+    for sampler, stages in [
+        (tj.BatchSampler(batch_size=3), [relative, tj.Normalize("action")]),
+        (chunks, [lambda batch: tj.Batch(batch, state=batch.state + 1), tj.Normalize("action")]),
+        (chunks, [tj.to_torch, tj.Normalize("action"), relative]),
+    ]:
+        assert len(build(tj.Compose(*stages), traces, sampler).sample().action) == 3
+
+
+@pytest.mark.parametrize(
+    "sampler",
+    [
+        tj.SequenceSampler(n=3, ends="pad", batch_size=1),
+        tj.OffsetSampler(offsets={"reward": range(3)}, batch_size=1),
+        tj.MultiStepSampler(n=3, batch_size=1),
+    ],
+)
+def test_update_learns_from_the_valid_places_of_any_window(sampler):
+    traces, normalize = rewarded(), tj.Normalize("reward")
+    normalize.update(sampler.gather(traces, traces["key"]))
+    seen = np.concatenate([REWARDS[t : min(t + 3, 4 if t < 4 else 7)] for t in range(7)])
+    assert normalize.count == {"reward": len(seen)}
+    assert normalize.mean["reward"] == pytest.approx(seen.mean())
+    assert normalize.variance["reward"] == pytest.approx(seen.var())

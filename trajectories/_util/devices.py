@@ -50,6 +50,24 @@ def numpy_dtype(dtype: Any) -> np.dtype[Any] | None:
     return same[0] if same else np.dtype(np.float32) if dtype.is_floating_point else None
 
 
+def dtype_on(device: Any, dtype: Any) -> Any:
+    """The numpy or torch dtype that stands for `dtype` there: MPS has no float64."""
+    if device.type != "mps":
+        return dtype
+    if isinstance(dtype, np.dtype):
+        return np.dtype(np.float32) if dtype.name == "float64" else dtype
+    torch = sys.modules["torch"]
+    return torch.float32 if dtype is torch.float64 else dtype
+
+
+def narrowed(array: Any, device: Any) -> Any:
+    """An array or a tensor, where it is, in a dtype that `device` has."""
+    if is_tensor(array):
+        return array.to(dtype_on(device, array.dtype)) if device.type == "mps" else array
+    array = np.asarray(array)
+    return array.astype(dtype_on(device, array.dtype), copy=False)
+
+
 def is_ordinary(value: Any) -> bool:
     """Whether it is a plain, dense tensor of real numbers."""
     return (
@@ -103,7 +121,7 @@ def block_of(array: NDArray[Any]) -> Block | None:
 def upload(arrays: Sequence[NDArray[Any]], device: Any) -> list[Any]:
     """These arrays as tensors there. For CUDA they lie in one block, and the CPU shares them."""
     if device.type != "cuda" or (block := block_of(arrays[0])) is None:
-        return [sys.modules["torch"].from_numpy(array).to(device) for array in arrays]
+        return [sys.modules["torch"].from_numpy(narrowed(x, device)).to(device) for x in arrays]
     end = max(block.span(array).stop for array in arrays)
     sent = block.host[: max(end, 1)].to(device, non_blocking=True)
     return [block.part(sent, array) for array in arrays]

@@ -10,14 +10,14 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from .._util.arrays import Array, is_tensor, is_text
-from .._util.parts import BUILT_IN, Part, is_built_in, show, title_of
+from .._util.parts import BUILT_IN, KnownAttributes, Part, is_built_in, show, title_of
 from .._util.trees import Path, children, label, map_leaves, rebuild, walk
-from ..batch import Batch, MissingAttribute, MissingKey, batch_of
+from ..batch import Batch, MissingAttribute, MissingKey
 from ..errors import SchemaError
 from ..ragged import Ragged
 from ..traces.storage.schema import BATCH_FIELDS
 from . import naming
-from .naming import MISSING, Names, Plan
+from .naming import MISSING, Names, Routes
 from .values import plain_array
 
 Stage = Callable[[Any], Any]
@@ -25,14 +25,13 @@ _OURS = f"{__package__}."
 #: Arguments that a config has only if they were changed, so that older releases can read it.
 _OPTIONAL = ("per", "mode", "restore")
 
-#: It grows whenever a pipeline is changed, for those who have worked something out about one.
+#: It grows whenever a `Compose` gains a stage, for those who have worked something out about one.
 revision = [0]
 
 
 class Mode(enum.IntEnum):
     """What a pipeline is run on. Each is further from a training batch than the one before."""
 
-    FRESH = 0  # a training batch straight from a sampler, whose arrays nothing else holds
     TRAINING = 1
     EVALUATION = 2  # from here on, nothing is random
     STEPS = 3  # to learn from; from here on, traces of a sampled batch may be missing
@@ -40,7 +39,7 @@ class Mode(enum.IntEnum):
     BOUNDS = 5  # a space's example or bounds, which a `Cast` clips rather than refuses
 
 
-FRESH, TRAINING, EVALUATION, STEPS, LIVE, BOUNDS = Mode
+TRAINING, EVALUATION, STEPS, LIVE, BOUNDS = Mode
 
 
 class Origin(NamedTuple):
@@ -58,12 +57,14 @@ class Origin(NamedTuple):
     shared: dict[Any, Any]
     #: All that came with it.
     batch: Any = None
+    #: Where that batch lies among those of a combined sampler.
+    member: Path = ()
 
 
 Change = Callable[[Array, Origin], Array]
 
 
-class Transform(Part):
+class Transform(KnownAttributes, Part):
     """A callable from a batch to a new batch. Its input is never changed.
 
     It takes a `Batch`, a dict, a tuple, a bare array, or the lists and dicts of batches that
@@ -134,7 +135,8 @@ class Transform(Part):
         """Let each `Normalize` that is not frozen learn from steps, as it does from pushes.
 
         Args:
-            steps: traces, or a batch, dict or bare array with unstacked steps along axis 0.
+            steps: traces, or a batch, dict or bare array with unstacked steps along axis 0. Of
+                windows, sequences and offsets, it learns from each place that is `valid`.
         """
 
     def as_module(self) -> Any:
@@ -195,6 +197,22 @@ class Transform(Part):
     def run_unrandom(self, batch: Any) -> Any:
         return run(self, batch, EVALUATION)
 
+    def meet_sampler(self, sampler: Any) -> None:
+        """Take note of a sampler whose batches a trajectory will bring."""
+
+    def leaves_host(self) -> bool:
+        """Whether its results are on an accelerator."""
+        return False
+
+    def allocator(self) -> Callable[[int], Any] | None:
+        """What gives the bytes that it would have a batch gathered into, as a first stage."""
+        return None
+
+    def send_ahead(self, make: Callable[[], Any]) -> Callable[[], Any]:
+        """`make()` on a prefetching thread. The result hands the learner this stage's input."""
+        batch = make()
+        return lambda: batch
+
     def run_in_mode(self, batch: Any, mode: Mode) -> Any:
         return self._map(self._change, batch, mode)
 
@@ -206,20 +224,17 @@ class Transform(Part):
     def _paths(self) -> tuple[Path, ...]:
         return self._names or (("state",),)
 
-    def _map(self, change: Change, batch: Any, mode: Mode) -> Any:
+    def _map(self, change: Change, batch: Any, mode: Mode, member: Path = ()) -> Any:
         """`batch`, with `change` applied to each array that is named."""
-        plan = naming.plan(self._names, self._out_names)
-        if type(batch) is Batch and plan.traces and batch.__dict__.keys() >= plan.traces:
-            return self._map_traces(change, batch.__dict__, plan, mode)
         if naming.is_group(batch):
-            return rebuild(
-                batch, {k: self._map(change, x, mode) for k, x in children(batch).items()}
-            )
+            members = children(batch).items()
+            return rebuild(batch, {k: self._map(change, x, mode, (*member, k)) for k, x in members})
+        routes = naming.routes(self._names, self._out_names)
         if not self._is_bare(batch):
-            return self._map_named(change, batch, plan, mode)
-        path, out, _ = plan.moves[0]
+            return self._map_named(change, batch, routes, mode, member)
+        path, out, _ = routes.moves[0]
         named = naming.replace({}, path, batch)
-        result = self._map_named(change, named, naming.plan((path,), (out,)), mode)
+        result = self._map_named(change, named, naming.routes((path,), (out,)), mode)
         return naming.find(result, path) if out == path else result
 
     def _is_bare(self, batch: Any) -> bool:
@@ -228,31 +243,20 @@ class Transform(Part):
             return self._names is None and "state" not in children(batch)
         return not isinstance(batch, Mapping)
 
-    def _map_traces(self, change: Change, traces: dict[Any, Any], plan: Plan, mode: Mode) -> Batch:
-        """`_map_named` in less time, for whole traces that a `Batch` has."""
-        result, batched = traces.copy(), mode < LIVE
-        shared: dict[Any, Any] = {}
-        for path, out, named in plan.moves:
-            if (trace := traces.get(path[0], MISSING)) is not MISSING:
-                origin = tuple.__new__(Origin, (path, named, batched, None, mode, shared, traces))
-                if type(trace) is np.ndarray and trace.dtype.kind in "fiu":
-                    result[out[0]] = change(trace, origin)
-                else:
-                    result[out[0]] = walk(functools.partial(self._leaf, change, origin), trace)
-        return batch_of(result)
-
-    def _map_named(self, change: Change, batch: Any, plan: Plan, mode: Mode) -> Any:
-        found = {path: naming.find(batch, path) for path, _, _ in plan.moves}
-        for path in plan.named:
+    def _map_named(
+        self, change: Change, batch: Any, routes: Routes, mode: Mode, member: Path = ()
+    ) -> Any:
+        found = {path: naming.find(batch, path) for path, _, _ in routes.moves}
+        for path in routes.named:
             absent = found[path] is MISSING and found[naming.twin_path(path)] is MISSING
             if absent and not (mode >= STEPS and naming.may_lack(batch, path, mode >= LIVE)):
                 raise naming.unknown(batch, path)
 
         result, batched = batch, isinstance(batch, Batch) and mode < LIVE
         shared: dict[Any, Any] = {}
-        for path, out, named in plan.moves:
+        for path, out, named in routes.moves:
             if found[path] is not MISSING:
-                origin = Origin(path, named, batched, None, mode, shared, batch)
+                origin = Origin(path, named, batched, None, mode, shared, batch, member)
                 changed = walk(functools.partial(self._leaf, change, origin), found[path])
                 result = naming.replace(result, out, changed)
                 if out != path and (mask := naming.offsets_mask(batch, path)) is not MISSING:
@@ -305,9 +309,9 @@ def run(stage: Stage, batch: Any, mode: Mode) -> Any:
     if mode is TRAINING:
         return stage(batch)
     if isinstance(stage, Transform):
-        if type(stage).__call__.__module__.startswith(_OURS):
+        if not is_function(stage):
             return stage.run_in_mode(batch, mode)
-        if stage.random and mode > TRAINING:  # otherwise its own `__call__` is a plain function
+        if stage.random:
             return batch
     if mode < STEPS or not isinstance(batch, Batch):
         return stage(batch)
@@ -323,7 +327,14 @@ def run(stage: Stage, batch: Any, mode: Mode) -> Any:
         ) from error
     if not isinstance(result, Mapping):
         return result
-    return Batch({k: v for k, v in result.items() if not (mode >= LIVE and k.startswith("next_"))})
+    if mode >= LIVE:
+        return Batch({name: x for name, x in result.items() if not name.startswith("next_")})
+    return Batch(result)
+
+
+def is_function(stage: Stage) -> bool:
+    """Whether it is the user's own code for a whole batch, which may mix the steps in it."""
+    return not (isinstance(stage, Transform) and type(stage).__call__.__module__.startswith(_OURS))
 
 
 def as_step(observation: Any) -> Batch:
@@ -335,8 +346,7 @@ def as_step(observation: Any) -> Batch:
             return np.array(leaf)
         return leaf if array is None else array[()]
 
-    plain = type(observation) is np.ndarray
-    return batch_of({"state": observation if plain else map_leaves(typed, observation)})
+    return Batch(state=map_leaves(typed, observation))
 
 
 def as_observation(step: Any) -> Any:

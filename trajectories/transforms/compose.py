@@ -7,9 +7,24 @@ from typing import Any, Generic, Self, overload
 
 from .._util.generics import TypeVar
 from .._util.parts import built_in, title_of
-from .base import ArrayTransform, Mode, Stage, Transform, check_fields, check_stage, revision, run
+from .._util.trees import Path, leaves
+from .base import (
+    STEPS,
+    TRAINING,
+    ArrayTransform,
+    Mode,
+    Stage,
+    Transform,
+    check_fields,
+    check_stage,
+    is_function,
+    revision,
+    run,
+)
 from .device import ToDevice
-from .learning import teach
+from .learning import Learner, teach
+from .naming import batches_in
+from .values import to_numpy, to_torch
 
 #: To a type checker, a `Compose[Transform]` has no stage that could change a batch's form.
 Stage_co = TypeVar("Stage_co", covariant=True, default=Stage)
@@ -27,20 +42,15 @@ class Compose(Transform, Generic[Stage_co]):
     @overload
     def __init__(self: "Compose[Stage]", *transforms: Stage) -> None: ...
     def __init__(self, *transforms: Stage) -> None:
-        self._transforms: list[Stage] = []
-        for transform in transforms:
-            self.append(transform)
+        self._transforms = [stage for transform in transforms for stage in _spliced(transform)]
 
     def append(self, transform: Stage) -> None:
         """Add a last stage."""
-        check_stage("a stage", transform)
-        self._transforms += list(transform) if type(transform) is Compose else [transform]
+        self._transforms += _spliced(transform)
         revision[0] += 1
 
     def __call__(self, batch: Any) -> Any:
-        for stage in self._transforms:
-            batch = stage(batch)
-        return batch
+        return self.run_in_mode(batch, TRAINING)
 
     def __len__(self) -> int:
         return len(self._transforms)
@@ -112,12 +122,37 @@ class Compose(Transform, Generic[Stage_co]):
         return cls(*map(Transform.from_config, configs))
 
     def run_in_mode(self, batch: Any, mode: Mode) -> Any:
-        for stage in self._transforms:
-            batch = run(stage, batch, mode)
+        return self.run_part(slice(None), batch, mode, {})
+
+    def run_part(self, part: slice, batch: Any, mode: Mode, replaced: dict[Path, Stage]) -> Any:
+        """Some of the stages. `replaced` gains the function behind each trace, for the learners."""
+        for stage in self._transforms[part]:
+            if replaced and isinstance(stage, Learner) and not stage.frozen:
+                stage.check_replaced(batch, replaced)
+            given, batch = batch, run(stage, batch, mode)
+            if mode < STEPS and is_function(stage) and self._learns_after(stage):
+                replaced |= dict.fromkeys(_replaced(given, batch), stage)
         return batch
+
+    def _learns_after(self, function: Stage) -> bool:
+        if function is to_torch or function is to_numpy:  # which change no value
+            return False
+        later = self._transforms[self._transforms.index(function) :]
+        return any(isinstance(stage, Learner) and not stage.frozen for stage in later)
 
     def apply(self, array: Any) -> Any:
         """Each stage's `apply` in turn. A plain function gets the array itself."""
         for stage in self._transforms:
             array = stage.apply(array) if isinstance(stage, Transform) else stage(array)
         return array
+
+
+def _spliced(stage: Stage) -> list[Stage]:
+    return list(stage) if type(stage) is Compose else [check_stage("a stage", stage)]
+
+
+def _replaced(given: Any, result: Any) -> list[Path]:
+    """The paths at which a stage's result has something else than it was given."""
+    before = {(path, id(leaf)) for batch in batches_in(given) for path, leaf in leaves(batch)}
+    after = (pair for batch in batches_in(result) for pair in leaves(batch))
+    return [path for path, leaf in after if (path, id(leaf)) not in before]

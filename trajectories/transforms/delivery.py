@@ -9,112 +9,71 @@ do all the computing on an accelerator: MPS aborts if two threads use it, and of
 the copies need handing from one stream to another.
 """
 
-import functools
-import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextvars import copy_context
 from typing import Any
 
-from .._util.devices import allocate
 from .._util.parts import is_built_in, members_of
-from ..samplers.hindsight import HindsightSampler
+from .._util.trees import Path
 from ..traces.reading import outputs
-from .base import FRESH, Stage
+from .base import TRAINING, Stage, Transform, revision
 from .compose import Compose
-from .device import ToDevice
-from .image import RandomShift
-from .normalize import Normalize
 
 
 class Delivery:
     """One sampler and one transform.
 
     Attributes:
-        sampler: what to sample from, under the lock.
-        finish: what to apply to the result, or None.
+        finish: what to apply to the sampler's batch, or None.
     """
 
     def __init__(self, sampler: Any, transform: Stage | None) -> None:
-        self.sampler, self.finish, self._transform = sampler, transform, transform
-        for member, stage in itertools.product(members_of(sampler), members_of(transform)):
-            if isinstance(member, HindsightSampler) and isinstance(stage, Normalize):
-                names = member.part_arguments()
-                stage.watch_goals(("state", names["achieved"]), ("state", names["desired"]))
-        first = next(iter(_stages(transform)), None)
-        # The package's samplers keep no array, and give none that is read-only or strided.
-        if not all(map(is_built_in, members_of(sampler))):
-            return
-        if type(first) is RandomShift:
-            self.finish = lambda batch: _through(
-                _stages(transform)[1:], first.run_in_mode(batch, FRESH)
-            )
-        elif type(first) is ToDevice and first.device.type == "cuda":
-            self.sampler = _PinnedSampler(sampler)
+        self._sampler, self.finish = sampler, transform
+        self._arrange()
+
+    @property
+    def sampler(self) -> Any:
+        """What to sample from, under the lock."""
+        if self._revision != revision[0]:
+            self._arrange()
+        return self._source
 
     def ahead(self, draw: Callable[[Any], Any]) -> Callable[[], Any]:
         """Make a batch from `draw(sampler)` as far as this thread may. The result does the rest."""
-        stages = _stages(self._transform)
-        split = next((i for i, x in enumerate(stages) if _leaves_the_host(x)), None)
-        if split is None:
-            batch = draw(self.sampler)
-            batch = batch if self.finish is None else self.finish(batch)
+        sampler = self.sampler
+        if self._split is None:
+            batch = draw(sampler) if self.finish is None else self.finish(draw(sampler))
             return lambda: batch
-        earlier, later = stages[:split], stages[split:]
-        if type(later[0]) is not ToDevice or later[0].device.type != "cuda":
-            return functools.partial(_through, later, _through(earlier, draw(self.sampler)))
+        pipeline, split = self._pipeline, self._split
+        replaced: dict[Path, Stage] = {}
+        receive = pipeline[split].send_ahead(
+            lambda: pipeline.run_part(slice(split), draw(sampler), TRAINING, replaced)
+        )
+        return lambda: pipeline.run_part(slice(split, None), receive(), TRAINING, replaced)
 
-        import torch
-
-        from . import pinned
-
-        device = later[0].device
-        # A new thread is on GPU 0, and would make a context there.
-        with torch.cuda.device(device), pinned.apart_from_captures():
-            batch = _through(earlier, draw(self.sampler))
-            with torch.cuda.stream(side := _side_stream(device)):
-                batch, allocated = pinned.send(batch, device)
-                arrived = side.record_event()
-
-        def receive() -> Any:
-            stream = torch.cuda.current_stream(device)
-            stream.wait_event(arrived)
-            for memory in allocated:  # or it would return to the side stream while kernels read it
-                memory.record_stream(stream)
-            return _through(later, batch)
-
-        return receive
+    def _arrange(self) -> None:
+        seen, source, split = revision[0], self._sampler, None
+        stages = Compose() if self.finish is None else Compose(self.finish)
+        for place, stage in enumerate(stages):
+            members = [x for x in members_of(stage) if isinstance(x, Transform)]
+            for member in members:
+                member.meet_sampler(self._sampler)
+            if split is None and any(member.leaves_host() for member in members):
+                split = place
+        allocate = stages[0].allocator() if stages and isinstance(stages[0], Transform) else None
+        # The package's samplers keep no array, so theirs may lie in memory that is used once.
+        if allocate and all(map(is_built_in, members_of(source))):
+            source = _Allocating(source, allocate)
+        self._revision, self._source, self._pipeline, self._split = seen, source, stages, split
 
 
-class _PinnedSampler:
-    """Has a sampler gather straight into pinned memory."""
+class _Allocating:
+    """Has a sampler gather straight into the memory that the first stage asks for."""
 
-    def __init__(self, sampler: Any) -> None:
-        self._sampler = sampler
+    def __init__(self, sampler: Any, allocate: Callable[[int], Any]) -> None:
+        self._sampler, self._allocate = sampler, allocate
 
     def sample(self, traces: Any) -> Any:
         context = copy_context()  # no interrupt can leave the allocator set
-        context.run(outputs.allocator.set, allocate)
+        context.run(outputs.allocator.set, self._allocate)
         return context.run(self._sampler.sample, traces)
-
-
-def _stages(transform: Stage | None) -> list[Any]:
-    return (
-        list(transform) if type(transform) is Compose else [] if transform is None else [transform]
-    )
-
-
-def _through(stages: Iterable[Stage], batch: Any) -> Any:
-    for stage in stages:
-        batch = stage(batch)
-    return batch
-
-
-def _leaves_the_host(stage: Stage) -> bool:
-    return any(isinstance(x, ToDevice) and x.device.type != "cpu" for x in members_of(stage))
-
-
-@functools.cache
-def _side_stream(device: Any) -> Any:
-    import torch
-
-    return torch.cuda.Stream(device)

@@ -1,24 +1,27 @@
 """The device stage: everything becomes a tensor on one device."""
 
+import functools
+from collections.abc import Callable
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .._util.arrays import Array, as_numpy
-from .._util.devices import find_device
+from .._util.arrays import Array, as_numpy, is_tensor, on_device
+from .._util.devices import allocate, block_of, find_device, narrowed
 from .._util.parts import built_in, is_built_in
 from .._util.trees import Path, is_branch, walk
-from ..batch import Batch, batch_of
-from ..kernels.tables import DTYPES
-from ..ragged import Ragged, trusted
+from ..batch import Batch
+from ..ragged import Ragged
+from ..traces.storage.memory import round_up
 from .base import Mode, Stage, Transform
-from .values import dtype_name, map_arrays, shareable
+from .values import check_dtype_on, dtype_name, map_arrays, shareable
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-_ndarray = np.ndarray
+_LARGE = 1 << 19  # bytes, from which torch's threads copy faster than numpy
 
 
 @built_in
@@ -27,7 +30,7 @@ class ToDevice(Transform):
 
     None, text and Python's own numbers pass through. On the CPU, tensors share the arrays' memory.
     To CUDA, arrays cross in one copy from pinned memory, and the call does not wait for it. That
-    path has not been run on a GPU.
+    path has not been run on a GPU. MPS has no float64, so there it becomes float32.
 
     On the CPU it copies only read-only arrays and layouts that torch lacks. On CUDA, a batch's
     tensors are parts of one allocation, which lives as long as any of them. `record_stream` has no
@@ -61,9 +64,7 @@ class ToDevice(Transform):
                 "Use Cast for others."
             )
         self._floats: Any = None if self._dtype is None else getattr(torch, self._dtype)
-        self._from_numpy = torch.from_numpy
-        self._on_cpu = self._target.type == "cpu"
-        self._uncast = {x for x in DTYPES if x.kind != "f" or self._dtype in (None, x.name)}
+        check_dtype_on(self._target, self._floats)
 
     @property
     def device(self) -> Any:
@@ -79,33 +80,9 @@ class ToDevice(Transform):
     @overload
     def __call__(self, batch: Any) -> Any: ...
     def __call__(self, batch: Any) -> Any:
-        if self._on_cpu and type(batch) is Batch:  # the hot path: plain, and fit to share
-            from_numpy, uncast, traces = self._from_numpy, self._uncast, batch.__dict__.copy()
-            offsets = shared = None
-            try:
-                for name, trace in traces.items():
-                    if type(trace) is dict and all(type(x) is _ndarray for x in trace.values()):
-                        traces[name] = vars(self(batch_of(trace.copy())))
-                        continue
-                    x = trace.values if type(trace) is Ragged else trace
-                    if not (type(x) is _ndarray and x.flags.carray and x.dtype in uncast):
-                        break
-                    traces[name] = from_numpy(x)
-                    if x is not trace:
-                        if offsets is None:
-                            offsets, shared = trace.offsets, from_numpy(shareable(trace.offsets))
-                        if trace.offsets is not offsets:
-                            break
-                        traces[name] = trusted(traces[name], shared)
-                else:
-                    return batch_of(traces)
-            except (TypeError, ValueError):
-                pass
-        if self._target.type != "cuda":
-            return self._cast(map_arrays(self._move, batch))
-        from .pinned import send
-
-        return self._cast(send(batch, self._target)[0])
+        if self._target.type == "cuda":
+            return self._cast(_send(batch, self._target)[0])
+        return self._cast(map_arrays(functools.partial(_move, self._target), batch))
 
     def apply(self, array: Array) -> Array:
         """The array as a tensor on the device."""
@@ -115,7 +92,7 @@ class ToDevice(Transform):
         """Every array of `action` on `orig_device`, or as numpy. The copy is complete on return."""
         if self._origin is None:
             return map_arrays(as_numpy, action)
-        return map_arrays(lambda array: self._tensor(array).to(self._origin), action)
+        return map_arrays(functools.partial(_move, self._origin), action)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """What "auto" means is decided anew."""
@@ -125,8 +102,33 @@ class ToDevice(Transform):
     def run_in_mode(self, batch: Any, mode: Mode) -> Any:
         return ToDevice.__call__(self, batch)
 
-    def _tensor(self, array: Array) -> Any:
-        return self._from_numpy(shareable(array)) if type(array) is _ndarray else array
+    def leaves_host(self) -> bool:
+        return self._target.type != "cpu"
+
+    def allocator(self) -> Callable[[int], Any] | None:
+        return allocate if self._target.type == "cuda" and is_built_in(self) else None
+
+    def send_ahead(self, make: Callable[[], Any]) -> Callable[[], Any]:
+        """To CUDA, the batch crosses at once, on a side stream."""
+        import torch
+
+        device = self._target
+        if device.type != "cuda" or not is_built_in(self):
+            return super().send_ahead(make)
+        with torch.cuda.device(device):  # a new thread is on GPU 0, and would make a context there
+            batch, side = make(), _side_stream(device)
+            with torch.cuda.stream(side):
+                batch, allocated = _send(batch, device)
+                arrived = side.record_event()
+
+        def receive() -> Any:
+            stream = torch.cuda.current_stream(device)
+            stream.wait_event(arrived)
+            for memory in allocated:  # or it would return to the side stream while kernels read it
+                memory.record_stream(stream)
+            return batch
+
+        return receive
 
     def _cast(self, tree: Any) -> Any:
         if self._floats is None:
@@ -143,15 +145,67 @@ class ToDevice(Transform):
 
         return walk(lambda path, x: x if path in kept else map_arrays(cast, x), tree, (), opens)
 
-    def _move(self, array: Array) -> Any:
-        tensor = self._tensor(array)
-        if self._target.type == "mps" and tensor.is_floating_point() and tensor.itemsize == 8:
-            tensor = tensor.float()  # MPS has no float64
-        return tensor.to(self._target)
-
 
 def on_host(stages: list[Stage]) -> list[Stage]:
     """Stages for a result that only the host reads. A user's own may need the device."""
     if not all(map(is_built_in, stages)):
         return stages
     return [ToDevice("cpu", x.get_config()["dtype"]) if type(x) is ToDevice else x for x in stages]
+
+
+def _move(device: Any, array: Array) -> Any:
+    import torch
+
+    if isinstance(array, np.ndarray):
+        array = torch.from_numpy(shareable(array))
+    return array if array.device == device else narrowed(array, device).to(device)
+
+
+def _send(tree: Any, device: Any) -> tuple[Any, list["Tensor"]]:
+    """`tree` with its arrays on `device`, and the memory that was allocated there for them.
+
+    The copies are queued on the current stream. Whatever was not pinned may be changed on return.
+    """
+    arrays: list[Array] = []
+    map_arrays(arrays.append, tree)
+    packed = iter(_pack([x for x in arrays if not (is_tensor(x) or block_of(x))]))
+    allocated: dict[Any, Tensor] = {}
+
+    def move(array: Array) -> Any:
+        if is_tensor(array):
+            if array.device != device:
+                array = on_device(array, device)
+                allocated[id(array)] = array.values() if array.is_nested else array
+            return array
+        array = array if block_of(array) else next(packed)
+        block = array.base.base
+        if block not in allocated:
+            allocated[block] = block.host.to(device, non_blocking=True)
+        return block.part(allocated[block], array)
+
+    return map_arrays(move, tree), list(allocated.values())
+
+
+def _pack(arrays: list[NDArray[Any]]) -> list[NDArray[Any]]:
+    """Copies of `arrays` in one new block."""
+    import torch
+
+    if not arrays:
+        return []
+    *offsets, nbytes = accumulate((round_up(x.nbytes) for x in arrays), initial=0)
+    room, copies = allocate(nbytes), []
+    for array, offset in zip(map(shareable, arrays), offsets, strict=True):
+        copy = np.ndarray(array.shape, array.dtype, room, offset)
+        copies.append(copy)
+        if array.nbytes < _LARGE:
+            copy[...] = array
+        else:
+            torch.from_numpy(copy).copy_(torch.from_numpy(array))
+    return copies
+
+
+@functools.cache
+def _side_stream(device: Any) -> Any:
+    import torch
+
+    return torch.cuda.Stream(device)

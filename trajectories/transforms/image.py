@@ -15,15 +15,15 @@ from numpy.typing import NDArray
 
 from .._util import checks
 from .._util.arrays import Array, indexable, is_tensor, library, like
-from .._util.padding import checked_offsets
 from .._util.parts import OwnsGenerator, built_in
-from .._util.trees import children, label
+from .._util.trees import children, label, leaves
 from ..kernels import images as kernels
 from ..kernels import threads
 from ..kernels.native.jit import entry
+from ..ragged import Ragged, for_each_step
 from ..traces.reading.outputs import empty
 from . import naming
-from .base import FRESH, TRAINING, ArrayTransform, Origin, Transform, check_fields
+from .base import TRAINING, ArrayTransform, Origin, Transform, check_fields
 from .naming import MISSING, Names
 from .values import dtype_of
 
@@ -54,9 +54,11 @@ def _has_steps(array: Array, origin: Origin, image_axes: int) -> bool:
 
 
 def _check_image(transform: Transform, array: Array, origin: Origin, channels_last: bool) -> None:
-    lead = ["batch"] * origin.batched + ["offsets"] * _offsets_axes(origin)
+    lead = ["batch"] if origin.batched else []
+    if _offsets_axes(origin):
+        lead.append("offsets")
     if array.ndim < len(lead) + 2 + channels_last or 0 in array.shape[-2 - channels_last :]:
-        axes = [*lead, "...", "height", "width"] + ["channels"] * channels_last
+        axes = [*lead, "...", "height, width, channels" if channels_last else "height, width"]
         raise ValueError(
             f"{type(transform).__name__} takes images of shape ({', '.join(axes)}), but trace "
             f"{label(origin.path)} is {dtype_of(array)} of shape {tuple(array.shape)}. "
@@ -132,11 +134,26 @@ class _Spatial(ArrayTransform):
         samples, frames = math.prod(lead[:outer]), math.prod(lead[outer:])
         images = array.reshape(samples, frames, *size, math.prod(channels))
         images = self._move(images, origin)
+        if origin.named not in self._paths:
+            self._check_among_images(array, origin)
         images = images.contiguous() if is_tensor(images) else np.ascontiguousarray(images)
         return images.reshape(*lead, *images.shape[2:4], *channels)
 
     def _move(self, images: Array, origin: Origin) -> Array:
         raise NotImplementedError
+
+    def _check_among_images(self, array: Array, origin: Origin) -> None:
+        """Refuse a part of a nested trace that has fewer axes than another, and another size."""
+        depth = min(len(path) for path in self._paths if origin.named[: len(path)] == path)
+        size = slice(-3, -1) if self._channels_last else slice(-2, None)
+        parts = [part for _, part in leaves(naming.find(origin.batch, origin.path[:depth]))]
+        shapes = [np.shape(part.values if isinstance(part, Ragged) else part) for part in parts]
+        larger = [shape[size] for shape in shapes if len(shape) > array.ndim]
+        if larger and array.shape[size] not in larger:
+            raise ValueError(
+                f"trace {label(origin.path)} of shape {tuple(array.shape)} has fewer axes than the "
+                "images beside it, so it may be stacked vectors. Pick the images with names=."
+            )
 
 
 class _Cropping(_Spatial):
@@ -252,9 +269,7 @@ class _Random(_Spatial, OwnsGenerator):
             corners = _of_steps(origin.shared[key], origin.offsets, len(images))
             return _tensor_windows(_edged(images, margin), corners, height, width)
         corners = _of_steps(corners - margin, origin.offsets, len(images))
-        # Frames move as fast as memory does, so it pays to move them where they lie.
-        in_place = origin.mode is FRESH and self._out_names is None and len(self._paths) == 1
-        windows = _array_windows(pixels, corners, height, width, in_place)
+        windows = _array_windows(pixels, corners, height, width)
         return library(images).from_numpy(windows) if is_tensor(images) else windows
 
 
@@ -362,22 +377,16 @@ def _on_host(images: Array) -> NDArray[Any] | None:
 
 def _of_steps(corners: Array, offsets: Array | None, steps: int) -> Array:
     """Each ragged window's corner, once for each of its steps."""
-    if offsets is None:
-        return corners
-    if is_tensor(corners):  # given the size, torch need not wait for the device to tell it
-        return corners.repeat_interleave(offsets.diff(), dim=0, output_size=steps)
-    return np.repeat(corners, np.diff(checked_offsets(offsets, steps)[0]), axis=0)
+    return corners if offsets is None else for_each_step(corners, offsets, steps)
 
 
-def _array_windows(
-    images: NDArray[Any], corners: NDArray[Any], height: int, width: int, in_place: bool
-) -> Array:
+def _array_windows(images: NDArray[Any], corners: NDArray[Any], height: int, width: int) -> Array:
     """The window at `corners[i]` of each `images[i]`, with edge pixels where it leaves them."""
     samples, frames, *size, channels = images.shape
     if images.dtype.hasobject:
         raise TypeError(f"images must be numbers, but got an array of {images.dtype}.")
     images, shape = np.ascontiguousarray(images), (samples, frames, height, width, channels)
-    windows = images if in_place and shape == images.shape else empty(shape, images.dtype)
+    windows = empty(shape, images.dtype)
     arrays = images, windows, corners
     sizes = frames, *size, height, width, channels * images.itemsize
     _share(functools.partial(entry(kernels.copy_windows), *arrays, *sizes), samples, windows)

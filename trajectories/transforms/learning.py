@@ -1,38 +1,90 @@
-"""Showing steps to the stages that learn from them, as the stages before deliver those steps."""
+"""Running moments, and showing steps to the stages that learn, as the stages before deliver them.
+
+Learning has two halves. Studying sums the steps up in a `Lesson`, changes nothing, and may refuse.
+Learning merges that lesson, and cannot fail. A write stores its steps between the two.
+"""
 
 import contextlib
 import functools
 import math
 import operator
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .._util.arrays import Array, as_numpy, is_tensor, is_text, on_device, take_rows
-from .._util.parts import inner_of, is_built_in
-from .._util.trees import Path, children, leaves, map_leaves
+from .._util.arrays import Array, as_numpy, is_tensor, is_text, library, like, on_device, take_rows
+from .._util.devices import narrowed
+from .._util.parts import inner_of
+from .._util.trees import Path, leaves, map_leaves
 from ..batch import Batch
-from ..kernels import moments as kernels
-from ..kernels.native.jit import entry
-from ..kernels.native.plugins import address_of
-from ..kernels.tables import DTYPES
-from ..kernels.write import STEPS as STORED
+from ..kernels.moments import NO_LESSONS
 from ..traces.circular import CircularTraces, store_of
 from ..traces.reading.reader import read
 from ..traces.storage.memory import PIECE_BYTES
 from ..traces.storage.store import Store
-from ..traces.writing.intake import value_indices
-from ..traces.writing.steps import Steps
-from ..traces.writing.writer import Writer
 from .base import STEPS, ArrayTransform, Stage, Transform, revision, run
 from .device import on_host
-from .moments import RunningMoments, merged, moments_of
-from .naming import is_group
+from .naming import batches_in
+from .values import cast
 
-#: Moments, and values along axis 0 for them to take in.
-Lesson = tuple[RunningMoments, Array]
+#: Rows of a step's shape: count, mean, population variance, and for a range least and greatest.
+#: They are float64 where the device has that, and are never changed in place.
+Moments = Array
+
+
+def moments_of(steps: Array, ranged: bool) -> Moments:
+    """Those of the finite values along axis 0, each element on its own."""
+    calls = library(steps)
+    wide = "float32" if getattr(steps, "is_mps", False) else "float64"
+    steps = cast(steps.detach() if is_tensor(steps) else steps, wide)
+    finite = calls.isfinite(steps)
+    count = finite.sum(0, dtype=steps.dtype)
+    with np.errstate(all="ignore"):
+        least = calls.amin(calls.where(finite, steps, math.inf), 0)
+        gaps = calls.where(finite, steps - least, 0)  # so a constant has a variance of exactly 0
+        drift = gaps.sum(0) / count
+        variance = (calls.where(finite, gaps - drift, 0) ** 2).sum(0) / count
+        rows = [count, least + drift, variance]
+    if ranged:
+        rows += [least, calls.amax(calls.where(finite, steps, -math.inf), 0)]
+    return calls.where(calls.isfinite(variance), stack(rows), 0)
+
+
+def merged(one: Moments | None, other: Moments) -> Moments:
+    """The moments of two sets of steps, by Chan's formula. Where that is not finite, the first.
+
+    They lie where `other` does.
+    """
+    if one is None:
+        return other
+    calls = library(other)
+    one = like(narrowed(one, other.device), other) if is_tensor(other) else as_numpy(one)
+    with np.errstate(all="ignore"):
+        total, gap = one[0] + other[0], other[1] - one[1]
+        share = other[0] / total
+        variance = (1 - share) * (one[2] + share * gap * gap) + share * other[2]
+        rows = [total, one[1] + share * gap, variance]
+    if len(other) > len(rows):
+        rows += [calls.minimum(one[3], other[3]), calls.maximum(one[4], other[4])]
+    both = calls.where(calls.isfinite(variance) & (other[0] > 0), stack(rows), one)
+    return calls.where(one[0] > 0, both, other)
+
+
+def stack(rows: list[Array]) -> Array:
+    return library(rows[0]).stack(rows) if is_tensor(rows[0]) else np.array(rows)
+
+
+@dataclass
+class Lesson:
+    """What one learner has found in some steps, by path."""
+
+    sampled: bool = False  # they may have an axis of time, with places that are not valid
+    resident: bool = False  # tensors are summed on their own device, and nothing waits for it
+    only_new: bool = False  # the traces that it has learnt before are left out
+    moments: dict[Path, Moments] = field(default_factory=dict)
 
 
 class Learner(ArrayTransform):
@@ -40,13 +92,20 @@ class Learner(ArrayTransform):
 
     frozen: bool
 
-    @property
     def taught(self) -> bool:
-        """Whether it has learnt anything."""
+        """Whether it has learnt something of all that it needs."""
         raise NotImplementedError
 
-    def lessons(self, steps: Any) -> list[Lesson]:
-        """What there is to learn from `steps`. It learns nothing yet."""
+    def study(self, steps: Any, lesson: Lesson) -> None:
+        """Add `steps` to the lesson."""
+        raise NotImplementedError
+
+    def learn(self, lesson: Lesson) -> None:
+        """Take the lesson in, and empty it."""
+        raise NotImplementedError
+
+    def check_replaced(self, batch: Any, replaced: Mapping[Path, Stage]) -> None:
+        """Refuse a batch if the functions that `replaced` its traces may treat steps otherwise."""
         raise NotImplementedError
 
     def update(self, steps: Any) -> None:
@@ -58,133 +117,92 @@ class Teacher:
 
     def __init__(self, transform: Transform, store: Store) -> None:
         self._transform, self._store, self._revision = transform, store, -1
-        self._direct: kernels.Lessons | None = None
+        self._resident = store.device is not None
+        self._studied: list[tuple[Learner, Lesson]] = []
 
     def has_learners(self) -> bool:
         if self._revision != revision[0]:
             now, stages = revision[0], _stages_of(self._transform)
-            self._stages = on_host(stages) if self._store.device is None else stages
-            self._learners, self._direct, self._revision = _learners_of(self._stages), None, now
-        return len(self._learners) > 0
+            self._stages = stages if self._resident else on_host(stages)
+            self._learners, self._revision = _learners_of(self._stages), now
+        return any(not learner.frozen for learner in self._learners)
 
     def catch_up(self) -> None:
         """Teach the stored steps, such as a prefill, to each learner that has learnt nothing."""
-        for learner in () if self._direct else self._learners:
-            if not learner.taught:
+        for learner in self._learners:
+            if not (learner.frozen or learner.taught()):
                 with self._store.lock:
-                    if not learner.taught:
-                        self._study([learner], _stored(self._store)).learn()
+                    lesson = Lesson(resident=self._resident, only_new=True)
+                    _study(self._stages, [(learner, lesson)], _stored(self._store))
+                    learner.learn(lesson)
 
-    def add(
-        self, writer: Writer, admit: Any, step: Any, where: Any, priority: Any, many: bool
-    ) -> None:
-        """`writer.add`, and learn. If there is an `admit`, that calls the writing.
+    def check(self, values: dict[str, Any], where: NDArray[np.bool_] | None) -> None:
+        """Study the steps that `where` selects along axis 0, before they are stored.
 
-        The steps are run through the stages. If those change nothing, later steps skip them.
+        The caller has asked `has_learners`, and holds the lock from here until `learn`.
         """
-        admit = admit or operator.call
-        if self._store.device is not None:
-            return admit(self._add_on_device, writer, step, where, priority, many)
-        if self._direct is not None:
-            return admit(writer.add, step, where, priority, many, self._direct)
-        seen, steps = self._revision, writer.parse(step, where, priority, many)
         self.catch_up()
-        studied = self._study(self._learners, _selected(steps, None))
-        admit(writer.write, steps, studied.lessons())
-        if seen == revision[0] and studied.sources and steps.schema:
-            indices = value_indices(self._store)
-            if indices.keys() >= set(studied.sources):
-                self._direct = studied.lessons(indices)
-        return None
+        studied = [(x, Lesson(resident=self._resident)) for x in self._learners if not x.frozen]
+        _study(self._stages, studied, _selected(values, where, self._store.device))
+        self._studied = studied
 
-    def _add_on_device(self, writer: Writer, *arguments: Any) -> None:
+    def learn(self, values: dict[str, Any], where: NDArray[np.bool_] | None) -> None:
+        """Learn the steps of the last `check`, once stored. After a Ctrl-C, call it again."""
+        for learner, lesson in self._studied:
+            learner.learn(lesson)
+
+    def add(self, writer: Any, admit: Any, *arguments: Any) -> None:
+        """`writer.add`, and learn. If there is an `admit`, that calls the writing."""
+        (admit or operator.call)(self._add, writer, *arguments)
+
+    def _add(self, writer: Any, *arguments: Any) -> None:
         with self._store.lock:
-            steps, before = writer.parse(*arguments), writer.tally[STORED]
-            self.catch_up()
-            studied = self._study(self._learners, _selected(steps, self._store.device))
+            steps, before = writer.parse(*arguments), self._ends()
+            if steps.schema is None:
+                return
+            count, axes = math.prod(steps.lead), len(steps.lead)
+            values = map_leaves(lambda x: x.reshape(count, *x.shape[axes:]), steps.values)
+            where = None if steps.where is None else steps.where.reshape(count)
+            self.check(values, where)
             try:
-                writer.write(steps, studied.lessons())
-            finally:  # a warning may be raised once they are stored
-                if writer.tally[STORED] != before:
-                    studied.keep_resident()
+                writer.write(steps, NO_LESSONS)
+                self.learn(values, where)
+            except BaseException:
+                if self._ends() != before:
+                    self.learn(values, where)
+                raise
 
-    def _study(self, learners: list[Learner], chunks: Iterable[Any]) -> "_Studied":
-        return _Studied(self._stages, learners, chunks, self._store.device is not None)
+    def _ends(self) -> int:
+        return int(self._store.ring.index.streams["end"].sum()) if self._store.schema else 0
 
 
 def teach(transform: Transform, steps: Any) -> None:
     """Each learner takes in all of `steps` at once, so that no thread sees a part."""
     stages = on_host(_stages_of(transform))
-    with store_of(steps).lock if isinstance(steps, CircularTraces) else contextlib.nullcontext():
+    store = store_of(steps) if isinstance(steps, CircularTraces) else None
+    with contextlib.nullcontext() if store is None else store.lock:
         for learner in _learners_of(stages):
-            _Studied(stages, [learner], _given(steps)).learn()
+            if not learner.frozen:
+                lesson = Lesson(sampled=store is None)
+                _study(
+                    stages, [(learner, lesson)], _given(steps) if store is None else _stored(store)
+                )
+                learner.learn(lesson)
 
 
-class _Studied:
-    """The sums of some steps, ready to be merged into the learners' moments by one kernel call.
-
-    With `resident`, tensors are summed on their own device, and nothing waits for it.
-
-    Attributes:
-        sources: the path of the array that each learnt from, if all got theirs just as pushed.
-    """
-
-    def __init__(
-        self,
-        stages: list[Stage],
-        learners: list[Learner],
-        chunks: Iterable[Any],
-        resident: bool = False,
-    ) -> None:
-        self._resident: dict[RunningMoments, Any] = {}
-        self._sums: dict[RunningMoments, NDArray[np.float64]] = {}
-        self.sources: list[Path] = []
-        for chunk in chunks:
-            steps, waiting, lessons = chunk, {id(x): x for x in learners}, []
-            for place, stage in enumerate(stages, 1):  # noqa: B007
-                lessons += waiting.pop(id(stage)).lessons(steps) if id(stage) in waiting else []
-                if not waiting:
-                    break
-                steps = run(stage, steps, STEPS)
-            for moments, values in lessons:
-                if not (resident and is_tensor(values)):
-                    self._add(moments, as_numpy(values))
-                elif len(values):
-                    known = self._resident.get(moments, moments.resident)
-                    self._resident[moments] = merged(known, moments_of(values))
-            if not resident and all(map(is_built_in, stages[:place])):
-                pushed = {_identity(x): path for path, x in leaves(chunk) if type(x) is np.ndarray}
-                paths = [pushed.get(_identity(as_numpy(x)), ()) for _, x in lessons]
-                self.sources = paths if all(paths) and len(paths) == len(self._sums) else []
-
-    def _add(self, moments: RunningMoments, values: NDArray[Any]) -> None:
-        sums = self._sums.setdefault(moments, np.zeros(kernels.SUMS * moments.mean.size))
-        values = np.ascontiguousarray(values, values.dtype if values.dtype in DTYPES else float)
-        address, dtype = values.ctypes.data, DTYPES.index(values.dtype)
-        entry(kernels.add_steps)(sums, address, dtype, len(values), int(moments.ranged))
-
-    def learn(self) -> None:
-        entry(kernels.merge)(self.lessons())
-        self.keep_resident()
-
-    def keep_resident(self) -> None:
-        for moments, learnt in self._resident.items():
-            moments.resident = learnt
-
-    def lessons(self, indices: dict[Path, int] | None = None) -> kernels.Lessons:
-        """These sums, or with the `indices` of a push's values, the steps of any later write."""
-        values = [indices[path] for path in self.sources] if indices else [-1] * len(self._sums)
-        rows = [
-            (x.mean.size, x.numbers.ctypes.data, sums.ctypes.data, value, x.ranged)
-            for (x, sums), value in zip(self._sums.items(), values, strict=True)
-        ]
-        table, learn = np.array(rows, kernels.LESSON), address_of(kernels.learn_written)
-        return kernels.Lessons(table=table, learn=learn, kept=self._sums)
-
-
-def _identity(array: NDArray[Any]) -> tuple[Any, ...]:
-    """The same for an array and for what a tensor of it gives back."""
-    return array.ctypes.data, array.shape, array.dtype, array.flags.c_contiguous
+def _study(
+    stages: list[Stage], studied: list[tuple[Learner, Lesson]], pieces: Iterable[Any]
+) -> None:
+    """Run each piece through the stages, as far as the last of these learners."""
+    for piece in pieces:
+        steps, waiting = piece, {id(learner): (learner, lesson) for learner, lesson in studied}
+        for stage in stages:
+            if id(stage) in waiting:
+                learner, lesson = waiting.pop(id(stage))
+                learner.study(steps, lesson)
+            if not waiting:
+                break
+            steps = run(stage, steps, STEPS)
 
 
 def _stages_of(stage: Stage) -> list[Stage]:
@@ -192,25 +210,26 @@ def _stages_of(stage: Stage) -> list[Stage]:
 
 
 def _learners_of(stages: list[Stage]) -> list[Learner]:
-    return list({id(x): x for x in stages if isinstance(x, Learner) and not x.frozen}.values())
+    return list({id(x): x for x in stages if isinstance(x, Learner)}.values())
 
 
-def _selected(steps: Steps, device: Any) -> Iterator[Batch]:
-    """Copies of the steps that `where` selects, along one axis, some megabytes at a time.
+def _selected(values: dict[str, Any], where: Any, device: Any) -> Iterator[Batch]:
+    """Copies of the steps that `where` selects, some megabytes at a time.
 
     With a `device` they are all there, as a batch's would be.
     """
-    count, axes = math.prod(steps.lead), len(steps.lead)
-    flat = map_leaves(lambda array: array.reshape(count, *array.shape[axes:]), steps.values)
-    chosen = np.arange(count) if steps.where is None else np.flatnonzero(steps.where)
-    step_bytes = sum(array[:1].nbytes for _, array in leaves(flat))
+    arrays = [array for _, array in leaves(values)]
+    count, nbytes = len(arrays[0]), sum(array.nbytes for array in arrays)
+    chosen = np.arange(count) if where is None else np.flatnonzero(where)
 
     def take(part: NDArray[np.int64], array: Array) -> Array:
         taken = take_rows(array, part)
-        return taken if device is None or is_text(taken) else on_device(taken, device)
+        if device is None or is_text(taken):
+            return taken
+        return on_device(narrowed(taken, device), device)
 
-    for part in _pieces(chosen, step_bytes, device):
-        yield Batch(map_leaves(functools.partial(take, part), flat))
+    for part in _pieces(chosen, nbytes // max(count, 1), device):
+        yield Batch(map_leaves(functools.partial(take, part), values))
 
 
 def _stored(store: Store) -> Iterator[Batch]:
@@ -221,17 +240,12 @@ def _stored(store: Store) -> Iterator[Batch]:
             yield read(store, keys)
 
 
-def _given(steps: Any) -> Iterator[Any]:
-    if is_group(steps):
-        for each in children(steps).values():
-            yield from _given(each)
-    elif isinstance(steps, CircularTraces):
-        yield from _stored(store_of(steps))
-    else:
-        yield Batch(steps) if isinstance(steps, Mapping) else steps
+def _given(steps: Any) -> list[Any]:
+    return [Batch(x) if isinstance(x, Mapping) else x for x in batches_in(steps)]
 
 
 def _pieces(indices: NDArray[np.int64], step_bytes: int, device: Any) -> list[NDArray[np.int64]]:
-    """On a device they are larger, since each costs dozens of calls."""
-    size = max(PIECE_BYTES * (1 if device is None else 16) // max(step_bytes, 1), 1)
+    """Small enough that bytes may become float64. On a device, each costs dozens of calls."""
+    nbytes = PIECE_BYTES // 8 if device is None else PIECE_BYTES * 16
+    size = max(nbytes // max(step_bytes, 1), 1)
     return [indices[begin : begin + size] for begin in range(0, len(indices), size)]

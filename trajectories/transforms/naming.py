@@ -39,32 +39,28 @@ def twin_path(path: Path) -> Path:
     return (twin(str(path[0])), *path[1:])
 
 
-class Plan(NamedTuple):
+class Routes(NamedTuple):
     """What a transform reads and writes."""
 
     named: tuple[Path, ...]
     #: Each source, twins included, with its target and the name that it goes by.
     moves: tuple[tuple[Path, Path, Path], ...]
-    #: The traces named, if they are changed where they are, and none is nested.
-    traces: frozenset[Any] | None
 
 
 @functools.lru_cache(256)
-def plan(names: tuple[Path, ...] | None, out_names: tuple[Path, ...] | None) -> Plan:
+def routes(names: tuple[Path, ...] | None, out_names: tuple[Path, ...] | None) -> Routes:
     paths = names or (("state",),)
     pairs = list(zip(paths, out_names or paths, strict=True))
     moves = {path: (out, path) for path, out in pairs}
     for path, out in pairs:
         moves[twin_path(path)] = moves.get(twin_path(path), (twin_path(out),))[0], path
-    flat = all(len(path) == 1 and path == out for path, out in pairs)
-    traces = frozenset(path[0] for path in paths) if flat else None
-    return Plan(paths, tuple((path, *rest) for path, rest in moves.items()), traces)
+    return Routes(paths, tuple((path, *rest) for path, rest in moves.items()))
 
 
 def find(tree: Any, path: Path) -> Any:
     """What `path` leads to, or `MISSING`."""
     for key in path:
-        parts = {} if isinstance(tree, list) else children(tree)
+        parts = {} if isinstance(tree, list) else _parts(tree)
         if key not in parts:
             return MISSING
         tree = parts[key]
@@ -78,8 +74,10 @@ def unknown(tree: Any, path: Path) -> SchemaError:
         known = known[:-1]
     holder = f"trace {label(known)}" if known else "the batch"
     names = ", ".join(map(repr, children(find(tree, known)))) or "no parts"
-    hint = f" For that part of 'state', pass names={[('state', *path)]}." * in_state(tree, path)
-    return SchemaError(f"there is no trace {label(path)}: {holder} has {names}.{hint}")
+    message = f"there is no trace {label(path)}: {holder} has {names}."
+    if in_state(tree, path):
+        message += f" For that part of 'state', pass names={[('state', *path)]}."
+    return SchemaError(message)
 
 
 def in_state(tree: Any, path: Path) -> bool:
@@ -97,7 +95,7 @@ def replace(tree: Any, path: Path, value: Any) -> Any:
     """A copy of `tree` with `value` at `path`. A mapping can gain a name, and a tuple an end."""
     if not path:
         return value
-    key, parts = path[0], dict(children(tree))
+    key, parts = path[0], dict(_parts(tree))
     appends = type(tree) is tuple and key == len(tree)
     if not (isinstance(tree, Mapping) or key in parts or appends):
         raise SchemaError(f"out_names cannot add {key!r} to a {type(tree).__name__}.")
@@ -118,9 +116,9 @@ def offsets_mask(batch: Any, path: Path) -> Any:
 def replace_mask(batch: Any, path: Path, mask: Any) -> Any:
     """`batch` with `mask` in its `valid`, unless one there covers `path` already."""
     covered = offsets_mask(batch, path[:-1]) if path[1:] else MISSING
-    return (
-        replace(batch, ("valid", *path), mask) if covered is MISSING or children(covered) else batch
-    )
+    if covered is MISSING or children(covered):
+        return replace(batch, ("valid", *path), mask)
+    return batch
 
 
 def is_group(value: Any) -> bool:
@@ -130,3 +128,14 @@ def is_group(value: Any) -> bool:
     if isinstance(value, dict):
         return bool(value) and all(isinstance(x, Batch) or is_group(x) for x in value.values())
     return False
+
+
+def batches_in(value: Any) -> list[Any]:
+    """The batches of a group, or `value` alone."""
+    if not is_group(value):
+        return [value]
+    return [batch for member in children(value).values() for batch in batches_in(member)]
+
+
+def _parts(node: Any) -> Mapping[Any, Any]:
+    return vars(node) if type(node) is Batch else children(node)

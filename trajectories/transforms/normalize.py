@@ -1,33 +1,31 @@
 """Scaling by running statistics, and back."""
 
-import math
 import reprlib
 import sys
+import threading
+import weakref
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._util import checks
-from .._util.arrays import Array, library, like
-from .._util.parts import built_in
-from .._util.trees import Path, label
-from ..errors import warn
-from ..kernels import standardize
-from ..kernels.native.jit import entry
+from .._util.arrays import Array, as_numpy, is_tensor, library, like
+from .._util.parts import Part, built_in, inner_of, members_of, title_of
+from .._util.trees import Path, children, label
+from ..samplers.hindsight import HindsightSampler
 from ..traces.reading.outputs import empty
 from . import naming
-from .base import EVALUATION, LIVE, TRAINING, Origin, check_fields, revision
-from .learning import Learner, Lesson
-from .moments import RunningMoments
-from .naming import Names
+from .base import EVALUATION, LIVE, STEPS, Origin, Stage, check_fields
+from .learning import Learner, Lesson, Moments, merged, moments_of, stack
+from .naming import MISSING, Names
 from .values import cast, dtype_of
 
 #: The dtypes with values that float32 cannot tell apart.
 _WIDE = ("float64", "int32", "int64", "uint32", "uint64")
+#: The rows of the moments after the count.
 _SAVED = {"standard": ("mean", "variance"), "range": ("mean", "variance", "least", "greatest")}
-_FAR = 20  # times the desired goals' scale, from which the achieved ones are on another
-_KERNELS = {np.dtype("f4"): standardize.in_float32, np.dtype("f8"): standardize.in_float64}
 
 
 @built_in
@@ -42,6 +40,9 @@ class Normalize(Learner):
     infinity is left out of its own element's. An element that has not varied yet is only centred.
     The result is float32, unless the input is another float.
 
+    An n-step `reward` becomes the discounted sum of the normalized rewards. Once it has been in a
+    trajectory with a `HindsightSampler`, achieved and desired goals share the statistics of both.
+
     It changes the zeros that pad a sequence too, so mask with `valid`. A refused push may still
     have made it take in the prefill. A range cannot be loaded from a state that has none.
 
@@ -49,16 +50,13 @@ class Normalize(Learner):
         names: as for every `Transform`.
         mode: "range" maps the least and the greatest value seen to -1 and 1 instead.
         restore: whether `inverse` takes an `action`, or a chunk of them, back to the environment's
-            units. If it is not given, it does not, and warns once if `action` is named.
+            units. If `action` is named, `inverse` needs to be told.
         eps: added to each variance. A range has none.
-        clip: limit the result to [-clip, clip].
+        clip: limit the result, for an n-step `reward` the sum, to [-clip, clip].
         frozen: learn nothing. It can be set at any time.
     """
 
     _mode, _restore = "standard", None
-    #: The paths of the achieved and the desired goals, until it has warned of them.
-    _goals: tuple[Path, Path] | None = None
-    _warned_of_actions = False
 
     def __init__(
         self,
@@ -81,8 +79,12 @@ class Normalize(Learner):
         self._eps = checks.number("eps", eps)
         self._clip = None if clip is None else checks.number("clip", clip)
         self.frozen = frozen
-        self._moments: dict[Path, RunningMoments] = {}
-        self._warned = False
+        #: It is replaced and never changed, so that only learning needs the lock.
+        self._moments: dict[Path, Moments] = {}
+        #: For each part of `state` that is a goal, the other one, which shares its scale.
+        self._partners: dict[str, str] = {}
+        self._samplers: weakref.WeakValueDictionary[int, Part] = weakref.WeakValueDictionary()
+        self._lock = threading.RLock()
 
     @property
     def frozen(self) -> bool:
@@ -92,101 +94,144 @@ class Normalize(Learner):
     @frozen.setter
     def frozen(self, value: bool) -> None:
         self._frozen = checks.flag("frozen", value)
-        revision[0] += 1
 
     @property
     def count(self) -> dict[Any, int]:
         """The steps learnt from, by trace name or, for a nested part, by path."""
-        return {key: int(moments.count.max(initial=0)) for key, moments in self._by_name().items()}
+        return {_key(path): int(x[0].max(initial=0)) for path, x in self._on_host().items()}
 
     @property
     def mean(self) -> dict[Any, NDArray[np.float64]]:
         """Copies of the means, keyed as `count` is."""
-        return {key: np.array(moments.mean) for key, moments in self._by_name().items()}
+        return self._rows(1)
 
     @property
     def variance(self) -> dict[Any, NDArray[np.float64]]:
         """Copies of the population variances, keyed as `count` is."""
-        return {key: np.array(moments.variance) for key, moments in self._by_name().items()}
-
-    @property
-    def taught(self) -> bool:
-        return any(moments.taught for moments in list(self._moments.values()))
+        return self._rows(2)
 
     def inverse(self, action: Any) -> Any:
-        """With `restore=True`, the action in the environment's units. Otherwise it is unchanged."""
-        if self._restore:
-            named = naming.plan(self._actions(), None)
-            return self._map_named(self._unscale, {"action": action}, named, LIVE)["action"]
-        if self._restore is None and not self._warned_of_actions and self._actions():
-            self._warned_of_actions = True
-            warn(
-                f"{self} scales the batches' actions, but leaves the policy's as they are. Pass "
+        """With `restore=True`, the action in the environment's units. With False, unchanged."""
+        if self._restore is None and self._actions():
+            raise ValueError(
+                f"{self} scales the batches' actions, so a policy's may be scaled too. Pass "
                 "restore=True to take them back to the environment's units, or restore=False if "
-                "they are in those.",
-                UserWarning,
+                "they are in those."
             )
-        return action
-
-    def watch_goals(self, achieved: Path, desired: Path) -> None:
-        """Have it warn if hindsight would put the `achieved` far off the scale of the `desired`."""
-        self._goals = achieved, desired
+        if not self._restore:
+            return action
+        routes = naming.routes(self._actions(), None)
+        return self._map_named(self._unscale, {"action": action}, routes, LIVE)["action"]
 
     def state_dict(self) -> Any:
         entries = []
-        for path, moments in self._learnt().items():
-            most = moments.count.max(initial=0)
-            count = int(most) if (moments.count == most).all() else moments.count.ravel().tolist()
-            record = {"path": list(path), "count": count, "shape": list(moments.shape)}
-            record |= {key: getattr(moments, key).ravel().tolist() for key in _SAVED[self._mode]}
+        for path, (counts, *rows) in self._on_host().items():
+            most = counts.max(initial=0)
+            count = int(most) if (counts == most).all() else counts.ravel().tolist()
+            record = {"path": list(path), "count": count, "shape": list(counts.shape)}
+            for key, row in zip(_SAVED[self._mode], rows, strict=True):
+                record[key] = row.ravel().tolist()
             entries.append(record)
+        if self._partners:
+            return {"moments": entries, "goals": dict(self._partners)}
         return {"moments": entries}
 
     def load_state_dict(self, state: Any) -> None:
-        check_fields("the state of Normalize", state, "moments")
-        if not isinstance(state["moments"], list):
-            raise TypeError(f"moments must be a list, but got {reprlib.repr(state['moments'])}.")
-        self._moments = dict(map(self._read, state["moments"]))
-        revision[0] += 1
+        optional = ["goals"] if "goals" in children(state) else []
+        check_fields("the state of Normalize", state, "moments", *optional)
+        records, goals = state["moments"], state.get("goals", {})
+        if not isinstance(records, list):
+            raise TypeError(f"moments must be a list, but got {reprlib.repr(records)}.")
+        if not isinstance(goals, dict) or {type(x) for x in (*goals, *goals.values())} - {str}:
+            raise TypeError(f"goals must map names to names, but got {reprlib.repr(goals)}.")
+        moments = dict(self._read(record, goals) for record in records)
+        self._moments, self._partners = moments, self._partners | goals
 
     def __getstate__(self) -> dict[str, Any]:
-        moments = {path: m.runs for path, m in self._learnt().items()}
-        return vars(self) | {"_moments": moments}
+        state = vars(self) | {"_moments": self._on_host()}
+        del state["_samplers"], state["_lock"]
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        moments = {path: _restored(*each) for path, each in state["_moments"].items()}
-        vars(self).update(state, _moments=moments)
+        """Released pickles have each row of the moments apart, and the count may be one number."""
+        moments = {path: _stacked(*rows) for path, rows in state["_moments"].items()}
+        vars(self).update({"_partners": {}} | state, _moments=moments)
+        self._samplers, self._lock = weakref.WeakValueDictionary(), threading.RLock()
 
-    def lessons(self, steps: Any) -> list[Lesson]:
-        lessons = []
+    def meet_sampler(self, sampler: Any) -> None:
+        if isinstance(sampler, Part):
+            self._samplers[id(sampler)] = sampler
+        for member in members_of(sampler):
+            if isinstance(member, HindsightSampler):
+                achieved, desired = (member.part_arguments()[x] for x in ("achieved", "desired"))
+                for one, other in (achieved, desired), (desired, achieved):
+                    if any(path[:2] in (("state",), ("state", one)) for path in self._paths):
+                        self._partners = self._partners | {one: other, other: one}
+
+    def taught(self) -> bool:
+        moments = self._moments
+        if self._partners and any(self._partner(path) not in moments for path in moments):
+            return False
+        return bool(moments)
+
+    def study(self, steps: Any, lesson: Lesson) -> None:
+        arrays: dict[Path, Array] = {}
 
         def note(array: Array, origin: Origin) -> Array:
-            if origin.path == origin.named:
-                if not array.shape:
-                    raise ValueError(
-                        f"trace {label(origin.path)} has no axis of steps to learn from."
-                    )
-                shape, known = tuple(array.shape[1:]), self._moments.get(origin.path)
-                if known is not None and not known.taught and known.shape != shape:
-                    del self._moments[origin.path]  # of a push that was refused
-                moments = self._moments.get(origin.path) or self._moments.setdefault(
-                    origin.path, RunningMoments(shape, self._mode == "range")
-                )
-                if shape != moments.shape:
-                    raise _other_shape(moments, array, origin)
-                lessons.append((moments, array))
+            if origin.path != origin.named:
+                return array
+            arrays[origin.path] = array
+            if lesson.sampled and origin.offsets is None:
+                arrays[origin.path] = _valid_steps(array, origin)
+            if (partner := self._partner(origin.path)) != origin.path and partner not in arrays:
+                self._map_named(note, origin.batch, naming.routes((partner,), None), EVALUATION)
             return array
 
         self._map(note, steps, EVALUATION)
-        return lessons
+        for path, array in arrays.items():
+            if not array.shape:
+                raise ValueError(f"trace {label(path)} has no axis of steps to learn from.")
+            known = lesson.moments.get(path, self._moments.get(path))
+            if known is not None and known.shape[1:] != array.shape[1:]:
+                raise _other_shape(known, array, path)
+            if len(array) and not (lesson.only_new and path in self._moments):
+                new = moments_of(
+                    array if lesson.resident else as_numpy(array), self._mode == "range"
+                )
+                lesson.moments[path] = merged(lesson.moments.get(path), new)
 
-    def _read(self, record: Any) -> tuple[Path, RunningMoments]:
+    def learn(self, lesson: Lesson) -> None:
+        with self._lock:
+            known = self._moments
+            changed = {path: merged(known.get(path), x) for path, x in lesson.moments.items()}
+            # Python looks for a Ctrl-C at calls, so these two are one.
+            self._moments, lesson.moments = known | changed, {}
+
+    def check_replaced(self, batch: Any, replaced: Mapping[Path, Stage]) -> None:
+        def check(array: Array, origin: Origin) -> Array:
+            moments = self._moments.get(origin.named)
+            if origin.path not in replaced or moments is None:
+                return array
+            if origin.offsets is not None or array.ndim > moments.ndim:  # whose first is the rows
+                raise ValueError(
+                    f"{title_of(replaced[origin.path])} replaces trace {label(origin.path)}, which "
+                    f"has an axis of time here, but {self} learns from single steps, for which it "
+                    "may give other values. Put the Normalize before it, or make it a Transform "
+                    "with apply(). Or teach a new Normalize such batches with "
+                    "transform.update(batch), and set its frozen = True before any push or sample."
+                )
+            return array
+
+        self._map(check, batch, EVALUATION)
+
+    def _read(self, record: Any, goals: dict[str, str]) -> tuple[Path, Moments]:
         saved = _SAVED["range" if isinstance(record, dict) and "least" in record else "standard"]
         check_fields("each of the moments", record, "path", "count", "shape", *saved)
         if len(saved) < len(_SAVED[self._mode]):
             raise ValueError(f"{self} needs a range, but this state is of mode='standard'.")
         (path,) = naming.check_paths("path", [record["path"]])
-        if not any(path[: len(named)] == named for named in self._paths):
+        allowed = [*self._paths, *(("state", goal) for goal in goals)]
+        if not any(path[: len(named)] == named for named in allowed):
             raise ValueError(f"{self} does not name trace {label(path)}, which this state is for.")
         shape = [checks.integer("each axis", axis, least=0) for axis in record["shape"]]
         mean, variance, *ends = (_floats(key, record[key]).reshape(shape) for key in saved)
@@ -198,128 +243,166 @@ class Normalize(Learner):
             count = checks.integer("count", count, least=0)
         if (least := np.minimum(count, variance).min(initial=0)) < 0:
             raise ValueError(f"a count or a variance must not be negative, but got {least}.")
-        return path, _restored(count, mean, variance, *ends)
+        return path, _stacked(count, mean, variance, *ends)[: 1 + len(_SAVED[self._mode])]
 
-    def _learnt(self) -> dict[Path, RunningMoments]:
-        return {path: x.total() for path, x in self._moments.copy().items() if x.taught}
+    def _on_host(self) -> dict[Path, NDArray[np.float64]]:
+        """That waits for a device."""
+        return {path: as_numpy(x).astype(np.float64) for path, x in self._moments.items()}
 
-    def _by_name(self) -> dict[Any, RunningMoments]:
-        return {path[0] if len(path) == 1 else path: m for path, m in self._learnt().items()}
+    def _rows(self, row: int) -> dict[Any, NDArray[np.float64]]:
+        known = self._on_host()
+        return {_key(path): self._pooled(known, path)[row, ...] for path in known}
 
     def _actions(self) -> tuple[Path, ...]:
         return tuple(path for path in self._paths if path[0] == "action")
 
-    def _moments_of(self, array: Array, origin: Origin) -> RunningMoments | None:
-        moments = self._moments.get(origin.named)
-        if moments is None or not moments.taught:
-            return None
-        if (shape := moments.shape) and array.shape[-len(shape) :] != shape:
-            raise _other_shape(moments, array, origin)
-        return moments
+    def _partner(self, path: Path) -> Path:
+        """That of the other goal, or `path` itself if it is no goal."""
+        if path[0] == "state" and len(path) > 1 and path[1] in self._partners:
+            return ("state", self._partners[path[1]], *path[2:])
+        return path
 
-    def _terms(self, runs: Any) -> tuple[Any, Any, float]:
-        """What stands for the mean, the variance and `eps` in the formula, in numpy or torch."""
-        if self._mode == "standard":
-            return runs[1], runs[2], self._eps
-        half = (runs[4] - runs[3]) / 2
-        return (runs[3] + half)[...], (half * half)[...], 0.0  # arrays, even of no axes
+    def _pooled(self, known: dict[Path, Moments], path: Path) -> Moments:
+        partner = self._partner(path)
+        if partner == path or partner not in known:
+            return known[path]
+        return merged(*(known[x] for x in sorted([path, partner])))
 
-    def _centre_and_scale(self, runs: Any) -> Array:
-        (centre, spread, eps), calls = self._terms(runs), library(runs[0])
-        return calls.stack([centre, calls.where(spread > 0, calls.sqrt(spread + eps), 1)])
+    def _centre_and_scale(self, values: Array, origin: Origin) -> Any:
+        """In the library, the dtype and the device of `values`. Twins share one copy."""
+        key = origin.named, values.dtype, getattr(values, "device", None)
+        if key not in origin.shared:
+            known = self._moments
+            partner = self._partner(origin.named) if origin.mode < STEPS else origin.named
+            for path in origin.named, partner:
+                if path not in known:
+                    raise ValueError(
+                        f"{self} has learnt nothing of trace {label(path)}. It learns, unless "
+                        "frozen, as a Trajectory's transform or a stage of it, but not inside a "
+                        "function. Or teach it with update(steps) or load_state_dict(state)."
+                    )
+            moments = self._pooled(known, origin.named)
+            if self._mode == "standard":
+                centre, spread, eps = moments[1], moments[2], self._eps
+            else:
+                half = (moments[4] - moments[3]) / 2
+                centre, spread, eps = moments[3] + half, half * half, 0.0
+            calls = library(moments)
+            both = stack([centre, calls.where(spread > 0, calls.sqrt(spread + eps), 1)])
+            origin.shared[key] = like(cast(both, dtype_of(values)), values)
+        both = origin.shared[key]
+        if both.ndim > 1 and values.shape[1 - both.ndim :] != both.shape[1:]:
+            raise _other_shape(both, values, origin.path)
+        return both[0], both[1]
 
     def _change(self, array: Array, origin: Origin) -> Array:
-        moments = self._moments_of(array, origin)
-        if origin.mode is TRAINING:
-            if moments is None:
-                self._warn_untaught(origin)
-            elif (goals := self._goals) and origin.path[:2] == goals[1]:
-                self._check_goals(moments, goals[0] + origin.path[2:], origin.path)
-        if moments is not None and type(array) is np.ndarray and array.dtype in _KERNELS:
-            return self._of_array(array, moments)
-
         given, values = dtype_of(array), _as_floats(array)
-        if moments is None:
-            result = self._clipped(values + 0)  # a new array, as it will be later
-        elif isinstance(values, np.ndarray):
-            result = self._of_array(values, moments)
+        if origin.mode >= STEPS and origin.named not in self._moments:
+            centre, scale = 0, 1
         else:
-            centre, scale = self._beside(values, moments, origin)
-            result = self._clipped((values - centre) / scale)
+            centre, scale = self._centre_and_scale(values, origin)
+            if _is_n_step_sum(origin) and origin.mode < LIVE:
+                weight = like(cast(self._weight_of_sums(origin), dtype_of(values)), values)
+                centre = centre * weight.reshape(len(weight), *[1] * (values.ndim - 1))
+        if is_tensor(values):
+            result = (values - centre) / scale
+        else:
+            with np.errstate(all="ignore"):
+                result = np.subtract(values, centre, out=empty(values.shape, values.dtype))
+                result = np.divide(result, scale, out=result)[()]
+        if self._clip is not None:
+            result = result.clip(-self._clip, self._clip)
         return cast(result, given if "float" in given else "float32")
 
     def _unscale(self, array: Array, origin: Origin) -> Array:
-        if (moments := self._moments_of(array, origin)) is None:
-            self._warn_untaught(origin)
-            return array
-        centre, scale = self._beside(values := _as_floats(array), moments, origin)
+        values = _as_floats(array)
+        centre, scale = self._centre_and_scale(values, origin)
         return values * scale + centre
 
-    def _warn_untaught(self, origin: Origin) -> None:
-        if not self._warned:
-            self._warned = True
-            warn(
-                f"{self} has learnt nothing of trace {label(origin.named)}, and passes it "
-                "through. It learns, unless frozen, as a Trajectory's transform or a stage of "
-                "it, but not inside a function. Or teach it with update(steps).",
-                UserWarning,
-            )
+    def _weight_of_sums(self, origin: Origin) -> Array:
+        """Σ gamma^i for i < steps: how many times each n-step sum holds the mean reward.
 
-    def _check_goals(self, moments: RunningMoments, achieved: Path, desired: Path) -> None:
-        if (reached := self._moments.get(achieved)) is not None and reached.shape == moments.shape:
-            (centre, scale), reached = self._centre_and_scale(moments.total().runs), reached.total()
-            far = (np.sqrt(reached.variance + (reached.mean - centre) ** 2) / scale).max()
-            if far <= _FAR:
-                return
-        self._goals = None
-        warn(
-            f"hindsight puts {label(achieved)} in the place of {label(desired)}, but {self} has "
-            "them on different scales, so relabelled goals can come out huge. Leave the goals out, "
-            "as in names=[('state', 'observation')], and scale both by one fixed rule.",
-            UserWarning,
+        A row's `discount` is gamma^steps, unless it is terminated and so 0. Those rows take the
+        gamma of the others, and if there are none, that of the sampler.
+        """
+        steps, discount = origin.batch["steps"], origin.batch["discount"]
+        if not len(steps):
+            return steps
+        calls, wide = library(discount), "float32" if _on_mps(discount) else "float64"
+        steps, discount = cast(like(steps, discount), wide), cast(discount, wide)
+        shown, own = discount > 1e-30, discount ** (1 / steps)
+        most, least = calls.where(shown, own, 0).max(), calls.where(shown, own, 1).min()
+        others = calls.where(most - least < 1e-4, most, np.nan)
+        gamma = calls.where(
+            shown, own, calls.where(shown.any(), others, self._gamma(origin.member))
         )
+        with np.errstate(all="ignore"):
+            rate = calls.log(gamma)
+            weight = calls.expm1(steps * rate) / calls.expm1(rate)
+        weight = calls.where((steps == 1) | (gamma == 1), steps, weight)
+        if getattr(weight, "is_cpu", True) and calls.isnan(weight).any():  # a device keeps the NaN
+            raise ValueError(
+                f"{self} needs the gamma of these n-step rewards, which a terminated window's "
+                "discount does not show. Make it the transform of the Trajectory that draws them, "
+                "and join batches of different gammas after it."
+            )
+        return weight
 
-    def _of_array(self, values: NDArray[Any], moments: RunningMoments) -> Array:
-        shape, dtype = values.shape, values.dtype
-        centre, spread, eps = self._terms(moments.total().runs)
-        values, result = np.ascontiguousarray(values), empty(shape, dtype)
-        if count := values.size:
-            kernel, clip = entry(_KERNELS[dtype]), math.inf if self._clip is None else self._clip
-            kernel(values, result, centre, spread, count, centre.size, eps, clip)
-        return result if shape else result[()]
+    def _gamma(self, member: Path) -> float:
+        """That of the samplers which it has met, or NaN unless they agree."""
+        gammas = set()
+        for sampler in list(self._samplers.values()):
+            for name in member:
+                holders = (inner_of(x) for x in members_of(sampler))
+                sampler = next((inner[name] for inner in holders if name in inner), sampler)
+            gammas |= {x.gamma for x in members_of(sampler) if hasattr(x, "gamma")}
+        return gammas.pop() if len(gammas) == 1 else np.nan
 
-    def _beside(self, values: Array, moments: RunningMoments, origin: Origin) -> Any:
-        """The centre and the scale, in the library, the dtype and the device of `values`."""
-        key = moments, values.dtype, getattr(values, "device", None)  # one copy for both twins
-        if key not in origin.shared:
-            is_there = moments.resident is not None and moments.resident.device == key[2]
-            runs = moments.total_there() if is_there else moments.total().runs
-            both = cast(self._centre_and_scale(runs), dtype_of(values))
-            origin.shared[key] = tuple(like(both, values))
-        return origin.shared[key]
 
-    def _clipped(self, values: Array) -> Array:
-        return values if self._clip is None else values.clip(-self._clip, self._clip)
+def _is_n_step_sum(origin: Origin) -> bool:
+    if origin.path[0] != "reward" or origin.offsets is not None:
+        return False
+    return children(origin.batch).keys() >= {"steps", "discount"}
+
+
+def _valid_steps(array: Array, origin: Origin) -> Array:
+    """The steps in a sampler's array, along one axis."""
+    if _is_n_step_sum(origin) and (origin.batch["steps"] > 1).any():
+        raise ValueError(
+            "trace 'reward' holds n-step sums, but Normalize learns from single rewards. "
+            "Call update(traces)."
+        )
+    valid = naming.offsets_mask(origin.batch, origin.path)
+    if valid is MISSING:
+        valid = children(origin.batch).get("valid")
+        if getattr(valid, "ndim", 0) != 2 or valid.shape != array.shape[:2]:
+            return array
+    return as_numpy(array)[as_numpy(valid).astype(bool)]
+
+
+def _key(path: Path) -> Any:
+    return path[0] if len(path) == 1 else path
+
+
+def _on_mps(array: Array) -> bool:
+    """It has no float64."""
+    return getattr(array, "is_mps", False)
 
 
 def _as_floats(array: Array) -> Array:
-    wide = dtype_of(array) in _WIDE and not getattr(array, "is_mps", False)  # which has no float64
+    wide = dtype_of(array) in _WIDE and not _on_mps(array)
     return cast(array, "float64" if wide else "float32")
 
 
-def _other_shape(moments: RunningMoments, array: Array, origin: Origin) -> ValueError:
+def _other_shape(rows: Array, array: Array, path: Path) -> ValueError:
     return ValueError(
-        f"Normalize has statistics for steps of shape {moments.shape}, but trace "
-        f"{label(origin.path)} has shape {tuple(array.shape)}."
+        f"Normalize has statistics for steps of shape {tuple(rows.shape[1:])}, but trace "
+        f"{label(path)} has shape {tuple(array.shape)}."
     )
 
 
-def _restored(*runs: Any) -> RunningMoments:
-    moments = RunningMoments(np.shape(runs[1]), ranged=len(runs) > 3)
-    for run, numbers in zip(moments.runs, runs, strict=True):
-        run[...] = numbers
-    moments.numbers[-1] = 1
-    return moments
+def _stacked(*rows: Any) -> Moments:
+    return np.array(np.broadcast_arrays(*rows), np.float64)
 
 
 def _floats(name: str, values: Any) -> NDArray[np.float64]:

@@ -7,8 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..._util.trees import map_leaves
-from ...batch import Batch
-from ...joining import join_parts
+from ...batch import Batch, join_parts
 from ...ragged import Ragged, trusted
 
 

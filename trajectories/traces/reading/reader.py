@@ -10,14 +10,13 @@ from numpy.typing import NDArray
 
 from ..._util import devices
 from ..._util.arrays import is_text
-from ..._util.padding import keep_longest
 from ..._util.trees import Path, leaves, nester, walk
 from ...batch import Batch, batch_of
 from ...errors import NotEnoughData
 from ...kernels import address, gather, threads
 from ...kernels.native.jit import entry
 from ...kernels.tables import Ring, Windows, make_windows
-from ...ragged import Ragged, trusted
+from ...ragged import Ragged, keep_longest, trusted
 from ..storage.coded import Coded
 from ..storage.device import Resident, to_read
 from ..storage.memory import round_up
