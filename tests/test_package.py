@@ -16,14 +16,15 @@ PACKAGE = ROOT / "trajectories"
 
 #: Each part may import only those before it.
 ORDER = """
-kernels _util errors ragged batch joining checkpoints traces samplers transforms controllers pacing
+kernels _util errors ragged batch checkpoints traces samplers transforms controllers pacing
 trajectory loading plotting returns testing _legacy __init__ integrations examples commands __main__
 """.split()  # noqa: SIM905
 
 #: How parts talk to the rest of the package. docs/architecture.md says that these are no promise.
 INNER = """
 part_arguments inner_parts part_state load_part_state stream_entropy reseed_stream from_arguments
-run_in_mode run_unrandom lessons watch_goals taught owed eligible_mass select_starts
+run_in_mode run_unrandom meet_sampler leaves_host allocator send_ahead run_part taught study learn
+check_replaced owed eligible_mass select_starts
 draft_batch make_column random_stream
 """.split()  # noqa: SIM905
 
