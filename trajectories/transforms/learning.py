@@ -245,7 +245,7 @@ def _given(steps: Any) -> list[Any]:
 
 
 def _pieces(indices: NDArray[np.int64], step_bytes: int, device: Any) -> list[NDArray[np.int64]]:
-    """Small enough that bytes may become float64. On a device, each costs dozens of calls."""
-    nbytes = PIECE_BYTES // 8 if device is None else PIECE_BYTES * 16
+    """Small enough for some copies of bytes as float64. On a device, each costs dozens of calls."""
+    nbytes = PIECE_BYTES // 32 if device is None else PIECE_BYTES * 16
     size = max(nbytes // max(step_bytes, 1), 1)
     return [indices[begin : begin + size] for begin in range(0, len(indices), size)]
