@@ -374,7 +374,7 @@ def _valid_steps(array: Array, origin: Origin) -> Array:
         )
     valid = naming.offsets_mask(origin.batch, origin.path)
     if valid is MISSING:
-        valid = children(origin.batch).get("valid")
+        valid = children(origin.batch).get("valid", MISSING)
         if getattr(valid, "ndim", 0) != 2 or valid.shape != array.shape[:2]:
             return array
     return as_numpy(array)[as_numpy(valid).astype(bool)]
