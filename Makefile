@@ -34,10 +34,11 @@ gpu: .venv/dev.done
 	$(BIN)/python -m pytest -q -m cuda
 
 # The peers get an environment of their own, so that the tests need none of them.
+# FLAGS="--state 84x84 --dtype uint8" sets us beside them on that shape, and runs nothing else.
+BENCHMARKS := compare pipelines end_to_end tasks scaling start_up memory compression device_traces
 bench: .venv-bench/done
-	for name in compare pipelines ordinary sequences choosing large scaling end_to_end memory compression \
-		checkpoints device device_traces; do \
-		.venv-bench/bin/python -m benchmarks.$$name || exit; \
+	for name in $(if $(FLAGS),compare,$(BENCHMARKS)); do \
+		.venv-bench/bin/python -m benchmarks.$$name $(FLAGS) || exit; \
 	done
 
 .venv-bench/done: setup.cfg requirements-dev.txt benchmarks/requirements.txt

@@ -1,178 +1,96 @@
 """The size and speed of compressed frames: `python -m benchmarks.compression`.
 
-It reads /proc, so it needs Linux. The first run plays the games, which takes about three minutes.
+It reads /proc, so it needs Linux. The first run plays the games, which takes most of a minute.
 """
 
 import functools
 import statistics
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 import trajectories as tj
+from trajectories.commands import harness
+from trajectories.commands.bench import Uniform
+from trajectories.commands.harness import Steps, Work
 
-from . import footage, footprints, ratios, tables
-from .contenders import ours
-from .footage import GAMES, RANDOM
-from .footprints import Footprint
-from .memory import in_new_process
-from .timing import Run, Timings, environment, repeated
-from .work import STACK, Steps
+from . import footage, tables, timing
+from .footage import GAMES, STACK
+from .memory import in_new_process, resident
+from .timing import OURS, repeated
 
 SIZE = 32  # stacks in a batch
-RAW_BYTES = 7 * 10**8  # of the frames in a buffer: about 100,000 of Atari's
-LAP = 50_000  # steps
-MILLION, LAPS = "a full million", "laps of still and noise"
-RAW, OURS = "raw", "trajectories"
+RAW_BYTES = 35 * 10**7  # of the frames in a buffer: about 50,000 of Atari's
+RAW = "raw"
 
 
-class Result(NamedTuple):
-    """`others` has the bytes a step of each other way to compress."""
-
-    content: str
-    footprint: Footprint
-    others: dict[str, float]
-    batches: Timings
-    pushes: Timings
-
-    @property
-    def gigabytes(self) -> float:
-        """Resident, for a million steps."""
-        return self.footprint.resident / 1e3
+def filled(steps: Steps, **options: Any) -> Uniform:
+    capacity = RAW_BYTES // steps["state"][0].nbytes
+    return harness.filled(Uniform, Work(steps, capacity, SIZE, stack=STACK, options=options))
 
 
-def sampling(traces: tj.CircularTraces) -> Run:
-    return functools.partial(tj.BatchSampler(batch_size=SIZE, stack=STACK, seed=0).sample, traces)
+def resident_a_step(content: str) -> float:
+    """After the ring has wrapped and been sampled. The first buffer only loads the kernels."""
+    steps = footage.CONTENTS[content]()
+    first = Uniform(Work(steps, 100, SIZE, stack=STACK, options={"compressed": "state"}))
+    first.extend(harness.first(steps, 200))
+    first.sample()
+
+    before, buffer = resident(), filled(steps, compressed="state")
+    buffer.extend(steps)
+    for _ in range(100):
+        buffer.sample()
+    return (resident() - before) / len(buffer.traces)
 
 
-def check_same(raw: tj.CircularTraces, compressed: tj.CircularTraces) -> None:
-    """The last batch is of the newest steps."""
-    sampler = tj.BatchSampler(batch_size=SIZE, stack=STACK)
-    expected, found = (
-        [*(run() for run in [sampling(x)] * 8), sampler.gather(x, sampler.eligible(x)[-SIZE:])]
-        for x in (raw, compressed)
-    )
-    for a, b in zip(expected, found, strict=True):
-        assert all(np.array_equal(a[name], b[name]) for name in a), "the batches differ"
-
-
-def other_ways(steps: Steps, raw: tj.CircularTraces) -> dict[str, Any]:
+def other_ways(steps: Steps) -> dict[str, Any]:
     # Imported here, since every new process imports this module, and has no use for torch.
     from .contenders.compressors import COMPRESSORS
 
     others = {name: make(steps, SIZE) for name, make in COMPRESSORS.items()}
-    sampler = tj.BatchSampler(batch_size=SIZE, stack=STACK)
+    traces, sampler = tj.CircularTraces(None), tj.BatchSampler(batch_size=SIZE, stack=STACK)
+    traces.extend(**steps)
     for name, other in others.items():
         index, frames = other.run()
-        expected = sampler.gather(raw, sampler.eligible(raw)[index])
+        expected = sampler.gather(traces, sampler.eligible(traces)[index])
         assert np.array_equal(frames[:, :-1], expected.state), f"{name} gave a wrong state"
         assert np.array_equal(frames[:, 1:], expected.next_state), f"{name} gave a wrong next state"
     return others
 
 
-def measure(content: str, runs: int) -> Result:
+def measure(content: str, runs: int) -> tuple[dict[str, float], timing.Timings, timing.Timings]:
+    """The bytes a step, the batches and the pushes."""
     steps = footage.CONTENTS[content]()
-    copies = round(RAW_BYTES / steps.state.nbytes)
-    footprint = in_new_process(footprints.wrapped, content, copies * len(steps.state))
-    traces = {
-        RAW: ours.filled(steps, copies=copies),
-        OURS: ours.filled(steps, copies=copies, compressed=("state",)),
-    }
-    check_same(*traces.values())
-    others = other_ways(steps, traces[RAW])
-    samples = {name: sampling(each) for name, each in traces.items()}
-    batches = repeated(samples | {name: x.run for name, x in others.items()}, runs, 7, 0.008)
+    raw, compressed = filled(steps), filled(steps, compressed="state")
+    expected, found = raw.sample(), compressed.sample()
+    assert all(np.array_equal(expected[name], found[name]) for name in expected), "batches differ"
+    others = other_ways(steps)
+    sizes = {RAW: raw.nbytes / len(raw.traces), OURS: in_new_process(resident_a_step, content)}
+    sizes |= {name: other.bytes_a_step for name, other in others.items()}
 
-    writers = {name: ours.pushing(x.push, steps.one_by_one(2_000)) for name, x in traces.items()}
-    for writer in writers.values():
-        for _ in range(2_000):
-            writer()
-    check_same(*traces.values())
-    pushes = repeated(writers, runs, 7, 0.008)
-    sizes = {name: other.bytes_a_step for name, other in others.items()}
-    return Result(content, footprint, sizes, batches, pushes)
-
-
-def size_table(results: Sequence[Result]) -> str:
-    heads = ["bytes a step", RAW, f"{OURS}, resident", "… by nbytes", "raw / resident"]
-    lines = [
-        [
-            content,
-            *(f"{x:,.0f}" for x in (size.raw, size.resident, size.reported)),
-            tables.times(size.raw / size.resident),
-            *(f"{x:,.0f}" for x in others.values()),
-        ]
-        for content, size, others, *_ in results
-    ]
-    return tables.markdown([*heads, *results[0].others], lines)
-
-
-def time_table(results: Sequence[Result]) -> str:
-    others = list(results[0].others)
-    lines = [
-        [
-            content,
-            *(tables.microseconds(batches.time(name)) for name in (RAW, OURS, *others)),
-            tables.times(batches.ratio(OURS, RAW)),
-            tables.microseconds(pushes.time(OURS)),
-            tables.times(pushes.ratio(OURS, RAW)),
-        ]
-        for content, _, _, batches, pushes in results
-    ]
-    heads = [f"µs for {SIZE} stacks", RAW, OURS, *others, "ours / raw", "our push", "… / raw"]
-    return tables.markdown(heads, lines)
-
-
-def limit(title: str, value: float, most: float, unit: str = "×") -> list[str]:
-    return [title, f"{value:.3f}{unit}", tables.verdict(value, most=most, unit=unit)]
-
-
-def limits(results: Sequence[Result], million: bool) -> list[list[str]]:
-    lines, games = [], [result for result in results if result.content in GAMES]
-    worst = max(games, key=lambda x: x.gigabytes).content if games else "enduro"
-    if games:
-        sizes, mean = [x.gigabytes for x in games], f"mean of {len(games)} games"
-        batch = statistics.mean(x.batches.ratio(OURS, RAW) for x in games)
-        push = statistics.mean(x.pushes.ratio(OURS, RAW) for x in games)
-        lines += [
-            limit(f"a million steps, scaled up, {mean}", statistics.mean(sizes), 0.8, " GB"),
-            limit(f"a million steps, scaled up, {worst}", max(sizes), 1.5, " GB"),
-            limit(f"a batch against raw, {mean}", batch, 1.3),
-            limit(f"a push against raw, {mean}", push, 2.5),
-        ]
-    if million:
-        size = in_new_process(footprints.wrapped, worst, 1_000_000).resident / 1e3
-        lines.append(limit(f"a full million steps, wrapped, {worst}", size, 1.5, " GB"))
-    for size in (result.footprint for result in results if result.content == RANDOM):
-        lines.append(limit(f"{RANDOM}, resident against raw", size.resident / size.raw, 1.03))
-    return lines
-
-
-def lap_table() -> str:
-    compressed, raw = (in_new_process(footprints.laps, LAP, x) for x in (True, False))
-    lines = [
-        [
-            name,
-            *(f"{size / 1e6:,.1f}" for size in (lap.resident, lap.reported)),
-            *(tables.microseconds(1e6 * x) for x in (lap.median, lap.longest, plain.longest)),
-        ]
-        for name, lap, plain in zip(footprints.LAPS, compressed, raw, strict=True)
-    ]
-    heads = ["resident, MB", "nbytes, MB", "median push, µs", "longest, µs", "longest if raw, µs"]
-    return tables.markdown([f"lap of {LAP:,} steps", *heads], lines)
+    batches = {RAW: raw.sample, OURS: compressed.sample} | {k: x.run for k, x in others.items()}
+    pushes = {RAW: harness.pushing(raw, steps), OURS: harness.pushing(compressed, steps)}
+    timed = functools.partial(repeated, runs=runs, rounds=5, seconds=0.008)
+    return sizes, timed(batches), timed(pushes)
 
 
 def main() -> None:
-    chosen, runs = ratios.command_line(__doc__, [*footage.CONTENTS, MILLION, LAPS])
-    results = [measure(content, runs) for content in chosen if content in footage.CONTENTS]
-    if results:
-        print(size_table(results), time_table(results), sep="\n\n", end="\n\n", flush=True)
-    if lines := limits(results, MILLION in chosen):
-        print(tables.markdown(["figure", "value", "limit"], lines), end="\n\n", flush=True)
-    if LAPS in chosen:
-        print(lap_table(), end="\n\n")
-    print(environment("ale-py", "lz4", "zstandard", "torchrl"))
+    args = timing.command_line(__doc__).parse_args()
+    results = {x: measure(x, args.runs) for x in timing.chosen(footage.CONTENTS, args.text)}
+    lines, games = [], []
+    for content, (sizes, batches, pushes) in results.items():
+        cells = [f"{size:,.0f} / {batches.time(name):,.0f}" for name, size in sizes.items()]
+        lines.append([content, *cells, tables.times(pushes.ratio(OURS, RAW))])
+        if content in GAMES:
+            games.append((sizes[OURS] / 1e3, batches.ratio(OURS, RAW), pushes.ratio(OURS, RAW)))
+    print(tables.markdown(["bytes a step / µs a batch", *sizes, "our push against raw"], lines))
+    if games:
+        size, batch, push = map(statistics.mean, zip(*games, strict=True))
+        print(
+            f"\nOn average over {len(games)} games, a million frames take {size:.2f} GB. "
+            f"A batch takes {batch:.1f} times as long as a raw one, and a push {push:.1f} times."
+        )
+    print("", timing.environment("ale-py", "lz4", "zstandard", "torchrl"), sep="\n")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ n-step batches and the fastest push. Pushing, sampling and making tensors count 
 The buffers take turns, and each figure is the median over the runs.
 """
 
-import argparse
 import contextlib
 import io
 import time
@@ -21,8 +20,9 @@ from stable_baselines3.common.buffers import NStepReplayBuffer
 import trajectories as tj
 from trajectories.examples import dqn
 
-from . import tables
-from .work import N
+from . import tables, timing
+
+N = 3  # steps in a return
 
 
 class Peer:
@@ -115,14 +115,14 @@ def train(replay: Any, steps: int) -> tuple[float, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=3, help="the buffers take turns this often")
+    parser = timing.command_line(__doc__)
     parser.add_argument("--steps", type=int, default=5_000, help="in each run")
     args = parser.parse_args()
 
     torch.set_num_threads(1)
     dqn.SOLVED.clear()  # so that each runs every step
     buffers = {"trajectories": ours, "Stable-Baselines3": OnSb3, "cpprb": OnCpprb}
+    buffers = {name: buffers[name] for name in timing.chosen(buffers, args.text)}
     for make in buffers.values():
         train(make(), dqn.WARM_UP + 10)  # loads the kernels
     runs = [{x: train(make(), args.steps) for x, make in buffers.items()} for _ in range(args.runs)]

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from . import work
+from trajectories.commands.harness import Steps, first
+
 from .timing import RESULTS
 
 GAMES = (
@@ -23,13 +24,13 @@ GAMES = (
     "riverraid",
     "qbert",
 )
-GAME_STEPS, SCENE_STEPS, SIDE = 20_000, 2_000, 84
-RANDOM = "random bytes"
+GAME_STEPS, SCENE_STEPS, SIDE = 5_000, 1_000, 84
+STACK = 4
 
 
 def recording(name: str) -> Path:
     """The file of a game's steps, which is played if there is none yet."""
-    path = RESULTS / "footage" / f"{name}.npz"
+    path = RESULTS / "footage" / f"{name}-{GAME_STEPS}.npz"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(".partial.npz")
@@ -54,15 +55,17 @@ def play(name: str) -> dict[str, Any]:
     return {"frames": frames, "action": action, "reward": reward, "ended": ended}
 
 
-def game(name: str) -> work.Steps:
+def game(name: str) -> Steps:
     with np.load(recording(name)) as file:
         frames, action, reward, ended = (file[x] for x in ("frames", "action", "reward", "ended"))
     real = np.append(True, ~ended[:-1])  # the step after an episode's last only resets
-    steps = work.Steps(*(x[real] for x in (frames[:-1], action, reward, frames[1:], ended)))
-    return steps.head(len(steps.state))
+    steps = {name: x[real] for name, x in as_steps(frames).items()}
+    steps |= {"action": action[real], "reward": reward[real], "terminated": ended[real]}
+    steps["truncated"][:] = False
+    return first(steps, real.sum())
 
 
-def scene(*, pan: float = 0, noise: float = 0) -> work.Steps:
+def scene(*, pan: float = 0, noise: float = 0) -> Steps:
     """Three shaded balls that move over a textured floor, in 3×84×84 bytes.
 
     The camera pans by `pan` pixels a step. `noise` is its sensor's standard deviation.
@@ -83,21 +86,30 @@ def scene(*, pan: float = 0, noise: float = 0) -> work.Steps:
     return as_steps(frames)
 
 
-def random_bytes() -> work.Steps:
+def random_bytes() -> Steps:
     rng = np.random.default_rng(0)
     return as_steps(rng.integers(256, size=(SCENE_STEPS, SIDE, SIDE), dtype=np.uint8))
 
 
-def as_steps(frames: Any) -> work.Steps:
-    return work.chained(frames, np.arange(len(frames)) % 6, work.ends(len(frames), 1_000))
+def as_steps(frames: Any) -> Steps:
+    """One episode through these frames."""
+    times = np.arange(len(frames) - 1)
+    return {
+        "state": frames[:-1],
+        "action": times % 6,
+        "reward": np.zeros(len(times), np.float32),
+        "next_state": frames[1:],
+        "terminated": np.zeros(len(times), bool),
+        "truncated": times == times[-1],
+    }
 
 
-CONTENTS: dict[str, Callable[[], work.Steps]] = {
+CONTENTS: dict[str, Callable[[], Steps]] = {
     **{name: functools.partial(game, name) for name in GAMES},
     "rendered, fixed camera": scene,
     "rendered, moving camera": functools.partial(scene, pan=0.7),
     "fixed camera with sensor noise": functools.partial(scene, noise=2),
-    RANDOM: random_bytes,
+    "random bytes": random_bytes,
 }
 
 if __name__ == "__main__":

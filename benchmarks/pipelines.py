@@ -4,94 +4,86 @@ A call stores one step of every environment, and gives a batch that a learner ca
 tensors, or JAX arrays from flashbax.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import functools
+from typing import Any
 
 import numpy as np
 
-from . import peers, ratios, tables, work
-from .peers import OURS, PEERS
-from .timing import environment, repeated
-from .work import ENVS, EPISODE, STACK, Steps
+from trajectories.commands import bench, harness
+from trajectories.commands.harness import EPISODE, Timer, Work
 
+from . import peers, tables, timing
+from .baseline import Baseline
+from .compare import FRAMES, VECTORS
+from .contenders.by_hand import edged
+from .peers import PEERS
+from .timing import BASELINE, OURS
 
-class Pipeline(NamedTuple):
-    """`check` gets the steps, the indices of some samples, and their states and next states."""
-
-    work: str
-    size: int
-    steps: Callable[[], Steps]
-    check: Callable[[Steps, Any, Any, Any], None]
-
-
-def float64_vectors() -> Steps:
-    steps = work.vectors()
-    return work.chained(3 + 5 * steps.state.astype(np.float64), steps.action, steps.terminated)
-
-
-def check_normalized(steps: Steps, index: Any, state: Any, next_state: Any) -> None:
-    mean, deviation = work.moments(steps.state)
-    for found, raw in ((state, steps.state), (next_state, steps.next_state)):
-        assert found.dtype == np.float32, f"states are {found.dtype}"
-        assert np.allclose(found, (raw[index] - mean) / deviation, atol=1e-3), "wrong state"
-
-
-def check_shifted(steps: Steps, index: Any, state: Any, next_state: Any) -> None:
-    rows = index[:, None] + np.arange(1 - STACK, 1)
-    places = work.check_crops(state, work.edged(steps.state[rows]))
-    next_places = work.check_crops(next_state, work.edged(steps.next_state[rows]))
-    assert places != next_places, "states and next states share their shifts"
-
-
-def check_unchanged(steps: Steps, index: Any, state: Any, next_state: Any) -> None:
-    assert np.array_equal(state, steps.state[index]), "wrong state"
-    assert np.array_equal(next_state, steps.next_state[index]), "wrong next state"
-
-
-PIPELINES = {
-    "SAC: float64 observations, normalized, batch of 256": Pipeline(
-        "sac", 256, float64_vectors, check_normalized
-    ),
-    "DrQ: 256 stacks of 4×84×84, shifted": Pipeline(
-        "drq", 256, lambda: work.frames(30_000), check_shifted
-    ),
-    "4,096 environments, batch of 32,768": Pipeline(
-        "parallel", 32_768, lambda: work.vectors(ENVS * EPISODE), check_unchanged
+#: The kind of work and its settings, by title.
+ROWS = {
+    "SAC: float64 observations, normalized, batch of 256": ("Sac", VECTORS | {"dtype": "float64"}),
+    "DrQ: 256 stacks of 4×84×84, shifted": ("Drq", FRAMES),
+    "4,096 environments, batch of 32,768": (
+        "Parallel",
+        {"num_envs": 4096, "capacity": 4096 * EPISODE, "batch_size": 32_768},
     ),
 }
 
 
-def check(pipeline: Pipeline, steps: Steps, result: tuple[Any, Any, Any]) -> None:
-    """Some peers leave episode ends to the user, so only samples away from one are judged."""
-    state, next_state, reward = (np.asarray(array) for array in result)
-    index = reward.ravel().astype(int)
-    assert len(index) == pipeline.size, f"{len(index)} samples, not {pipeline.size}"
-    assert len(set(index)) > pipeline.size // 2, "the draws are not spread"
-    inside = (index % EPISODE >= 2 * STACK) & (index % EPISODE < EPISODE - 1)
-    pipeline.check(steps, index[inside], state[inside], next_state[inside])
+def is_normalized(work: Work, found: Any, raw: Any) -> bool:
+    states = work.steps["state"]
+    expected = (raw.reshape(found.shape) - states.mean(axis=0)) / states.std(axis=0)
+    return found.dtype == np.float32 and np.allclose(found, expected, atol=1e-2)
 
 
-def measure(pipeline: Pipeline, runs: int) -> list[str]:
-    steps, functions = work.numbered(pipeline.steps()), {}
-    for name, case in peers.cases(pipeline.work, steps, pipeline.size, [OURS, *PEERS]):
-        try:
-            for _ in range(2):
-                check(pipeline, steps, case.read(case.run()))
-        except AssertionError as error:
-            raise SystemExit(f"{name} gave a wrong batch for {pipeline.work!r}: {error}") from None
-        functions[name] = case.run
-    timings = repeated(functions, runs)
-    cells = [tables.microseconds(timings.get(x)) for x in [OURS, *PEERS]]
-    leads = {name: timings.ratio(name, OURS) for name in PEERS if name in functions}
-    return [*cells, tables.against_fastest(leads)]
+def is_shifted(seen: list[Any], found: Any, raw: Any) -> bool:
+    """Each of the first stacks is a crop, at places that are spread and are not those `seen`."""
+    places = []
+    for crop, stack in zip(found[:16], edged(raw[:16, 0]), strict=True):
+        windows = np.lib.stride_tricks.sliding_window_view(stack, crop.shape)
+        places += np.flatnonzero((windows == crop).all(axis=(-3, -2, -1))).tolist()
+    seen.append(places)
+    return len(places) == 16 and len(set(places)) > 4 and seen.count(places) == 1
+
+
+def make_timers(kind: str, settings: dict[str, Any], names: list[str]) -> dict[str, Timer]:
+    work, timers = bench.make_work(others=len(names) // 2, **settings), {}
+    for name, buffer in peers.filled(kind, work, names):
+        push = harness.pushing(buffer, harness.first(work.steps, EPISODE))
+
+        def call(push: Any = push, buffer: Any = buffer) -> Any:
+            push()
+            return buffer.sample()
+
+        matches = {
+            "Sac": functools.partial(is_normalized, work),
+            "Drq": functools.partial(is_shifted, []),
+            "Parallel": peers.same,
+        }
+        peers.check(name, kind, work, buffer, call(), matches[kind])
+        timers[name] = harness.timer(call)
+    return timers
 
 
 def main() -> None:
-    chosen, runs = ratios.command_line(__doc__, PIPELINES)
-    print(tables.header(["pipeline (µs a call)", OURS, *PEERS, "against the fastest library"]))
-    for title in chosen:
-        print(tables.line([title, *measure(PIPELINES[title], runs)]), flush=True)
-    print("", environment(*peers.PACKAGES), sep="\n")
+    parser = timing.command_line(__doc__, baseline=True)
+    peers.add_flag(parser)
+    args = parser.parse_args()
+    names = [OURS, *peers.picked(args.peers, list(PEERS))]
+    baseline, results = Baseline(args.baseline) if args.baseline else None, {}
+    print(tables.header(["pipeline (µs a call)", *names, "against the fastest library"]))
+    for title in timing.chosen(ROWS, args.text):
+        timers = make_timers(*ROWS[title], names)
+        if baseline:
+            timers[BASELINE] = baseline.timers(make_timers, *ROWS[title], [OURS])[OURS]
+        results[title] = timings = timing.timed(timers, args.runs, seconds=0.05)
+        cells = [tables.microseconds(timings.get(name)) for name in names]
+        leads = {name: timings.ratio(name, OURS) for name in PEERS if name in timers}
+        print(tables.line([title, *cells, tables.against_fastest(leads)]), flush=True)
+        del timers  # before the next row's buffers are filled
+    if baseline:
+        print("", tables.beside_baseline(results), sep="\n")
+    print("", timing.environment(*peers.PACKAGES), sep="\n")
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from trajectories.integrations.sb3 import ReplayBuffer
 
 from .memory import resident
-from .timing import environment, interleaved
+from .timing import environment, repeated
 
 EPISODE = 200  # steps
 VECTORS = spaces.Box(-1, 1, (17,)), spaces.Box(-1, 1, (6,))
@@ -76,7 +76,8 @@ def compare(both: Any, size: int, envs: int, n: int, batch_size: int, own: Any) 
         for _ in range(size // envs):
             adds[name]()
         megabytes[name] = (resident() - before) / 1e6
-    return {"add, µs": interleaved(adds), "sample, µs": interleaved(samples), "MB": megabytes}
+    (add,), (sample,) = repeated(adds, runs=1), repeated(samples, runs=1)
+    return {"add, µs": add, "sample, µs": sample, "MB": megabytes}
 
 
 def learn(seed: int) -> None:

@@ -1,83 +1,65 @@
-"""Cost by capacity, episodes and streams, and start-up: `python -m benchmarks.scaling`."""
+"""How cost grows with capacity, episodes and streams: `python -m benchmarks.scaling`."""
 
-import itertools
-import os
-import statistics
-import subprocess
-import sys
-import tempfile
-from collections.abc import Callable
-from typing import Any
+import dataclasses
+
+import numpy as np
 
 import trajectories as tj
+from trajectories.commands import bench, harness
+from trajectories.commands.harness import Work
 
-from . import work
-from .timing import repeated
+from . import tables, timing
+from .timing import Run
 
-BASE = (10**6, 200)
+BASE = "a million steps"
+#: The capacity, the steps of an episode, and the streams.
 BUFFERS = {
-    "1M": BASE,
-    "10M": (10**7, 200),
-    "episodes of 2": (10**6, 2),
-    "of 100,000": (10**6, 10**5),
+    BASE: (10**6, 200, None),
+    "10 million steps": (10**7, 200, None),
+    "episodes of 2": (10**6, 2, None),
+    "episodes of 100,000": (10**6, 10**5, None),
+    "4,096 streams": (10**6, 200, 4096),
 }
 
-START_UP = """
-import time, numba
-numba.njit(lambda: 0)()  # numba's own start-up
-began = time.perf_counter()
-import trajectories as tj
-traces = tj.CircularTraces(9)
-traces.push(state=0, reward=1, next_state=1)
-tj.NStepBatchSampler(n=3, gamma=0.9, batch_size=4).sample(traces)
-print(time.perf_counter() - began)
-"""
+
+def make_work(capacity: int, episode: int, num_envs: int | None) -> Work:
+    """States stay the same, so that steps can end their episodes anywhere."""
+    work = bench.make_work(capacity=capacity, num_envs=num_envs)
+    length = episode if num_envs else max(episode, harness.MOST_STEPS)
+    steps = harness.each(lambda x: np.repeat(x[:1], length, axis=0), work.steps)
+    steps["next_state"] = steps["state"]
+    steps["terminated"][episode - 1 :: episode] = True
+    return dataclasses.replace(work, steps=steps)
 
 
-def operations(capacity: int, episode: int) -> dict[str, Callable[[], Any]]:
-    steps = work.vectors(episode=episode)
-    plain, prioritized = tj.CircularTraces(capacity), tj.CircularPrioritizedTraces(capacity)
-    for traces in (plain, prioritized):
-        while not traces.full:
-            traces.extend(**steps._asdict())
-    rows = itertools.islice(zip(*steps, strict=True), max(episode, 200))
-    source = itertools.cycle(
-        [dict(zip(steps._fields, row, strict=True), truncated=False) for row in rows]
-    )
-    single, small = tj.BatchSampler(batch_size=256), tj.BatchSampler(batch_size=32)
-    folded = tj.NStepBatchSampler(n=work.N, gamma=work.GAMMA, batch_size=256)
-    ragged = tj.MultiStepSampler(n=work.WINDOW, batch_size=64)
-    errors = steps.reward[:256] + 0.1
-    return {
-        "push": lambda: plain.push(**next(source)),
-        "uniform 32": lambda: small.sample(plain),
-        "uniform 256": lambda: single.sample(plain),
-        "3-step 256": lambda: folded.sample(plain),
-        "64 windows": lambda: ragged.sample(plain),
-        "prioritized 256": lambda: prioritized.update_priorities(
-            single.sample(prioritized).key, errors
-        ),
+def operations(work: Work) -> dict[str, Run]:
+    plain, prioritized = (harness.filled(x, work) for x in (bench.Uniform, bench.Prioritized))
+    small = tj.BatchSampler(batch_size=32, seed=0)
+    folded = tj.NStepBatchSampler(n=3, gamma=0.99, batch_size=256, seed=0)
+    ragged = tj.MultiStepSampler(n=16, batch_size=64, seed=0)
+    runs = {
+        "uniform batch of 32": lambda: small.sample(plain.traces),
+        "uniform batch of 256": plain.sample,
+        "3-step batch of 256": lambda: folded.sample(plain.traces),
+        "64 windows of up to 16": lambda: ragged.sample(plain.traces),
+        "prioritized 256, sample and update": prioritized.sample,
     }
+    if not work.num_envs:
+        runs["push"] = harness.pushing(plain, work.steps)
+    return runs
 
 
-def flatness() -> None:
-    buffers = {name: operations(*shape) for name, shape in BUFFERS.items()}
-    print("time as a multiple of that with 1M steps in episodes of 200, median of three runs")
-    for operation in buffers["1M"]:
-        functions = {name: each[operation] for name, each in buffers.items()}
-        timings = repeated(functions, seconds=0.02)
-        ratios = {name: timings.ratio(name, "1M") for name in list(BUFFERS)[1:]}
-        print(f"  {operation}:", ", ".join(f"{name} {ratio:.2f}" for name, ratio in ratios.items()))
-
-
-def start_up() -> None:
-    with tempfile.TemporaryDirectory() as cache:
-        environment = os.environ | {"NUMBA_CACHE_DIR": cache}
-        command = [sys.executable, "-c", START_UP]
-        cold, *warm = (float(subprocess.check_output(command, env=environment)) for _ in range(4))
-    print(f"import and a first batch: {cold:.1f} s cold, {statistics.median(warm):.2f} s warm")
+def main() -> None:
+    args = timing.command_line(__doc__).parse_args()
+    buffers = {name: operations(make_work(*shape)) for name, shape in BUFFERS.items()}
+    others = list(BUFFERS)[1:]
+    print(tables.header([f"time, against {BASE} in episodes of 200", *others]))
+    for title in timing.chosen(buffers[BASE], args.text):
+        runs = {name: each[title] for name, each in buffers.items() if title in each}
+        timings = timing.repeated(runs, args.runs, rounds=5, seconds=0.015)
+        cells = [f"{timings.ratio(x, BASE):.2f}" if x in runs else tables.ABSENT for x in others]
+        print(tables.line([title, *cells]), flush=True)
 
 
 if __name__ == "__main__":
-    flatness()
-    start_up()
+    main()

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from .timing import BASELINE, OURS, Timings
+
 ABSENT = "–"
 
 
@@ -42,3 +44,15 @@ def against_fastest(leads: Mapping[str, float]) -> str:
         return ABSENT
     name = min(leads, key=leads.__getitem__)
     return f"**{leads[name]:.1f}×** {name}"
+
+
+def beside_baseline(results: Mapping[str, Timings]) -> str:
+    rows = [
+        [
+            title,
+            *(microseconds(x.time(name)) for name in (OURS, BASELINE)),
+            times(x.ratio(OURS, BASELINE)),
+        ]
+        for title, x in results.items()
+    ]
+    return markdown(["µs a call", OURS, BASELINE, "ours as a multiple of the baseline"], rows)

@@ -1,17 +1,19 @@
-"""Timing several things fairly on a machine whose speed drifts."""
+"""The package's harness, run several times over, and the flags that these scripts share."""
 
-import gc
+import argparse
 import importlib.metadata
 import os
 import platform
 import statistics
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from trajectories.commands.bench import positive
+from trajectories.commands.harness import Timer, in_turns, timer
+
 RESULTS = Path(__file__).parent / "results"
-PATIENCE = 10  # seconds, after which a run begins no further round
+OURS, BASELINE = "trajectories", "baseline"
 
 Run = Callable[[], Any]
 
@@ -30,43 +32,36 @@ class Timings(list[dict[str, float]]):
         return statistics.median(run[name] / run[reference] for run in self)
 
 
+def timed(
+    timers: Mapping[str, Timer], runs: int = 3, rounds: int = 5, seconds: float = 0.015
+) -> Timings:
+    return Timings(in_turns(timers, rounds, seconds) for _ in range(runs))
+
+
 def repeated(
     functions: Mapping[str, Run], runs: int = 3, rounds: int = 9, seconds: float = 0.03
 ) -> Timings:
-    return Timings(interleaved(functions, rounds, seconds) for _ in range(runs))
+    return timed({name: timer(x) for name, x in functions.items()}, runs, rounds, seconds)
 
 
-def interleaved(
-    functions: Mapping[str, Run], rounds: int = 9, seconds: float = 0.03
-) -> dict[str, float]:
-    """Each function's median microseconds a call, over rounds in which they take turns."""
-    calls = {name: _calls_within(function, seconds) for name, function in functions.items()}
-    samples: dict[str, list[float]] = {name: [] for name in functions}
-    gc.collect()
-    deadline = time.perf_counter() + PATIENCE
-    for _ in range(rounds):
-        for name, function in functions.items():
-            if calls[name] > 1:
-                _time(function, calls[name] // 10 + 1)  # the one before has emptied the caches
-            samples[name].append(_time(function, calls[name]))
-        if time.perf_counter() > deadline:
-            break
-    return {name: 1e6 * statistics.median(times) for name, times in samples.items()}
+def command_line(description: str | None, baseline: bool = False) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("text", nargs="*", help="only the rows whose title has one of these")
+    parser.add_argument("--runs", type=positive, default=3, help="figures are their median")
+    if baseline:
+        parser.add_argument(
+            "--baseline", type=Path, metavar="FOLDER", help="another checkout, timed in turns too"
+        )
+    return parser
 
 
-def _calls_within(function: Run, seconds: float) -> int:
-    """How many calls make a turn: at least three, unless one alone takes 50 ms."""
-    if all(_time(function, 1) > 0.05 for _ in range(2)):
-        return 1
-    _time(function, 2)
-    return max(int(seconds / _time(function, 5)), 3)
-
-
-def _time(function: Run, calls: int) -> float:
-    began = time.perf_counter()
-    for _ in range(calls):
-        _batch = function()  # held until the next has come, as in a training loop
-    return (time.perf_counter() - began) / calls
+def chosen(titles: Iterable[str], texts: list[str]) -> list[str]:
+    """The titles that have one of these texts, or all if there is none."""
+    titles = list(titles)
+    for text in texts:
+        if not any(text.lower() in title.lower() for title in titles):
+            raise SystemExit("\n".join([f"none of these has {text!r}:", *titles]))
+    return [x for x in titles if any(text.lower() in x.lower() for text in texts or [""])]
 
 
 def environment(*packages: str) -> dict[str, Any]:
@@ -74,9 +69,7 @@ def environment(*packages: str) -> dict[str, Any]:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     models = [line.partition(": ")[2] for line in lines if line.startswith("model name")]
-    installed = {
-        each.name.replace("_", "-"): each.version for each in importlib.metadata.distributions()
-    }
+    installed = {x.name.replace("_", "-"): x.version for x in importlib.metadata.distributions()}
     versions = {name: installed.get(name, "absent") for name in ("numpy", "numba", *packages)}
     cpu = models[0] if models else platform.processor()
     return {"cpu": cpu, "cores": os.cpu_count(), "python": platform.python_version()} | versions

@@ -1,10 +1,10 @@
-"""The command line: `python -m trajectories info PATH` and `python -m trajectories check`."""
+"""The command line: `python -m trajectories COMMAND`."""
 
 import argparse
 import sys
 from pathlib import Path
 
-from .commands import check, info
+from .commands import bench, check, info
 from .errors import NotEnoughData
 
 
@@ -31,6 +31,14 @@ def main() -> None:
     command = commands.add_parser("check", help="hold this installation's results to plain numpy")
     command.set_defaults(run=check.run)
     command.add_argument("--device", default="auto", help="such as cuda:1; by default, auto")
+
+    command = commands.add_parser("bench", help="time our samplers, plain numpy and your buffer")
+    command.set_defaults(run=bench.run)
+    command.add_argument("path", nargs="?", type=Path, help="a checkpoint, for real steps")
+    bench.add_flags(command)
+    command.add_argument(
+        "--json", action="store_true", dest="as_json", help="print JSON rather than a table"
+    )
 
     arguments = vars(parser.parse_args())
     try:

@@ -10,8 +10,10 @@ import zstandard
 from tensordict import TensorDict
 from torchrl.data import CompressedListStorage, ReplayBuffer
 
+from trajectories.commands.harness import Steps
+
+from ..footage import STACK
 from ..timing import Run
-from ..work import STACK, Steps
 
 ZSTD_LEVEL = 1
 #: TorchRL's storage counts its items in every call, so it gets few, spread over the steps.
@@ -27,10 +29,10 @@ class Compressed(NamedTuple):
 
 def stack_rows(steps: Steps) -> tuple[Any, Any]:
     """Every frame once, and for each step the rows of its `STACK + 1` frames among them."""
-    ended = steps.terminated
+    ended = steps["terminated"] | steps["truncated"]
     episode, last = ended.cumsum() - ended, np.flatnonzero(ended)
     first = np.append(0, last + 1)[episode]
-    frames = np.insert(steps.state, last + 1, steps.next_state[last], axis=0)
+    frames = np.insert(steps["state"], last + 1, steps["next_state"][last], axis=0)
     index = np.arange(len(ended))[:, None] + np.arange(1 - STACK, 2)
     return frames, np.maximum(index, first[:, None]) + episode[:, None]
 

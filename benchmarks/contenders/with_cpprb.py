@@ -2,132 +2,112 @@
 
 from typing import Any
 
+import by_hand
 import cpprb
 import numpy as np
 
-from ..work import ALPHA, BETA, GAMMA, STACK, Case, N, Steps, stacked, stacks
-from . import by_hand
-
-FIELDS = {
-    "obs": {"shape": 17},
-    "act": {"shape": 6},
-    "rew": {},
-    "next_obs": {"shape": 17},
-    "done": {},
-}
+from trajectories.commands.bench import ALPHA, BETA
+from trajectories.commands.harness import Steps, Work, one_by_one
 
 
-def filled(steps: Steps, kind: Any = cpprb.ReplayBuffer, **options: Any) -> Any:
-    buffer = kind(len(steps.state), FIELDS, **options)
-    for episode in steps.episodes():
-        # Copies, because it sums n-step rewards in the array that it is given.
-        buffer.add(**{name: values.copy() for name, values in zip(FIELDS, episode, strict=True)})
-        buffer.on_episode_end()
-    return buffer
+class Uniform:
+    kind = cpprb.ReplayBuffer
+
+    def __init__(self, work: Work, dtype: Any = None, **options: Any) -> None:
+        by_hand.lacks(work, *["num_envs"] if work.stack else [])
+        state, action = (by_hand.example(work, name) for name in ("state", "action"))
+        observation = {"shape": state.shape or 1, "dtype": dtype or state.dtype}
+        fields = {"obs": observation, "act": {"shape": action.shape or 1}, "rew": {}, "done": {}}
+        if work.stack:
+            observation["shape"] = (*state.shape, work.stack)
+            options |= {"next_of": "obs", "stack_compress": "obs"}
+        else:
+            fields["next_obs"] = dict(observation)
+        self.buffer, self.work = self.kind(work.capacity, fields, **options), work
+
+    def named(self, steps: Steps) -> Steps:
+        """Copies, because it sums n-step rewards in the array that it is given."""
+        steps = by_hand.stacked(steps, self.work.stack)
+        states = [steps["state"], steps["next_state"]]
+        if self.work.stack:
+            states = [np.moveaxis(x, 1, -1) for x in states]
+        values = *states, steps["action"], steps["reward"], steps["terminated"]
+        names = "obs", "next_obs", "act", "rew", "done"
+        return {name: x.copy() for name, x in zip(names, values, strict=True)}
+
+    def extend(self, steps: Steps) -> None:
+        if self.work.num_envs:
+            self.buffer.add(**{k: np.concatenate(x) for k, x in self.named(steps).items()})
+            return
+        for episode in by_hand.episodes(steps):
+            self.buffer.add(**self.named(episode))
+            self.buffer.on_episode_end()
+
+    def prepare(self, steps: Steps) -> list[Any]:
+        ends = (
+            [False] * len(steps["reward"]) if self.work.num_envs else by_hand.done(steps).tolist()
+        )
+        return list(zip(one_by_one(self.named(steps)), ends, strict=True))
+
+    def push(self, step: Any) -> None:
+        values, ends = step
+        self.buffer.add(**values)
+        if ends:
+            self.buffer.on_episode_end()
+
+    def sample(self) -> Any:
+        return self.buffer.sample(self.work.batch_size)
+
+    def read(self, batch: Any) -> tuple[Any, ...]:
+        states = [np.asarray(batch[name]) for name in ("obs", "next_obs")]
+        if self.work.stack:
+            states = [np.moveaxis(x, -1, 1) for x in states]
+        return states[0], batch["act"], batch["rew"], states[1]
 
 
-def read(batch: Any) -> tuple[Any, Any, Any]:
-    return batch["obs"], batch["next_obs"], batch["rew"]
+class NStep(Uniform):
+    def __init__(self, work: Work) -> None:
+        by_hand.lacks(work, "num_envs", "stack")
+        folding = {"size": work.n, "gamma": work.gamma, "rew": "rew", "next": "next_obs"}
+        super().__init__(work, Nstep=folding)
 
 
-def push(steps: Steps, size: int) -> Case:
-    buffer, source = filled(steps), steps.one_by_one()
+class Prioritized(Uniform):
+    kind = cpprb.PrioritizedReplayBuffer
 
-    def run() -> int:
-        state, action, reward, next_state, terminated = next(source)
-        return buffer.add(obs=state, act=action, rew=reward, next_obs=next_state, done=terminated)
+    def __init__(self, work: Work) -> None:
+        super().__init__(work, alpha=ALPHA)
+        self.errors = by_hand.errors(work)
 
-    return Case(run, lambda last: read(buffer._encode_sample(np.arange(size) + last + 1 - size)))
-
-
-def uniform(steps: Steps, size: int, **options: Any) -> Case:
-    buffer = filled(steps, **options)
-    return Case(lambda: buffer.sample(size), read)
-
-
-def nstep(steps: Steps, size: int) -> Case:
-    return uniform(steps, size, Nstep={"size": N, "gamma": GAMMA, "rew": "rew", "next": "next_obs"})
-
-
-def prioritized(steps: Steps, size: int) -> Case:
-    buffer = filled(steps, cpprb.PrioritizedReplayBuffer, alpha=ALPHA)
-    errors = steps.reward[:size] + np.float32(0.1)
-
-    def run() -> Any:
-        batch = buffer.sample(size, beta=BETA)
-        buffer.update_priorities(batch["indexes"], errors)
+    def sample(self) -> Any:
+        batch = self.buffer.sample(self.work.batch_size, beta=BETA)
+        self.buffer.update_priorities(batch["indexes"], self.errors)
         return batch
 
-    return Case(run, read)
+
+class Parallel(Uniform):
+    def sample(self) -> Any:
+        return by_hand.tensors(super().sample())
 
 
-def filled_with_frames(steps: Steps) -> Any:
-    observation = {"shape": (84, 84, STACK), "dtype": np.uint8}
-    fields = {"obs": observation, "act": {"dtype": np.int64}, "rew": {}, "done": {}}
-    buffer = cpprb.ReplayBuffer(len(steps.state), fields, next_of="obs", stack_compress="obs")
-    for episode in steps.episodes():
-        state, after = (np.moveaxis(stack, 1, -1) for stack in stacks(episode))
-        buffer.add(
-            obs=state,
-            act=episode.action,
-            rew=episode.reward,
-            next_obs=after,
-            done=episode.terminated,
-        )
-        buffer.on_episode_end()
-    return buffer
+class Sac(Uniform):
+    def __init__(self, work: Work) -> None:
+        super().__init__(work, np.float32)
+        self.moments = by_hand.Moments(work)
 
+    def push(self, step: Any) -> None:
+        super().push(step)
+        self.moments.update(step[0]["obs"])
 
-def read_frames(batch: Any) -> tuple[Any, Any, Any]:
-    state, after = (np.moveaxis(np.asarray(batch[name]), -1, 1) for name in ("obs", "next_obs"))
-    return state, after, batch["rew"]
-
-
-def frames(steps: Steps, size: int) -> Case:
-    buffer = filled_with_frames(steps)
-    return Case(lambda: buffer.sample(size), read_frames)
-
-
-def add(buffer: Any, step: Any) -> None:
-    state, action, reward, next_state, terminated = step
-    buffer.add(obs=state, act=action, rew=reward, next_obs=next_state, done=terminated)
-
-
-def sac(steps: Steps, size: int) -> Case:
-    buffer, source, moments = filled(steps), steps.one_by_one(), by_hand.Moments(steps.state)
-
-    def run() -> Any:
-        add(buffer, step := next(source))
-        moments.update(step[0])
-        batch = buffer.sample(size)
-        moments.normalize(batch["obs"], batch["next_obs"])
+    def sample(self) -> Any:
+        batch = super().sample()
+        self.moments.normalize(batch["obs"], batch["next_obs"])
         return by_hand.tensors(batch)
 
-    return Case(run, read)
 
-
-def drq(steps: Steps, size: int) -> Case:
-    buffer, episode = filled_with_frames(steps), stacked(steps.head())
-    state, after = (np.moveaxis(x, 1, -1).copy() for x in (episode.state, episode.next_state))
-    source = episode._replace(state=state, next_state=after).one_by_one()
-
-    def run() -> Any:
-        add(buffer, step := next(source))
-        if step[-1]:
-            buffer.on_episode_end()
-        batch = buffer.sample(size)
+class Drq(Uniform):
+    def sample(self) -> Any:
+        batch = super().sample()
         for name in ("obs", "next_obs"):
             batch[name] = by_hand.shift(batch[name], channels_last=True)
         return by_hand.tensors(batch)
-
-    return Case(run, read_frames)
-
-
-def parallel(steps: Steps, size: int) -> Case:
-    buffer, source = filled(steps), steps.all_at_once()
-
-    def run() -> Any:
-        add(buffer, next(source))
-        return by_hand.tensors(buffer.sample(size))
-
-    return Case(run, read)

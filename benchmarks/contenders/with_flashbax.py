@@ -1,259 +1,232 @@
 """flashbax, jitted on the CPU, with its state donated. It leaves episode ends to the user.
 
-Each case also has a `loop`: the same work many times within one compiled call, which is how
-flashbax is meant to run. A user gets that speed only if the environment and the learner are in JAX.
+`push_loop` and `sample_loop` do the work many times within one compiled call, which is how flashbax
+is meant to run. A user gets that speed only if the environment and the learner are in JAX too.
 """
 
 import functools
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
+import by_hand
 import flashbax as fbx
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from ..work import ALPHA, BETA, ENVS, EPISODE, GAMMA, SHIFT, STACK, WINDOW, Case, N, Steps, edged
+from trajectories.commands.bench import ALPHA, BETA
+from trajectories.commands.harness import Steps, Work
 
-#: Calls in a loop, enough that starting it costs next to nothing.
-BATCHES, LARGE_BATCHES, PUSHES = 100, 10, 5 * EPISODE
-
-
-def timesteps(steps: Steps) -> dict[str, Any]:
-    return {
-        "obs": steps.state,
-        "action": steps.action,
-        "reward": steps.reward,
-        "done": steps.terminated,
-    }
+donating = functools.partial(jax.jit, donate_argnums=0)
 
 
-def one_by_one(data: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    return itertools.cycle([{k: v[t] for k, v in data.items()} for t in range(len(data["obs"]))])
+class Uniform:
+    """Every batch is cut from windows of its trajectory buffer, as its flat buffer's are."""
 
+    make = staticmethod(fbx.make_trajectory_buffer)
 
-def filled(buffer: Any, steps: Steps, rows: int | None = None) -> Any:
-    data = jax.tree.map(jnp.asarray, timesteps(steps))
-    state = buffer.init(jax.tree.map(lambda x: x[0], data))
-    if rows:
-        data = jax.tree.map(lambda x: x.reshape(rows, -1, *x.shape[1:]), data)
-    return jax.jit(buffer.add, donate_argnums=0)(state, data)
+    def __init__(self, work: Work, ahead: int = 1, **options: Any) -> None:
+        by_hand.lacks(work)
+        self.work, self.start = work, (work.stack or 1) - 1
+        length = self.start + ahead + 1
+        self.buffer = self.make(
+            work.num_envs or 1,
+            work.batch_size,
+            length,
+            period=1,
+            min_length_time_axis=length,
+            max_length_time_axis=work.rows,
+            **options,
+        )
+        self.state = self.buffer.init({k: x[0, 0] for k, x in self.named(work.steps).items()})
+        self.key = jax.random.key(0)
+        self.nbytes = sum(x.nbytes for x in jax.tree.leaves(self.state))
+        self.add_many, self.add_one = donating(self.buffer.add), donating(self.add)
+        self.draw_one = jax.jit(self.draw)
 
+    def named(self, steps: Steps) -> Steps:
+        """As `[time, environment, …]`."""
+        by_hand.example(self.work, "state")
+        named = {name: steps[name] for name in ("state", "action", "reward")}
+        named["done"] = by_hand.done(steps)
+        return named if self.work.num_envs else {name: x[:, None] for name, x in named.items()}
 
-def looped(step: Callable[[Any], tuple[Any, Any]], carry: Any, calls: int) -> tuple[Any, Any]:
-    """`step` gives the next carry and a batch. That is carried too, so none is optimized away."""
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, carry)[1])
-    return jax.lax.fori_loop(0, calls, lambda _, both: step(both[0]), (carry, blank))
+    def add(self, state: Any, step: Any) -> Any:
+        return self.buffer.add(state, jax.tree.map(lambda x: x[:, None], step))
 
-
-def sampling(sample: Callable[[Any, Any], Any], state: Any, read: Any, calls: int) -> Case:
-    key = jax.random.key(0)
-
-    def draw(state: Any, key: Any) -> Any:
+    def draw(self, state: Any, key: Any) -> Any:
         key, subkey = jax.random.split(key)
-        return key, sample(state, subkey)
+        return key, self.cut(self.buffer.sample(state, subkey).experience)
 
-    def run(compiled: Any) -> Any:
-        nonlocal key
-        key, batch = compiled(state, key)
-        key.block_until_ready()
+    def states(self, window: Any, ahead: int) -> Any:
+        if self.work.stack:
+            return window["state"][:, ahead : ahead + self.work.stack]
+        return window["state"][:, ahead]
+
+    def cut(self, window: Any) -> tuple[Any, ...]:
+        action, reward, done = (window[x][:, self.start] for x in ("action", "reward", "done"))
+        return self.states(window, 0), action, reward, self.states(window, 1), done
+
+    def extend(self, steps: Steps) -> None:
+        by_stream = {name: x.swapaxes(0, 1) for name, x in self.named(steps).items()}
+        self.state = self.add_many(self.state, by_stream)
+
+    def prepare(self, steps: Steps) -> list[Steps]:
+        named = self.named(steps)
+        return [{name: x[t] for name, x in named.items()} for t in range(len(named["done"]))]
+
+    def push(self, step: Steps) -> None:
+        self.state = self.add_one(self.state, step)
+        self.state.current_index.block_until_ready()
+
+    def sample(self) -> Any:
+        self.key, batch = self.draw_one(self.state, self.key)
+        self.key.block_until_ready()
         return batch
 
-    many = jax.jit(lambda state, key: looped(functools.partial(draw, state), key, calls))
-    return Case(functools.partial(run, jax.jit(draw)), read, functools.partial(run, many), calls)
+    def read(self, batch: Any) -> tuple[Any, ...]:
+        return batch[:4]
+
+    def push_loop(self, steps: Steps) -> Callable[[], None]:
+        """A function that pushes all these steps, which are on the device already."""
+        on_device = jax.tree.map(jnp.asarray, self.named(steps))
+        scan = donating(lambda state, xs: jax.lax.scan(lambda *x: (self.add(*x), None), state, xs))
+
+        def run() -> None:
+            self.state = scan(self.state, on_device)[0]
+            self.state.current_index.block_until_ready()
+
+        return run
+
+    def step(self, state: Any, key: Any) -> Any:
+        return state, *self.draw(state, key)
+
+    def sample_loop(self, calls: int) -> Callable[[], Any]:
+        """A function that draws so many batches. Each is carried, so none is optimized away."""
+
+        @donating
+        def loop(state: Any, key: Any) -> Any:
+            blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(self.step, state, key)[2])
+            return jax.lax.fori_loop(0, calls, lambda _, x: self.step(*x[:2]), (state, key, blank))
+
+        def run() -> Any:
+            self.state, self.key, batch = loop(self.state, self.key)
+            self.key.block_until_ready()
+            return batch
+
+        return run
 
 
-def trajectory_buffer(steps: Steps, size: int, length: int, rows: int = 1) -> tuple[Any, Any]:
-    buffer = fbx.make_trajectory_buffer(
-        rows,
-        size,
-        length,
-        period=1,
-        min_length_time_axis=length,
-        max_length_time_axis=len(steps.state) // rows,
-    )
-    return buffer, filled(buffer, steps, rows)
+class NStep(Uniform):
+    def __init__(self, work: Work) -> None:
+        by_hand.lacks(work, "stack")
+        super().__init__(work, work.n)
 
-
-def windows(
-    steps: Steps, size: int, length: int, finish: Callable[[Any], Any], calls: int = BATCHES
-) -> Case:
-    buffer, state = trajectory_buffer(steps, size, length)
-    return sampling(lambda *a: finish(buffer.sample(*a).experience), state, lambda x: x[:3], calls)
-
-
-def read(batch: Any) -> tuple[Any, Any, Any]:
-    first, second = batch.experience.first, batch.experience.second
-    return first["obs"], second["obs"], first["reward"]
-
-
-def push(steps: Steps, size: int) -> Case:
-    buffer = fbx.make_flat_buffer(len(steps.state), 1, size)
-    state = filled(fbx.make_flat_buffer(len(steps.state), 1, size, add_sequences=True), steps)
-    add, source = jax.jit(buffer.add, donate_argnums=0), one_by_one(timesteps(steps.head()))
-    on_device = jax.tree.map(jnp.asarray, timesteps(steps.head(PUSHES)))
-
-    @functools.partial(jax.jit, donate_argnums=0)
-    def add_each(state: Any, data: Any) -> Any:
-        return jax.lax.scan(lambda state, step: (buffer.add(state, step), None), state, data)[0]
-
-    def run() -> None:
-        nonlocal state
-        state = add(state, next(source))
-        state.current_index.block_until_ready()
-
-    def loop() -> None:
-        nonlocal state
-        state = add_each(state, on_device)
-        state.current_index.block_until_ready()
-
-    def read_newest(_: None) -> tuple[Any, Any, Any]:
-        rows = np.arange(size) + int(state.current_index) - size - 1
-        obs, reward = state.experience["obs"][0], state.experience["reward"][0]
-        return obs[rows], obs[rows + 1], reward[rows]
-
-    return Case(run, read_newest, loop, PUSHES)
-
-
-def uniform(steps: Steps, size: int) -> Case:
-    buffer = fbx.make_flat_buffer(len(steps.state), 1, size, add_sequences=True)
-    calls = BATCHES if size < 1_000 else LARGE_BATCHES
-    return sampling(buffer.sample, filled(buffer, steps), read, calls)
-
-
-def nstep(steps: Steps, size: int) -> Case:
-    def fold(window: Any) -> Any:
-        done = window["done"][:, :N]
+    def cut(self, window: Any) -> tuple[Any, ...]:
+        n, gamma, state = self.work.n, self.work.gamma, window["state"]
+        done = window["done"][:, :n]
         alive = done.cumsum(axis=1) - done == 0
-        count, rows = alive.sum(axis=1), jnp.arange(size)
-        reward = (window["reward"][:, :N] * alive) @ GAMMA ** jnp.arange(N)
-        discount = GAMMA**count * ~done[rows, count - 1]
-        obs = window["obs"]
-        return obs[:, 0], obs[rows, count], reward, window["action"][:, 0], discount
-
-    return windows(steps, size, N + 1, fold)
+        count, rows = alive.sum(axis=1), jnp.arange(len(done))
+        reward = (window["reward"][:, :n] * alive) @ gamma ** jnp.arange(n)
+        discount = gamma**count * ~done[rows, count - 1]
+        return state[:, 0], window["action"][:, 0], reward, state[rows, count], discount
 
 
-def prioritized(steps: Steps, size: int) -> Case:
-    """From Python, sampling and updating are two calls, since the learner comes between them."""
-    buffer = fbx.make_prioritised_flat_buffer(
-        len(steps.state), 1, size, add_sequences=True, priority_exponent=ALPHA
-    )
-    state, errors = filled(buffer, steps), jnp.asarray(steps.reward[:size] + 0.1)
-    update = jax.jit(buffer.set_priorities, donate_argnums=0)
-    key = jax.random.key(0)
-
-    @jax.jit
-    def draw(state: Any, key: Any) -> Any:
-        key, subkey = jax.random.split(key)
-        batch = buffer.sample(state, subkey)
-        return batch, (batch.probabilities.min() / batch.probabilities) ** BETA, key
-
-    def draw_and_update(carry: Any) -> Any:
-        batch, weight, key = draw(*carry)
-        return (buffer.set_priorities(carry[0], batch.indices, errors), key), (batch, weight)
-
-    many = jax.jit(lambda carry: looped(draw_and_update, carry, LARGE_BATCHES), donate_argnums=0)
-
-    def run() -> Any:
-        nonlocal state, key
-        batch, _weight, key = draw(state, key)
-        state = update(state, batch.indices, errors)
-        state.current_index.block_until_ready()
-        return batch
-
-    def loop() -> Any:
-        nonlocal state, key
-        (state, key), (batch, _weight) = many((state, key))
-        key.block_until_ready()
-        return batch
-
-    return Case(run, read, loop, LARGE_BATCHES)
-
-
-def sequences(steps: Steps, size: int) -> Case:
+class Sequences(Uniform):
     """They may cross an episode's end. Next states overlap the states, and are not copied."""
-    case = windows(
-        steps, size, WINDOW + 1, lambda w: (w["obs"], w["reward"], w["action"], w["done"])
-    )
-    return case._replace(read=lambda x: (x[0][:, :-1], x[0][:, 1:], x[1][:, :-1]))
+
+    def __init__(self, work: Work) -> None:
+        by_hand.lacks(work, "stack")
+        super().__init__(work, work.n)
+
+    def cut(self, window: Any) -> Any:
+        return window
+
+    def read(self, batch: Any) -> tuple[Any, ...]:
+        return *(batch[x][:, :-1] for x in ("state", "action", "reward")), batch["state"][:, 1:]
 
 
-def stacks(window: Any) -> tuple[Any, ...]:
-    rest = (window[name][:, STACK - 1] for name in ("reward", "action", "done"))
-    return window["obs"][:, :-1], window["obs"][:, 1:], *rest
+class Prioritized(Uniform):
+    """From Python, sampling and updating are two calls, since the learner comes between them."""
 
+    make = staticmethod(fbx.make_prioritised_trajectory_buffer)
 
-def frames(steps: Steps, size: int) -> Case:
-    return windows(steps, size, STACK + 1, stacks, LARGE_BATCHES)
+    def __init__(self, work: Work) -> None:
+        super().__init__(work, priority_exponent=ALPHA)
+        self.errors = jnp.asarray(by_hand.errors(work))
+        self.update = donating(self.buffer.set_priorities)
 
+    def draw(self, state: Any, key: Any) -> Any:
+        key, subkey = jax.random.split(key)
+        drawn = self.buffer.sample(state, subkey)
+        weight = (drawn.probabilities.min() / drawn.probabilities) ** BETA
+        return key, (*self.cut(drawn.experience), weight, drawn.indices)
 
-def transitions(window: Any) -> tuple[Any, ...]:
-    rest = (window[name][:, 0] for name in ("reward", "action", "done"))
-    return window["obs"][:, 0], window["obs"][:, 1], *rest
-
-
-def pipeline(
-    buffer: Any, carry: Any, source: Iterator[Any], finish: Callable[..., tuple[Any, Any]]
-) -> Case:
-    """A step from numpy is stored, and a batch made, by one compiled call.
-
-    `carry` is the buffer's state and the statistics. `finish(windows, step, statistics, key)`
-    gives the batch and the new statistics.
-    """
-    (state, statistics), key = carry, jax.random.key(0)
-
-    @functools.partial(jax.jit, donate_argnums=0)
-    def advance(state: Any, statistics: Any, key: Any, step: Any) -> Any:
-        state = buffer.add(state, jax.tree.map(lambda x: x[:, None], step))
-        key, for_draws, for_finish = jax.random.split(key, 3)
-        window = buffer.sample(state, for_draws).experience
-        return state, key, *finish(window, step, statistics, for_finish)
-
-    def run() -> Any:
-        nonlocal state, statistics, key
-        state, key, batch, statistics = advance(state, statistics, key, next(source))
-        key.block_until_ready()
+    def sample(self) -> Any:
+        self.key, batch = self.draw_one(self.state, self.key)
+        self.state = self.update(self.state, batch[-1], self.errors)
+        self.state.current_index.block_until_ready()
         return batch
 
-    return Case(run, lambda batch: batch[:3])
+    def step(self, state: Any, key: Any) -> Any:
+        key, batch = self.draw(state, key)
+        return self.buffer.set_priorities(state, batch[-1], self.errors), key, batch
 
 
-def sac(steps: Steps, size: int) -> Case:
-    def normalize(window: Any, step: Any, statistics: Any, _key: Any) -> Any:
+class Parallel(Uniform):
+    """A pipeline's step is stored, and its batch made, by one compiled call."""
+
+    def __init__(self, work: Work, statistics: Any = None) -> None:
+        super().__init__(work)
+        self.statistics, self.advance_one = statistics, donating(self.advance)
+
+    def finish(self, window: Any, step: Any, statistics: Any, key: Any) -> Any:
+        """The batch, and the new statistics."""
+        return self.cut(window), statistics
+
+    def advance(self, state: Any, statistics: Any, key: Any, step: Any) -> Any:
+        state = self.add(state, step)
+        key, for_draws, for_finish = jax.random.split(key, 3)
+        window = self.buffer.sample(state, for_draws).experience
+        return state, key, *self.finish(window, step, statistics, for_finish)
+
+    def push(self, step: Steps) -> None:
+        self.pending = step
+
+    def sample(self) -> Any:
+        result = self.advance_one(self.state, self.statistics, self.key, self.pending)
+        self.state, self.key, batch, self.statistics = result
+        self.key.block_until_ready()
+        return batch
+
+
+class Sac(Parallel):
+    def __init__(self, work: Work) -> None:
+        states = work.steps["state"]
+        statistics = work.capacity, states.mean(axis=0), states.var(axis=0)
+        super().__init__(work, jax.tree.map(jnp.asarray, statistics))
+
+    def finish(self, window: Any, step: Any, statistics: Any, key: Any) -> Any:
         count, mean, variance = statistics
-        count, delta = count + 1, step["obs"][0] - mean
+        count, delta = count + 1, step["state"][0] - mean
         mean += delta / count
-        variance += (delta * (step["obs"][0] - mean) - variance) / count
-        obs = (window["obs"] - mean) * jax.lax.rsqrt(variance + 1e-8)
-        return transitions(window | {"obs": obs}), (count, mean, variance)
-
-    buffer, state = trajectory_buffer(steps, size, 2)
-    statistics = len(steps.state), steps.state.mean(axis=0), steps.state.var(axis=0)
-    source = one_by_one(timesteps(steps.head().side_by_side(1)))
-    return pipeline(buffer, (state, jax.tree.map(jnp.asarray, statistics)), source, normalize)
+        variance += (delta * (step["state"][0] - mean) - variance) / count
+        states = (window["state"] - mean) * jax.lax.rsqrt(variance + 1e-8)
+        return self.cut(window | {"state": states}), (count, mean, variance)
 
 
-def drq(steps: Steps, size: int) -> Case:
+class Drq(Parallel):
     """Frames are stored with their edges padded, so that a shift is one slice."""
 
-    def shift(window: Any, _step: Any, _statistics: None, key: Any) -> Any:
-        places = jax.random.randint(key, (2, size, 2), 0, 2 * SHIFT + 1)
+    def named(self, steps: Steps) -> Steps:
+        return super().named(steps | {"state": by_hand.edged(steps["state"])})
 
-        def cut(first: int) -> Any:
-            one = jax.vmap(lambda x, at: jax.lax.dynamic_slice(x, (first, *at), (STACK, 84, 84)))
-            return one(window["obs"], places[first])
+    def finish(self, window: Any, step: Any, statistics: Any, key: Any) -> Any:
+        places = jax.random.randint(key, (2, self.work.batch_size, 2), 0, 2 * by_hand.SHIFT + 1)
+        shape = self.work.stack, *self.work.steps["state"].shape[-2:]
 
-        return (cut(0), cut(1), *stacks(window)[2:]), None
+        def shifted(ahead: int) -> Any:
+            one = jax.vmap(lambda x, at: jax.lax.dynamic_slice(x, (ahead, *at), shape))
+            return one(window["state"], places[ahead])
 
-    steps = steps._replace(state=edged(steps.state[None])[0])
-    buffer, state = trajectory_buffer(steps, size, STACK + 1)
-    source = one_by_one(timesteps(steps.head().side_by_side(1)))
-    return pipeline(buffer, (state, None), source, shift)
-
-
-def parallel(steps: Steps, size: int) -> Case:
-    buffer, state = trajectory_buffer(steps, size, 2, ENVS)
-    source = one_by_one(timesteps(steps.side_by_side(ENVS)))
-    return pipeline(buffer, (state, None), source, lambda window, *_: (transitions(window), None))
+        _, action, reward, _, done = self.cut(window)
+        return (shifted(0), action, reward, shifted(1), done), None

@@ -2,144 +2,134 @@
 
 from typing import Any
 
+import by_hand
 import numpy as np
 import torch
+from tianshou import data
 from tianshou.algorithm.algorithm_base import Algorithm
-from tianshou.data import Batch, PrioritizedReplayBuffer, ReplayBuffer, VectorReplayBuffer
 
-from ..work import ALPHA, BETA, ENVS, GAMMA, STACK, Case, N, Steps, stacked
-from . import by_hand
+from trajectories.commands.bench import ALPHA, BETA
+from trajectories.commands.harness import Steps, Work, one_by_one
 
-FRAMES = {"stack_num": STACK, "ignore_obs_next": True, "save_only_last_obs": True}
-
-
-def filled(steps: Steps, kind: Any = ReplayBuffer, **options: Any) -> Any:
-    count = len(steps.state)
-    buffer = kind(count, **options)
-    batch = Batch(
-        obs=steps.state,
-        act=steps.action,
-        rew=steps.reward.astype(float),
-        terminated=steps.terminated,
-        truncated=np.zeros(count, bool),
-        done=steps.terminated,
-    )
-    if not options.get("ignore_obs_next"):
-        batch.obs_next = steps.next_state
-    buffer.set_batch(Batch(batch, copy=True))  # as its `from_data` does
-    buffer._size = count
-    return buffer
+#: It adds one environment at a time, so of many it is filled with only so many steps each.
+VECTOR_STEPS = 20
 
 
-def read(batch: Any) -> tuple[Any, Any, Any]:
-    return batch.obs, batch.obs_next, batch.rew
-
-
-def add(buffer: Any, step: Any, truncated: Any = False) -> Any:
-    state, action, reward, after, terminated = step
-    return buffer.add(
-        Batch(
-            obs=state,
-            act=action,
-            rew=reward,
-            obs_next=after,
-            terminated=terminated,
-            truncated=truncated,
-        )
+def as_batch(steps: Steps) -> data.Batch:
+    return data.Batch(
+        obs=steps["state"],
+        act=steps["action"],
+        rew=steps["reward"],
+        obs_next=steps["next_state"],
+        terminated=steps["terminated"],
+        truncated=steps["truncated"],
     )
 
 
-def push(steps: Steps, size: int) -> Case:
-    buffer, source = filled(steps), steps.one_by_one()
-    return Case(
-        lambda: add(buffer, next(source)),
-        lambda added: read(buffer[np.arange(size) + added[0][0] + 1 - size]),
-    )
+class Uniform:
+    kinds = data.ReplayBuffer, data.VectorReplayBuffer
+
+    def __init__(self, work: Work, dtype: Any = None, **options: Any) -> None:
+        by_hand.lacks(work, *["num_envs"] if work.stack else [])
+        if work.stack:
+            options |= {"stack_num": work.stack, "ignore_obs_next": True}
+            options["save_only_last_obs"] = True
+        if work.num_envs:
+            self.buffer = self.kinds[1](work.capacity, work.num_envs, **options)
+        else:
+            self.buffer = self.kinds[0](work.capacity, **options)
+        self.work, self.dtype = work, dtype or by_hand.example(work, "state").dtype
+
+    def extend(self, steps: Steps) -> None:
+        if self.work.num_envs:
+            for step in one_by_one(steps)[:VECTOR_STEPS]:
+                self.push(step)
+            return
+        steps = steps | {name: steps[name].astype(self.dtype) for name in ("state", "next_state")}
+        batch = as_batch(steps | {"reward": steps["reward"].astype(float)})
+        batch.done = by_hand.done(steps)
+        if self.work.stack:
+            batch.pop("obs_next")
+        piece = data.ReplayBuffer(len(batch))
+        piece.set_batch(batch)  # as its `from_data` does
+        piece._size = len(batch)
+        self.buffer.update(piece)
+
+    def prepare(self, steps: Steps) -> list[Steps]:
+        return one_by_one(by_hand.stacked(steps, self.work.stack))
+
+    def push(self, step: Steps) -> None:
+        self.buffer.add(as_batch(step))
+
+    def sample(self) -> Any:
+        return self.buffer.sample(self.work.batch_size)[0]
+
+    def read(self, batch: Any) -> tuple[Any, ...]:
+        return batch["obs"], batch["act"], batch["rew"], batch["obs_next"]
 
 
-def uniform(steps: Steps, size: int, **options: Any) -> Case:
-    buffer = filled(steps, **options)
-    return Case(lambda: buffer.sample(size)[0], read)
+class NStep(Uniform):
+    def __init__(self, work: Work) -> None:
+        super().__init__(work)
+        self.zeros = torch.zeros(work.batch_size, 1)
 
-
-def nstep(steps: Steps, size: int) -> Case:
-    buffer, zeros = filled(steps), torch.zeros(size, 1)
-
-    def run() -> Any:
-        batch, indices = buffer.sample(size)
+    def sample(self) -> Any:
+        work = self.work
+        batch, indices = self.buffer.sample(work.batch_size)
 
         def target(buffer: Any, last: Any) -> Any:
-            batch.obs_next = buffer.obs_next[last]
-            return zeros
+            batch.obs_next = buffer[last].obs_next if work.stack else buffer.obs_next[last]
+            return self.zeros
 
-        return Algorithm.compute_nstep_return(batch, buffer, indices, target, GAMMA, N)
+        return Algorithm.compute_nstep_return(
+            batch, self.buffer, indices, target, work.gamma, work.n
+        )
 
-    return Case(run, lambda batch: (batch.obs, batch.obs_next, batch.returns))
+    def read(self, batch: Any) -> tuple[Any, ...]:
+        return batch.obs, batch.act, batch.returns, batch.obs_next
 
 
-def prioritized(steps: Steps, size: int) -> Case:
-    buffer = filled(steps, PrioritizedReplayBuffer, alpha=ALPHA, beta=BETA)
-    buffer.init_weight(np.arange(len(steps.state)))
-    errors = steps.reward[:size] + 0.1
+class Prioritized(Uniform):
+    kinds = data.PrioritizedReplayBuffer, data.PrioritizedVectorReplayBuffer
 
-    def run() -> Any:
-        batch, indices = buffer.sample(size)
-        buffer.update_weight(indices, errors)
+    def __init__(self, work: Work) -> None:
+        super().__init__(work, alpha=ALPHA, beta=BETA)
+        self.errors = by_hand.errors(work)
+
+    def sample(self) -> Any:
+        batch, indices = self.buffer.sample(self.work.batch_size)
+        self.buffer.update_weight(indices, self.errors)
         return batch
-
-    return Case(run, read)
-
-
-def frames(steps: Steps, size: int) -> Case:
-    return uniform(steps, size, **FRAMES)
 
 
 def tensors(batch: Any) -> Any:
-    names = "obs", "act", "rew", "obs_next", "terminated"
-    return by_hand.tensors({name: batch[name] for name in names})
+    return by_hand.tensors({x: batch[x] for x in ("obs", "act", "rew", "obs_next", "terminated")})
 
 
-def read_tensors(batch: Any) -> tuple[Any, Any, Any]:
-    return batch["obs"], batch["obs_next"], batch["rew"]
+class Parallel(Uniform):
+    def sample(self) -> Any:
+        return tensors(super().sample())
 
 
-def sac(steps: Steps, size: int) -> Case:
+class Sac(Uniform):
     """Its own normalizing wrapper changes steps before they are stored, with stale statistics."""
-    narrow = {name: getattr(steps, name).astype(np.float32) for name in ("state", "next_state")}
-    buffer, source = filled(steps._replace(**narrow)), steps.one_by_one()
-    moments = by_hand.Moments(steps.state)
 
-    def run() -> Any:
-        add(buffer, step := next(source))
-        moments.update(step[0])
-        batch = buffer.sample(size)[0]
-        moments.normalize(batch.obs, batch.obs_next)
+    def __init__(self, work: Work) -> None:
+        super().__init__(work, np.float32)
+        self.moments = by_hand.Moments(work)
+
+    def push(self, step: Steps) -> None:
+        super().push(step)
+        self.moments.update(step["state"])
+
+    def sample(self) -> Any:
+        batch = super().sample()
+        self.moments.normalize(batch.obs, batch.obs_next)
         return tensors(batch)
 
-    return Case(run, read_tensors)
 
-
-def drq(steps: Steps, size: int) -> Case:
-    buffer, source = filled(steps, **FRAMES), stacked(steps.head()).one_by_one()
-
-    def run() -> Any:
-        add(buffer, next(source))
-        batch = buffer.sample(size)[0]
+class Drq(Uniform):
+    def sample(self) -> Any:
+        batch = super().sample()
         batch.obs, batch.obs_next = by_hand.shift(batch.obs), by_hand.shift(batch.obs_next)
         return tensors(batch)
-
-    return Case(run, read_tensors)
-
-
-def parallel(steps: Steps, size: int) -> Case:
-    """It begins a tenth full, since it adds one environment at a time and is slow to fill."""
-    buffer, source = VectorReplayBuffer(len(steps.state), ENVS), steps.all_at_once()
-    never = np.zeros(ENVS, bool)
-    for _ in range(20):
-        add(buffer, next(source), never)
-
-    def run() -> Any:
-        add(buffer, next(source), never)
-        return tensors(buffer.sample(size)[0])
-
-    return Case(run, read_tensors)

@@ -1,135 +1,132 @@
-"""TorchRL, which returns tensors.
+"""TorchRL, which takes and returns tensors.
 
-Its compiled sum tree does not load beside the CPU build of torch, so priorities may be absent.
+Whole stacks are stored, which is its fastest way. Its compiled sum tree does not load beside the
+CPU build of torch, so priorities may be absent.
 """
 
-import itertools
 import logging
 from typing import Any
 
-import numpy as np
+import by_hand
 import torch
 from tensordict import TensorDict
 from torchrl.data import LazyTensorStorage, PrioritizedSampler, ReplayBuffer, SliceSampler
 from torchrl.data.postprocs import MultiStep
 
-from ..work import ALPHA, BETA, ENVS, EPISODE, GAMMA, WINDOW, Case, N, Steps, stacked
-from . import by_hand
+from trajectories.commands.bench import ALPHA, BETA
+from trajectories.commands.harness import Steps, Work
 
 STATES = "observation", ("next", "observation")
 
 logging.getLogger("torchrl").setLevel(logging.WARNING)
 
 
-def tensordict(steps: Steps) -> TensorDict:
-    state, action, reward, after, done = map(torch.from_numpy, steps)
-    done = done[..., None]
-    following = {
-        "observation": after,
-        "reward": reward[..., None],
-        "done": done,
-        "terminated": done,
-    }
-    return TensorDict({"observation": state, "action": action, "next": following}, reward.shape)
+class Uniform:
+    def __init__(self, work: Work, length: int = 1, **options: Any) -> None:
+        by_hand.lacks(work, *["num_envs"] if work.stack else [])
+        storage, self.work = LazyTensorStorage(work.capacity), work
+        self.buffer = ReplayBuffer(storage=storage, batch_size=work.batch_size * length, **options)
+        self.add = self.buffer.extend if work.num_envs else self.buffer.add
+
+    @property
+    def nbytes(self) -> int:
+        return self.buffer[0].bytes() * self.work.capacity
+
+    def tensordict(self, steps: Steps) -> TensorDict:
+        x = by_hand.tensors(by_hand.stacked(steps, self.work.stack))
+        after = {name: x[name][..., None] for name in ("reward", "terminated")}
+        after |= {"observation": x["next_state"], "done": by_hand.done(x)[..., None]}
+        values = {"observation": x["state"], "action": x["action"], "next": after}
+        return TensorDict(values, x["reward"].shape)
+
+    def extend(self, steps: Steps) -> None:
+        self.buffer.extend(self.tensordict(steps).reshape(-1))
+
+    def prepare(self, steps: Steps) -> Any:
+        return self.tensordict(steps).unbind(0)
+
+    def push(self, step: Any) -> None:
+        self.add(step)
+
+    def sample(self) -> Any:
+        return self.buffer.sample()
+
+    def read(self, batch: Any) -> tuple[Any, ...]:
+        return batch[STATES[0]], batch["action"], batch["next", "reward"], batch[STATES[1]]
 
 
-def filled(data: TensorDict, size: int, **options: Any) -> ReplayBuffer:
-    buffer = ReplayBuffer(storage=LazyTensorStorage(len(data)), batch_size=size, **options)
-    buffer.extend(data)
-    return buffer
+class NStep(Uniform):
+    """It folds the returns before they are stored, and that is not on the clock."""
+
+    def __init__(self, work: Work) -> None:
+        by_hand.lacks(work, "num_envs")
+        super().__init__(work)
+        self.fold, self.folded = MultiStep(work.gamma, work.n), None
+
+    def tensordict(self, steps: Steps) -> TensorDict:
+        episodes = map(super().tensordict, by_hand.episodes(steps))
+        return torch.cat([self.fold(episode[None])[0] for episode in episodes])
+
+    def extend(self, steps: Steps) -> None:
+        if self.folded is None:  # every call has the same steps
+            self.folded = self.tensordict(steps)
+        self.buffer.extend(self.folded)
 
 
-def read(batch: Any) -> tuple[Any, Any, Any]:
-    return batch["observation"], batch["next", "observation"], batch["next", "reward"]
+class Prioritized(Uniform):
+    def __init__(self, work: Work) -> None:
+        try:
+            sampler = PrioritizedSampler(work.capacity, ALPHA, BETA)
+        except RuntimeError as error:
+            raise NotImplementedError(str(error).splitlines()[0]) from None
+        super().__init__(work, sampler=sampler)
+        self.errors = torch.from_numpy(by_hand.errors(work))
 
-
-def push(steps: Steps, size: int) -> Case:
-    buffer = filled(tensordict(steps), size)
-    source = itertools.cycle(tensordict(next(steps.episodes())).unbind(0))
-    return Case(lambda: buffer.add(next(source)), lambda i: read(buffer[i + 1 - size : i + 1]))
-
-
-def uniform(steps: Steps, size: int) -> Case:
-    return Case(filled(tensordict(steps), size).sample, read)
-
-
-def nstep(steps: Steps, size: int) -> Case:
-    """It folds the returns before they are stored."""
-    episodes = tensordict(steps).reshape(-1, EPISODE)
-    return Case(filled(MultiStep(GAMMA, N)(episodes).reshape(-1), size).sample, read)
-
-
-def prioritized(steps: Steps, size: int) -> Case:
-    try:
-        sampler = PrioritizedSampler(len(steps.state), ALPHA, BETA)
-    except RuntimeError as error:
-        raise ImportError(error) from None
-    buffer = filled(tensordict(steps), size, sampler=sampler)
-    errors = torch.from_numpy(steps.reward[:size] + np.float32(0.1))
-
-    def run() -> Any:
-        batch, info = buffer.sample(return_info=True)
-        buffer.update_priority(info["index"], errors)
+    def sample(self) -> Any:
+        batch, info = self.buffer.sample(return_info=True)
+        self.buffer.update_priority(info["index"], self.errors)
         return batch
 
-    return Case(run, read)
+
+class Sequences(Uniform):
+    def __init__(self, work: Work) -> None:
+        by_hand.lacks(work, "num_envs")
+        sampler = SliceSampler(slice_len=work.n, end_key=("next", "done"), cache_values=True)
+        super().__init__(work, work.n, sampler=sampler)
+
+    def read(self, batch: Any) -> tuple[Any, ...]:
+        return super().read(batch.reshape(-1, self.work.n))
 
 
-def sequences(steps: Steps, size: int) -> Case:
-    sampler = SliceSampler(slice_len=WINDOW, end_key=("next", "done"), cache_values=True)
-    buffer = filled(tensordict(steps), size * WINDOW, sampler=sampler)
-    return Case(buffer.sample, lambda batch: read(batch.reshape(size, WINDOW)))
+Parallel = Uniform
 
 
-def filled_with_frames(steps: Steps, size: int) -> ReplayBuffer:
-    """Whole stacks are stored, which is its fastest way, in eight times the memory."""
-    buffer = ReplayBuffer(storage=LazyTensorStorage(len(steps.state)), batch_size=size)
-    for episode in steps.episodes():
-        buffer.extend(tensordict(stacked(episode)))
-    return buffer
-
-
-def frames(steps: Steps, size: int) -> Case:
-    return Case(filled_with_frames(steps, size).sample, read)
-
-
-def sac(steps: Steps, size: int) -> Case:
+class Sac(Uniform):
     """Steps come as float32 already, since its environments have `DoubleToFloat` for that."""
-    data = tensordict(steps).apply(lambda x: x.float() if x.is_floating_point() else x)
-    buffer, moments = filled(data, size), by_hand.Moments(steps.state)
-    source = itertools.cycle(zip(data[:EPISODE].unbind(0), steps.state[:EPISODE], strict=True))
 
-    def run() -> Any:
-        step, state = next(source)
-        buffer.add(step)
-        moments.update(state)
-        batch = buffer.sample()
-        moments.normalize(*(batch[key].numpy() for key in STATES))
+    def __init__(self, work: Work) -> None:
+        super().__init__(work)
+        self.moments = by_hand.Moments(work)
+
+    def tensordict(self, steps: Steps) -> TensorDict:
+        return super().tensordict(steps).apply(lambda x: x.float() if x.is_floating_point() else x)
+
+    def prepare(self, steps: Steps) -> Any:
+        return list(zip(super().prepare(steps), steps["state"], strict=True))
+
+    def push(self, step: Any) -> None:
+        self.add(step[0])
+        self.moments.update(step[1])
+
+    def sample(self) -> Any:
+        batch = self.buffer.sample()
+        self.moments.normalize(*(batch[key].numpy() for key in STATES))
         return batch
 
-    return Case(run, read)
 
-
-def drq(steps: Steps, size: int) -> Case:
-    buffer = filled_with_frames(steps, size)
-    source = itertools.cycle(tensordict(stacked(steps.head())).unbind(0))
-
-    def run() -> Any:
-        buffer.add(next(source))
-        batch = buffer.sample()
+class Drq(Uniform):
+    def sample(self) -> Any:
+        batch = self.buffer.sample()
         for key in STATES:
             batch[key] = by_hand.shift_tensor(batch[key])
         return batch
-
-    return Case(run, read)
-
-
-def parallel(steps: Steps, size: int) -> Case:
-    buffer = filled(tensordict(steps), size)
-    source = itertools.cycle(tensordict(steps.side_by_side(ENVS)).unbind(0))
-
-    def run() -> Any:
-        buffer.extend(next(source))
-        return buffer.sample()
-
-    return Case(run, read)

@@ -1,1 +1,0 @@
-"""Work beside its reference. Each function builds a `Pair`, and checks what both halves give."""
