@@ -105,6 +105,15 @@ def test_an_import_the_wrong_way_is_noticed(file, line, tmp_path):
         check_imports(copy)
 
 
+@pytest.mark.parametrize("name", ["gymnasium", "sb3", "ray", "torch"])
+def test_an_integration_reaches_behind_the_traces_through_one_module(name):
+    graph = module_graph(PACKAGE)
+    used = {x for module in graph if f".integrations.{name}" in module for x in graph[module]}
+    assert "trajectories.__init__" in used
+    inner = {x for x in used if x.split(".")[1] in ("traces", "kernels")}
+    assert inner <= {"trajectories.traces.backstage"}
+
+
 def test_an_actor_pushes_samples_and_saves_without_torch(tmp_path):
     code = """
 import sys, trajectories as tj
@@ -139,9 +148,6 @@ print(tj.__file__, len(traces))
 @pytest.mark.parametrize(
     ("module", "missing", "extra"),
     [
-        ("examples.dqn", "gymnasium", "examples"),
-        ("examples.retrace", "tqdm", "examples"),
-        ("examples.atari", "ale_py", "atari"),
         ("integrations.gymnasium", "gymnasium", "gymnasium"),
         ("integrations.sb3", "stable_baselines3", "sb3"),
         ("integrations.minari", "minari", "minari"),

@@ -1,6 +1,7 @@
 import copy
 import pickle
 import pickletools
+import warnings
 
 import gymnasium as gym
 import numpy as np
@@ -232,7 +233,7 @@ def test_a_saved_buffer_loads_into_a_saved_model_and_names_no_internals(tmp_path
 
     words = [word for _, word, _ in pickletools.genops((tmp_path / "buffer.pkl").read_bytes())]
     ours = {word for word in words if isinstance(word, str) and word.startswith("trajectories")}
-    assert ours == {"trajectories.integrations.sb3"}
+    assert ours == {"trajectories.integrations.sb3", "trajectories.traces.circular"}
 
 
 def unrelated(buffer, count):
@@ -374,18 +375,28 @@ def test_a_second_learn_begins_a_new_stack_even_on_the_same_frame():
     assert older.tolist() == [0, 1, 1, 1] * 2
 
 
-@pytest.mark.filterwarnings("ignore:the first stack")
 def test_stack_refuses_what_could_not_be_restored():
     with pytest.raises(tj.SchemaError, match=r"stack=3 .* shape is \(2,\)"):
         build(ReplayBuffer, noise(), stack=3)
     buffer = build(ReplayBuffer, noise(), stack=2)
     with pytest.raises(tj.SchemaError, match="moved on by one frame"):
         buffer.add([0, 1], [2, 3], [0, 0], 0, False, [{}])
-    with pytest.warns(tj.BoundaryWarning, match="the first stack has frames from before"):
-        buffer.add([1, 1], [1, 2], [0, 0], 0, True, [{}])
-    with pytest.raises(tj.SchemaError, match="padded with zeros"):
-        buffer.add([5, 5], [5, 6], [0, 0], 0, False, [{}])
-    assert buffer.size() == 1
+    for done in (True, False, False):  # at the beginning, after an end, and after a cut
+        with pytest.raises(tj.SchemaError, match="padded with zeros"):
+            buffer.add([5, 5], [5, 6], [0, 0], 0, False, [{}])
+        with warnings.catch_warnings(action="ignore", category=tj.BoundaryWarning):
+            buffer.add([0, 1], [1, 2], [0, 0], 0, done, [{}])
+    assert buffer.observations[: buffer.size(), 0].tolist() == [[0, 1]] * 3
+
+
+def test_after_adopt_a_stack_goes_on_from_the_stored_one_and_from_no_other():
+    model = sac(stacked(BOX), buffer_size=200).learn(20)
+    twin = sac(stacked(BOX), buffer_size=200).learn(20).learn(20, reset_num_timesteps=False)
+    buffer = adopt(model, stack=3)
+    with pytest.raises(tj.SchemaError, match="to follow the one before"):
+        buffer.add(np.ones((2, 6)), np.ones((2, 6)), np.ones((2, 2)), [0, 0], [0, 0], [{}, {}])
+    model.learn(20, reset_num_timesteps=False)
+    assert_same(buffer.observations, twin.replay_buffer.observations)
 
 
 def sac(env, **options):
@@ -399,14 +410,31 @@ def test_a_models_own_n_steps_and_gamma_reach_the_buffer():
     assert (buffer.n_steps, buffer.gamma) == (3, 0.5)
 
 
-def test_returns_that_are_not_the_models_are_reported():
-    ours = {"replay_buffer_class": ReplayBuffer}
-    with pytest.warns(UserWarning, match=r"gamma=0.99, but .* gamma=0.5.*adopt"):
-        sac(noise(), replay_buffer_kwargs={"n_steps": 3, "gamma": 0.5}, **ours)
-    model = sac(noise(), replay_buffer_kwargs={"n_steps": 3}, **ours)
-    model.replay_buffer = pickle.loads(pickle.dumps(sac(noise(), **ours).replay_buffer))
-    with pytest.warns(UserWarning, match=r"n_steps=3 .*, but .* n_steps=1.*adopt"):
+def test_a_model_trains_on_its_own_gamma_and_n_steps_whatever_its_buffer_had():
+    def train(kwargs, loaded=None):
+        options = {"replay_buffer_class": ReplayBuffer, "replay_buffer_kwargs": kwargs}
+        model = sac(noise(), gamma=0.5, **options).learn(30)
+        if loaded:  # the same steps, as a model with other settings would have saved them
+            vars(model.replay_buffer).update(loaded)
+            model.replay_buffer = pickle.loads(pickle.dumps(model.replay_buffer))
+        model.train(2, 8)
+        assert set(transitions(model.replay_buffer)["discounts",].ravel()) == {0.5, 0.25, 0.125}
+        return weights(model)
+
+    expected = train({"n_steps": 3})
+    assert torch.equal(train({"n_steps": 3, "gamma": 0.9}), expected)
+    assert torch.equal(train({"n_steps": 3}, {"n_steps": 1, "gamma": 0.9}), expected)
+
+
+@pytest.mark.parametrize("n", [1, 2])
+def test_a_buffer_that_sums_other_steps_than_its_model_is_refused(n):
+    model = sac(noise(), n_steps=n)
+    model.replay_buffer = build(ReplayBuffer, noise(), n_steps=3, gamma=0.99)
+    with pytest.raises(ValueError, match=f"n_steps={n}, but its replay buffer has 3.*adopt"):
         model.learn(1)
+    assert model.replay_buffer.size() == 0
+    adopt(model, n_steps=3)
+    assert model.learn(1).replay_buffer.n_steps == 3
 
 
 @pytest.mark.parametrize("steps", [24, 70])

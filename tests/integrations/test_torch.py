@@ -165,3 +165,9 @@ def test_a_worker_samples_offsets_of_plain_steps():
     [batch] = DataLoader(dataset, batch_size=None, num_workers=1)
     assert batch["action"].tolist() == [[1, 2, 2]]
     assert batch["valid"]["action"].tolist() == [[True, True, False]]
+
+
+def test_an_unknown_attribute_of_the_dataset_is_refused():
+    dataset = TrajectoryDataset(tj.Trajectory(tj.CircularTraces(4), tj.BatchSampler(batch_size=1)))
+    with pytest.raises(AttributeError, match="belongs to the samplers"):
+        dataset.batch_size = 8

@@ -5,17 +5,14 @@ import copy
 import tempfile
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
 from torch import nn
+from tqdm import tqdm
 
 import trajectories as tj
-from trajectories._util.extras import needs
 from trajectories.integrations.ray import Client, ShardedReplay, local_cluster
-
-with needs("examples"):
-    import gymnasium as gym
-    from tqdm import tqdm
 
 ENV, SOLVED = "CartPole-v1", 495.0  # training stops once an evaluation averages this
 SCHEMA = {"state": tj.Trace(4), "action": tj.Trace((), "int64"), "reward": tj.Trace()}

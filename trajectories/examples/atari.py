@@ -8,18 +8,14 @@ import argparse
 import copy
 from typing import Any
 
+import ale_py
 import numpy as np
 import torch
 from torch import nn
+from tqdm import tqdm
 
 import trajectories as tj
-from trajectories._util.extras import needs
-
-with needs("atari"):
-    import ale_py
-    from tqdm import tqdm
-
-    from trajectories.integrations.gymnasium import Record
+from trajectories.integrations.gymnasium import Record
 
 GAMMA, N, STACK = 0.99, 3, 4
 LEARNING_RATE = 1e-4

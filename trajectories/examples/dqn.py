@@ -5,17 +5,14 @@ import copy
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
+from matplotlib.figure import Figure
 from torch import nn
+from tqdm import tqdm
 
 import trajectories as tj
-from trajectories._util.extras import needs
-
-with needs("examples"):
-    import gymnasium as gym
-    from matplotlib.figure import Figure
-    from tqdm import tqdm
 
 GAMMA = 0.995
 LEARNING_RATE = 1e-3  # falls to 0 over the run

@@ -6,12 +6,9 @@ import math
 
 import torch
 from torch import Tensor, nn
+from tqdm import tqdm
 
 import trajectories as tj
-from trajectories._util.extras import needs
-
-with needs("examples"):
-    from tqdm import tqdm
 
 STATES, ACTIONS, LENGTH = 5, 1, 200  # LENGTH is the most steps in an episode
 GAMMA, N = 0.97, 3

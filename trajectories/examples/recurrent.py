@@ -12,12 +12,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import nn
+from tqdm import tqdm
 
 import trajectories as tj
-from trajectories._util.extras import needs
-
-with needs("examples"):
-    from tqdm import tqdm
 
 CORRIDOR, JUNCTIONS = 6, 10  # steps from one sign to the next, and junctions in a maze
 ENVS = 16  # played side by side

@@ -4,19 +4,15 @@ import argparse
 import copy
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
 from torch import nn
+from tqdm import tqdm
 
 import trajectories as tj
-from trajectories._util.extras import needs
+from trajectories.integrations.gymnasium import Record
 from trajectories.returns import retrace
-
-with needs("examples"):
-    import gymnasium as gym
-    from tqdm import tqdm
-
-    from trajectories.integrations.gymnasium import Record
 
 ENV = "CartPole-v1"
 GAMMA, LAMBDA = 0.99, 0.8

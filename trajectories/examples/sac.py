@@ -4,18 +4,14 @@ import argparse
 import copy
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
 from torch import nn
+from tqdm import tqdm
 
 import trajectories as tj
-from trajectories._util.extras import needs
-
-with needs("examples"):
-    import gymnasium as gym
-    from tqdm import tqdm
-
-    from trajectories.integrations.gymnasium import Record
+from trajectories.integrations.gymnasium import Record
 
 ENV, STATES, ACTIONS, TORQUE = "Pendulum-v1", 3, 1, 2.0  # actions lie within ±TORQUE
 GAMMA = 0.98

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
+from .. import Trajectory
 from .._util import checks
-from .._util.parts import Seeded, every_seeded, members_of
-from ..trajectory import Trajectory
+from .._util.parts import KnownAttributes, Seeded, every_seeded, members_of
 
 __all__ = ["TrajectoryDataset"]
 
 
-class TrajectoryDataset(IterableDataset[Any]):
+class TrajectoryDataset(KnownAttributes, IterableDataset[Any]):
     """Yields `trajectory.sample()`. Its items are batches, so give the loader `batch_size=None`.
 
     Each worker samples the steps as they were when it started: its own copy, or the same file for

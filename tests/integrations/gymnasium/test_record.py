@@ -1,5 +1,8 @@
 import copy
+import importlib
+import sys
 from functools import partial
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -160,12 +163,15 @@ def test_cartpoles_own_vector_environment_is_followed_though_it_ignores_the_mask
     np.testing.assert_allclose(next_state[:, 0], state[:, 0] + 0.02 * state[:, 1], atol=1e-6)
 
 
-def test_a_final_observation_that_a_worker_overwrote_is_reported():
-    envs, _ = recorded(counters(SAME, AsyncVectorEnv))
-    envs.step([0, 0])
-    with pytest.warns(tj.BoundaryWarning, match="reuses one array"):
-        envs.step([0, 0])
+def test_a_final_observation_that_a_worker_overwrote_is_never_bootstrapped_from():
+    makers = [partial(Counter, 2, "truncated"), partial(Counter, 3)]
+    envs, traces = recorded(AsyncVectorEnv(makers, autoreset_mode=SAME))
+    with pytest.warns(tj.BoundaryWarning, match="reuses one array") as caught:
+        [envs.step([0, 0]) for _ in range(4)]
     envs.close()
+    assert len(caught) == 1
+    assert moves(traces) == [(0, 1), (100, 101), (0, 1), (1, 2), (2, 2), (100, 101)]
+    assert traces["terminated"].tolist() == [False] * 4 + [True, False]
 
 
 def test_final_observations_are_found_in_a_list_of_infos():
@@ -293,7 +299,7 @@ def test_a_stream_of_a_trajectory_gets_the_checks_of_the_trajectory():
     stream = tj.Trajectory(traces, tj.BatchSampler(batch_size=1), transform=cast).stream(1)
     with pytest.raises(ValueError, match="twice"):
         Record(Transformed(Counter(), cast), stream)
-    with pytest.warns(tj.BoundaryWarning, match="Pass stack=2"):
+    with pytest.raises(ValueError, match="Pass stack=2"):
         recorded(FrameStackObservation(Counter(), 2), stream, stacked=True)
 
 
@@ -372,7 +378,7 @@ def test_a_step_past_the_end_without_a_reset_is_refused(make, action):
     ("env", "traces", "message"),
     [
         (Counter(), tj.CircularTraces(9, num_envs=2), r"num_envs=None.*stream\(index\)"),
-        (counters(), tj.CircularTraces(9, num_envs=2).stream(0), "a stream takes one environment"),
+        (counters(), tj.CircularTraces(9, num_envs=2).stream(0), "num_envs=2.*num_envs=None"),
         (counters(), tj.CircularTraces(9), "num_envs=2"),
         (Counter(), tj.CircularTraces(9, shifted="action"), "shifted"),
         (Counter(), tj.CircularTraces(9, {"state": tj.Trace(2)}), "environment gives"),
@@ -410,22 +416,42 @@ def test_stacked_refuses_what_a_sampler_could_not_restore():
     assert len(traces) == 0
 
 
-def test_a_sampler_whose_padding_is_not_the_environments_is_reported():
+def test_a_sampler_whose_padding_is_not_the_environments_is_refused():
     trajectory = tj.Trajectory(tj.CircularTraces(9), tj.BatchSampler(batch_size=1, stack=2))
     env = FrameStackObservation(gym.make("CartPole-v1"), 2, padding_type="zero")
-    with pytest.warns(tj.BoundaryWarning, match="Pass stack=2, padding='zero'"):
+    with pytest.raises(ValueError, match="Pass stack=2, padding='zero'"):
         recorded(env, trajectory, stacked=True)
 
 
 @pytest.mark.parametrize("stack", [None, 3])
-def test_a_sampler_whose_stack_is_not_the_environments_is_reported(stack):
+def test_a_sampler_whose_stack_is_not_the_environments_is_refused(stack):
     env = FrameStackObservation(gym.make("CartPole-v1"), 2)
     rewards = tj.BatchSampler(batch_size=1, names="reward")
     recorded(env, tj.Trajectory(tj.CircularTraces(9), rewards), stacked=True)
     wrong = tj.BatchSampler(batch_size=1, stack=stack)
     for sampler in (wrong, tj.MetaSampler(rewards=rewards, wrong=wrong)):
-        with pytest.warns(tj.BoundaryWarning, match=f"has stack={stack}.*Pass stack=2"):
+        with pytest.raises(ValueError, match=f"has stack={stack}.*Pass stack=2"):
             recorded(env, tj.Trajectory(tj.CircularTraces(9), sampler), stacked=True)
+
+
+def test_a_sampler_that_is_set_later_is_refused_when_the_next_episode_begins():
+    trajectory = tj.Trajectory(tj.CircularTraces(9), tj.BatchSampler(batch_size=1, stack=2))
+    env, _ = recorded(FrameStackObservation(gym.make("CartPole-v1"), 2), trajectory, stacked=True)
+    shown = env.step(0)[0]
+    assert_same(trajectory.sample().next_state[0], shown)
+    trajectory.sampler = tj.OffsetSampler(offsets={"state": [-1, 0]}, batch_size=1)
+    env.reset()
+    trajectory.sampler = tj.SequenceSampler(n=1, batch_size=1)
+    with pytest.raises(ValueError, match="Pass stack=2"):
+        env.reset()
+
+
+def test_an_old_gymnasium_is_named_on_import(monkeypatch):
+    monkeypatch.delattr(gym.vector, "AutoresetMode")
+    monkeypatch.setattr(gym, "__version__", "0.29.1")
+    monkeypatch.delitem(sys.modules, "trajectories.integrations.gymnasium")
+    with pytest.raises(ImportError, match=r"Gymnasium 1\.1 or later, but this is 0\.29\.1"):
+        importlib.import_module("trajectories.integrations.gymnasium")
 
 
 def test_a_record_is_an_ordinary_wrapper():
@@ -452,3 +478,17 @@ def test_plain_steps_are_the_transitions_without_next_state(mode):
     plain, whole = recorded(False), recorded(True)
     assert_same(plain[:], {name: x for name, x in whole[:].items() if name != "next_state"})
     assert_same(plain.episodes(), whole.episodes())
+
+
+def test_record_needs_only_four_names_of_what_it_pushes_into():
+    schema = {"state": tj.Trace(1), "action": tj.Trace((), "int64"), "reward": tj.Trace()}
+    traces, direct = (tj.CircularPrioritizedTraces(99, schema, num_envs=2) for _ in range(2))
+    names = "push", "end_episode", "schema", "num_envs"
+    for into in SimpleNamespace(**{name: getattr(traces, name) for name in names}), direct:
+        envs = Record(counters(), into)
+        envs.reset()
+        for t in range(7):
+            envs.step([0, 1], priority=[t + 1, 2])
+    assert len(traces) > 7
+    assert_same(traces[:], direct[:])
+    assert_same(traces["priority"], direct["priority"])

@@ -1,4 +1,4 @@
-"""Environments in the forms of Isaac Lab and EnvPool."""
+"""Environments in the forms of Isaac Lab, ManiSkill and EnvPool."""
 
 import pickle
 from functools import partial
@@ -70,6 +70,43 @@ def test_without_final_observations_nothing_bootstraps_from_a_reset():
     assert len(caught) == 1
     assert episodes(traces) == [[1, 2], [101], [11, 12, 12], [111]]
     assert traces["reward"][traces["terminated"]].tolist() == [13]
+
+
+class Skills(gym.vector.VectorEnv):
+    """Like ManiSkill's with `auto_reset=False`. All count their steps, and are truncated from 2."""
+
+    single_observation_space, single_action_space = spaces.Box(0, np.inf, (1,)), spaces.Discrete(2)
+    num_envs, auto_reset = 2, False
+
+    def __init__(self):
+        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
+        self.shown = torch.zeros(2, 1)
+
+    @property
+    def unwrapped(self):
+        return gym.Env()  # which knows nothing of `auto_reset`
+
+    def reset(self, *, seed=None, options=None):
+        self.shown[(options or {}).get("env_idx", slice(None))] = 0
+        return self.shown, {}
+
+    def step(self, action):
+        self.shown += 1
+        return self.shown, torch.ones(2), torch.zeros(2).bool(), self.shown[:, 0] >= 2, {}
+
+
+def test_without_auto_reset_every_step_is_recorded_whoever_is_reset_and_when():
+    traces = tj.CircularTraces(99, num_envs=2)
+    envs = Record(gym.vector.VectorWrapper(Skills()), traces)
+    envs.reset()
+    for _ in range(2):
+        envs.step([0, 0])
+        envs.reset(options={"env_idx": torch.tensor([1])})
+        envs.step([0, 0])
+    batch = tj.EpisodesSampler(partial=True).sample(traces)
+    assert [x[:, 0].tolist() for x in batch.next_state] == [[1, 2], [3], [4], [1], [1, 2], [1]]
+    assert traces["truncated"].tolist() == [False, True, True, True, False, False, True, False]
+    assert (traces["next_state"] == traces["state"] + 1).all()
 
 
 class Renamed(gym.Wrapper):

@@ -207,6 +207,38 @@ def test_every_step_of_two_actors_is_stored_once_and_in_order(ray, tmp_path):
         replay.sample()
 
 
+def test_no_step_is_lost_without_a_flush(ray, tmp_path):
+    def fill(client, first):
+        for state in range(first, first + 3):
+            client.push(state=state, reward=0, next_state=state + 1)
+
+    class Actor:
+        def play(self, client):
+            self.client = client
+            fill(client, 20)
+
+    def wait_for(steps):
+        deadline = time.monotonic() + 30
+        while len(replay) < steps:
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+
+    traces, sampler = tj.CircularTraces(99, SCHEMA, num_envs=3), tj.BatchSampler(batch_size=1)
+    with ShardedReplay(traces, sampler, shards=1, directory=tmp_path) as replay:
+        fill(idle := replay.client(), 0)
+        ray.get(ray.remote(fill).remote(replay.client(), 10))
+        actor = ray.remote(Actor).remote()
+        ray.get(actor.play.remote(replay.client()))
+        del actor  # which ends it
+        wait_for(9)
+        replay.save()
+        for thing in (replay, idle):
+            with pytest.raises(AttributeError, match="belongs to CircularPrioritizedTraces"):
+                thing.beta = 1
+    states = tj.load(tmp_path / "shard-0.checkpoint")["state"]
+    assert states.tolist() == [0, 1, 2, 10, 11, 12, 20, 21, 22]
+
+
 def test_structures_and_every_spelling_are_stored_as_traces_would(ray, tmp_path):
     schema = {"state": {"a": (tj.Trace(2, "uint8"), tj.Trace()), "b": tj.Trace((), "float16")}}
 

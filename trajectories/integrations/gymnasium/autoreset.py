@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -21,13 +21,16 @@ _LIFE_LOSS = (
 )
 
 
+def layers(env: Any) -> Iterator[Any]:
+    """`env`, and all that it wraps."""
+    yield env
+    if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
+        yield from layers(env.env)
+
+
 def resets_itself(env: gym.Env[Any, Any]) -> bool:
     """Whether a plain environment answers the step after an episode's last with a reset."""
-    while isinstance(env, gym.Wrapper):
-        if isinstance(env, gym.wrappers.Autoreset):
-            return True
-        env = env.env
-    return False
+    return any(isinstance(layer, gym.wrappers.Autoreset) for layer in layers(env))
 
 
 def is_batched(env: Any) -> bool:
@@ -35,7 +38,10 @@ def is_batched(env: Any) -> bool:
     return isinstance(env, gym.Env) and bool(getattr(env.unwrapped, "is_vector_env", False))
 
 
-def mode_of(env: Any) -> AutoresetMode:
+def mode_of(env: Any) -> AutoresetMode | None:
+    """None is for an environment that neither resets itself nor stops at an episode's end."""
+    if not all(getattr(layer, "auto_reset", True) for layer in layers(env)):
+        return None  # ManiSkill declares same-step autoreset even then
     # The attribute comes first, because ale-py's environments share one `metadata`.
     mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
     if mode is None and not isinstance(env, VectorEnv):  # older versions of Isaac Lab name none
@@ -48,6 +54,22 @@ def mode_of(env: Any) -> AutoresetMode:
         ) from None
 
 
+def reset_mask(options: dict[str, Any] | None, num_envs: int) -> NDArray[np.bool_]:
+    """The environments that these options ask to reset, in Gymnasium's or ManiSkill's words."""
+    options = options or {}
+    if options.get("reset_mask") is not None:
+        return as_flags(options["reset_mask"])
+    mask = np.ones(num_envs, bool)
+    if options.get("env_idx") is not None:
+        mask[:] = False
+        mask[as_numpy(options["env_idx"], borrow=True)] = True
+    return mask
+
+
+def as_flags(value: Any) -> NDArray[np.bool_]:
+    return as_numpy(value, borrow=True).astype(bool).reshape(-1)
+
+
 def may_reset_twice(env: VectorEnv[Any, Any, Any]) -> bool:
     """Whether an autoreset that was due can still come after a manual reset."""
     return isinstance(env.unwrapped, AsyncVectorEnv) and not env.unwrapped.shared_memory
@@ -56,11 +78,11 @@ def may_reset_twice(env: VectorEnv[Any, Any, Any]) -> bool:
 def check_whole_batches(env: Any) -> None:
     """ale-py and EnvPool can step only the environments that are ready first."""
     base = env.unwrapped
-    settings = config if isinstance(config := getattr(base, "config", None), Mapping) else {}
     size = base.batch_size if _is_atari(base) else None
-    if "num_envs" in settings:
+    settings = getattr(base, "config", None)
+    if isinstance(settings, Mapping) and "num_envs" in settings:
         size = settings.get("batch_size")
-    if size not in (None, base.num_envs):
+    if size is not None and size != base.num_envs:
         raise ValueError(
             f"Record cannot follow batch_size={size} with num_envs={base.num_envs}: "
             "it needs every environment in every step. Leave batch_size out."
@@ -79,24 +101,24 @@ def final_observations(info: Any, ended: NDArray[np.bool_]) -> tuple[Any, NDArra
         name, batched = _final(info)
         if batched is None:
             return [], np.zeros_like(ended)
-        if not any(map(_holds_objects, leaves(batched := _without_masks(batched)))):
+        batched = _without_masks(batched)
+        if not any(_holds_objects(leaf) for _, leaf in leaves(batched)):
             return batched, ended & as_numpy(info.get(f"_{name}", True)).astype(bool)
         if isinstance(batched, np.ndarray):
             finals = batched[streams].tolist()
         else:
             finals = [indexed(batched, stream) for stream in streams.tolist()]
-    given, found = [final for final in finals if final is not None], ended.copy()
-    if len(given) < len(finals):
-        found[streams] = [final is not None for final in finals]
-    return given, found
+    found = ended.copy()
+    found[streams] = [final is not None for final in finals]
+    return [final for final in finals if final is not None], found
 
 
 def _final(info: Any) -> tuple[str, Any]:
     return next(((x, info[x]) for x in _FINAL if info.get(x) is not None), ("", None))
 
 
-def _holds_objects(leaf: tuple[Any, Any]) -> bool:
-    return isinstance(leaf[1], list) or (isinstance(leaf[1], np.ndarray) and leaf[1].dtype == "O")
+def _holds_objects(leaf: Any) -> bool:
+    return isinstance(leaf, list) or (isinstance(leaf, np.ndarray) and leaf.dtype == "O")
 
 
 def _without_masks(node: Any) -> Any:

@@ -12,12 +12,9 @@ from ..._util.arrays import as_numpy, differs
 from ..._util.devices import download, is_ordinary
 from ..._util.trees import leaves
 from ...errors import warn
-from ...traces.stream import owner_of
-from ...trajectory import Trajectory
 from . import autoreset
-from .recorder import Into, Recorder
-from .spaces import filled_from
-from .transformed import check_not_twice
+from .autoreset import as_flags
+from .recorder import Into, Recorder, filled_from
 
 if TYPE_CHECKING:
     _VectorWrapper = VectorWrapper[Any, Any, Any, Any, Any]
@@ -26,8 +23,15 @@ else:  # it is generic only from Gymnasium 1.4 on
 
 Outcome = tuple[Any, Any, Any, Any, Any]
 
-_SAME_STEP, _BOOL = AutoresetMode.SAME_STEP, np.dtype(bool)
 _NO_STATE = "call reset() on the Record before step(): it has not seen the state to step from."
+_NO_FINAL = (
+    "info has no 'final_obs'. To keep every step, have the environment give it, as Isaac Lab 3 "
+    "does with compute_final_obs=True in its config."
+)
+_REUSED = (
+    "info['final_obs'] equals the next episode's first observation, as it does in an "
+    "AsyncVectorEnv whose environment reuses one array. Return copies, or use next-step autoreset."
+)
 
 
 class Record:
@@ -50,14 +54,15 @@ class Record:
     Rare cases:
 
     - With `episodic_life=True`, EnvPool keeps its stack over a lost life. Sampled stacks then reach
-      back as the agent's did, while windows still stop there. A Ray client refuses this, and
+      back as the agent's did, while windows still stop there. A client refuses this, and
       `extend_from` keeps it only with equal `num_envs`.
     - After `traces.clear()` in the middle of an episode, a sampler pads for the lost frames.
     - After a manual reset of an `AsyncVectorEnv` with `shared_memory=False`, or of one that changes
       observations outside the `reset_mask`, it is unknown whether an autoreset is still due. The
       next step is then left out if it has reward 0 and no flag.
-    - A same-step `AsyncVectorEnv` overwrites the last observations of environments that reuse one
-      array, and `Record` warns. Return copies, or use another autoreset mode.
+    - A same-step environment may give no final observation, and an `AsyncVectorEnv` overwrites it
+      if its environments reuse one array. `Record` then warns, and leaves out truncated steps.
+    - ManiSkill with `auto_reset=False` steps on after an end, which begins a new episode.
 
     What is refused, and what to do instead:
 
@@ -71,10 +76,11 @@ class Record:
         env: its spaces are Box, Discrete, MultiDiscrete, MultiBinary, Text, or Dicts and Tuples of
             them, or else the traces' schema declares them. A plain one with `is_vector_env`, as in
             Isaac Lab, counts as a vector environment.
-        into: traces, a trajectory or a Ray `Client`, with the `num_envs` of a vector environment.
+        into: traces, a trajectory or a client, with the `num_envs` of a vector environment.
             A plain environment may also have one `stream(index)` of traces or of a trajectory.
         stacked: observations are stacks of frames along their first axis, oldest first. Only the
-            newest frame is stored, and a sampler's `stack=` restores the rest.
+            newest frame is stored, and a sampler's `stack=` restores the rest. A trajectory whose
+            sampler would give other stacks is refused, whenever an episode begins.
     """
 
     def __new__(cls, env: Any = None, *args: Any, **kwargs: Any) -> "Record":
@@ -89,9 +95,6 @@ class Record:
     def __init__(self, env: Any, into: Into, *, stacked: bool = False) -> None:
         if not isinstance(env, gym.Env | VectorEnv):
             raise TypeError(f"env must be a Gymnasium Env or VectorEnv, but got {env!r}.")
-        owner = owner_of(into)
-        if isinstance(owner, Trajectory) and owner.transform is not None:
-            check_not_twice(env, owner.transform)
         super().__init__(env)  # type: ignore[call-arg]
         # What the agent was last shown. It is None whenever that is unknown, as after an error.
         self._state: Any = None
@@ -122,7 +125,7 @@ class RecordPlain(Record, gym.Wrapper[Any, Any, Any, Any]):
     """`Record` of one environment."""
 
     def _set_up(self, into: Into, stacked: bool) -> None:
-        self._recorder = Recorder(into, self.observation_space, self.action_space, None, stacked)
+        self._recorder = Recorder(self, into, None, stacked)
         self._resets_itself = autoreset.resets_itself(self.env)
         self._ended = False
 
@@ -136,25 +139,6 @@ class RecordPlain(Record, gym.Wrapper[Any, Any, Any, Any]):
         return observation, info
 
     def _step(self, action: Any, extras: dict[str, Any]) -> Outcome:
-        recorder = self._recorder
-        if extras or self._ended or not recorder.bare:
-            return self._general_step(action, extras)
-        taken = recorder.copy_action(action)
-        outcome = observation, reward, terminated, truncated, _ = self.env.step(action)
-        state, self._state = self._state, None
-        shown = recorder.observe(observation)
-        recorder.into.push(
-            state=state,
-            action=taken,
-            reward=reward,
-            next_state=shown,
-            terminated=terminated,
-            truncated=truncated,
-        )
-        self._state, self._ended = shown, bool(terminated or truncated)
-        return outcome
-
-    def _general_step(self, action: Any, extras: dict[str, Any]) -> Outcome:
         if self._ended and not self._resets_itself:
             raise ResetNeeded("the episode has ended. Call reset() before the next step().")
         recorder = self._recorder
@@ -175,50 +159,44 @@ class RecordMany(Record):
     """`Record` of many environments that step together, whatever their base class."""
 
     _told_of_loss = False
-    _calm: Any = None  # all True while no stream has ended or is doubtful, and otherwise None
 
     def _set_up(self, into: Into, stacked: bool) -> None:
         autoreset.check_whole_batches(self.env)
         self._mode = autoreset.mode_of(self.env)
         self._atari = autoreset.AtariWatch(self.env)
-        spaces = self.single_observation_space, self.single_action_space
-        self._recorder = Recorder(into, *spaces, self.num_envs, stacked)
+        self._recorder = Recorder(self, into, self.num_envs, stacked)
         # The streams that show an episode's last observation, and have not been reset since.
         self._ended: NDArray[np.bool_] = np.zeros(self.num_envs, bool)
         # The streams whose next step may or may not be a reset step.
         self._doubtful = self._ended.copy()
+        # Whether final observations may be overwritten. The first that is whole clears them all.
         self._check_reuse = isinstance(self.env.unwrapped, AsyncVectorEnv)
 
     def _reset(self, seed: Any, options: dict[str, Any] | None) -> tuple[Any, Any]:
         recorder = self._recorder
-        mask = (options or {}).get("reset_mask")  # first, because the environment may pop it
-        if self._state is None and mask is not None and not as_numpy(mask, borrow=True).all():
+        asked = autoreset.reset_mask(options, self.num_envs)  # first: the environment may pop it
+        if self._state is None and not asked.all():
             raise ResetNeeded("reset every environment before you reset some with reset_mask.")
         observation, info = self.env.reset(seed=seed, options=options)
         before, self._state = self._state, None
         state = recorder.observe(observation)
         self._atari.see(info)
 
-        asked = fresh = np.ones(self.num_envs, bool)
-        if mask is not None and before is not None:
-            # Some environments, such as CartPole's own vector one, reset all despite the mask.
-            asked = _flags(mask)
-            fresh = asked | differs(before, state)
+        # Some environments, such as CartPole's own vector one, reset all despite the mask.
+        fresh = asked if asked.all() else asked | differs(before, state)
         if self._mode is AutoresetMode.NEXT_STEP:
             certain = asked & (not autoreset.may_reset_twice(self.env))
             self._doubtful = (self._doubtful | (self._ended & fresh)) & ~certain
         self._ended = self._ended & ~fresh
         recorder.into.end_episode(fresh)
         recorder.begin(before, state, fresh)
-        self._calm = None
         self._state = state
         return observation, info
 
     def _step(self, action: Any, extras: dict[str, Any]) -> Outcome:
-        recorder, calm = self._recorder, self._calm
-        real = self._real() if calm is None else calm
+        recorder, real = self._recorder, self._real()
         step = recorder.prepare(action, extras, real)
-        if self._mode is _SAME_STEP:
+        if self._mode is AutoresetMode.SAME_STEP:
             outcome = autoreset.step_keeping_finals(self.env, action)
         else:
             outcome = self.env.step(action)
@@ -228,12 +206,8 @@ class RecordMany(Record):
         flags: Any = terminated, truncated
         if recorder.device is not None and all(map(is_ordinary, flags)):
             flags = download([flag.to(terminated.device) for flag in flags])
-        step["reward"], (step["terminated"], step["truncated"]) = reward, flags
-        if calm is None or _any(flags[0]) or _any(flags[1]):
-            self._push_at_boundary(state, shown, real.copy(), step, info)
-        else:
-            self._atari.see(info)
-            recorder.push(state, shown, real, step)
+        step.update(reward=reward, terminated=flags[0], truncated=flags[1])
+        self._push(state, shown, real, step, info)
         self._state = shown
         return observation, reward, terminated, truncated, info
 
@@ -244,33 +218,35 @@ class RecordMany(Record):
                 f"environments {np.flatnonzero(self._ended).tolist()} have ended, and autoreset is "
                 "disabled. Call reset(options={'reset_mask': ended}) before the next step()."
             )
+        if self._mode is None and self._ended.any():  # they go on, in new episodes
+            self._recorder.begin(None, self._state, self._ended)
+            self._ended[:] = False
         return ~self._ended
 
-    def _push_at_boundary(
+    def _push(
         self, state: Any, shown: Any, real: NDArray[np.bool_], step: dict[str, Any], info: Any
     ) -> None:
-        """Push a step in which some episodes may end or begin."""
-        recorder, same_step = self._recorder, self._mode is _SAME_STEP
-        terminated = _flags(step["terminated"])
-        ended = terminated | _flags(step["truncated"])
-        if _any(self._doubtful):
+        """Push a step, in which some episodes may end or begin."""
+        recorder, same_step = self._recorder, self._mode is AutoresetMode.SAME_STEP
+        terminated = as_flags(step["terminated"])
+        ended = terminated | as_flags(step["truncated"])
+        if np.count_nonzero(self._doubtful):
             rewarded = as_numpy(step["reward"], borrow=True).reshape(self.num_envs, -1).any(1)
             real &= ~self._doubtful | ended | rewarded
             self._doubtful[:] = False
         begun = ended if same_step else ~real
         self._ended = ended & ~begun
-        self._calm = None if _any(self._ended) else np.ones(self.num_envs, bool)
         self._atari.see(info, begun)
-        if same_step and _any(ended):
+        if same_step and ended.any():
             next_state, lost = self._with_finals(state, shown, ended, info)
             # A terminal step needs no next state. Any other would bootstrap from a false one.
             recorder.push(state, next_state, terminated | ~lost, step, ~lost)
-            if _any(lost):
+            if lost.any():
                 recorder.into.end_episode(lost)
             state = next_state
         else:
             recorder.push(state, shown, real, step)
-        if _any(begun):
+        if np.count_nonzero(begun):
             recorder.begin(state, shown, begun)
 
     def _with_finals(
@@ -281,27 +257,21 @@ class RecordMany(Record):
         Those get their `state` instead.
         """
         finals, found = autoreset.final_observations(info, ended)
-        lost = ended & ~found
-        result = filled_from(self._recorder.with_finals(shown, finals, found), state, lost)
-        if _any(lost) and not self._told_of_loss:
+        result = self._recorder.with_finals(shown, finals, found)
+        lost, cause = ended & ~found, _NO_FINAL
+        if self._check_reuse and found.any():
+            arrays = [tuple(x for _, x in leaves(tree) if x.ndim > 1) for tree in (result, shown)]
+            self._check_reuse = bool(arrays[0]) and not differs(arrays[0], arrays[1]).any()
+            if self._check_reuse:
+                lost, cause = ended, _REUSED
+        if lost.any() and not self._told_of_loss:
             self._told_of_loss = True
             warn(
                 f"environment {lost.argmax()} reset within the step that ended its episode, and "
-                "info has no 'final_obs'. So a truncated step is left out, and the one before it "
-                "bootstraps. A terminated step is stored, with its state as next_state. To keep "
-                "every step, have the environment give info['final_obs']. Isaac Lab 3 does "
-                "with compute_final_obs=True in its config."
+                f"{cause} Until then a truncated step is left out, and the one before it "
+                "bootstraps. A terminated step is stored, with its state as next_state."
             )
-        if self._check_reuse:  # once is enough: a reused array shows at the end of every episode
-            self._check_reuse = False
-            pair = [tuple(x for _, x in leaves(tree) if x.ndim > 1) for tree in (result, shown)]
-            if pair[0] and not differs(pair[0], pair[1]).any():
-                warn(
-                    "info['final_obs'] equals the next episode's first observation. If the "
-                    "environment reuses one array, AsyncVectorEnv's same-step autoreset overwrites "
-                    "it before Record can see it. Return copies, or use next-step autoreset."
-                )
-        return result, lost
+        return filled_from(result, state, lost), lost
 
 
 class RecordVector(RecordMany, _VectorWrapper):  # type: ignore[misc]
@@ -317,13 +287,3 @@ class RecordBatched(RecordMany, gym.Wrapper[Any, Any, Any, Any]):
         for name in ("num_envs", "single_observation_space", "single_action_space"):
             setattr(self, name, self.env.get_wrapper_attr(name))
         super()._set_up(into, stacked)
-
-
-def _flags(value: Any) -> NDArray[np.bool_]:
-    return as_numpy(value, borrow=True).astype(bool).reshape(-1)
-
-
-def _any(flags: Any) -> bool:
-    """`flags.any()`, in a tenth of the time for an array of bools."""
-    plain = type(flags) is np.ndarray and flags.dtype is _BOOL
-    return b"\1" in (flags if plain else _flags(flags)).tobytes()

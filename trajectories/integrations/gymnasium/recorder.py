@@ -1,94 +1,91 @@
 """Turning an environment's observations into pushes, wherever its episodes begin and end."""
 
-from functools import partial
+from collections.abc import Mapping
 from typing import Any, Protocol
 
-import gymnasium as gym
 import numpy as np
+from gymnasium import spaces
 from numpy.typing import NDArray
 
+from ... import SchemaError, Trace
 from ..._util import checks
-from ..._util.arrays import put_rows
-from ..._util.trees import leaves
-from ...errors import SchemaError
-from ...traces.circular import CircularTraces, store_of, writer_of
-from ...traces.storage.schema import FLAGS, Schema, Trace, check_transitions
-from ...traces.stream import Stream, owner_of
-from ...traces.writing.inference import infer
-from ...traces.writing.priorities import parse_priority
-from ...traces.writing.values import Lead, Mask
-from ...trajectory import Trajectory
-from .spaces import check_declared, copier, filled_from, side_by_side, snapshot, trace_of
-from .stacks import Stacks
+from ..._util.arrays import indexable, is_tensor, library, like, put_rows
+from ..._util.trees import Path, children, label, leaves, rebuild
+from ...traces import backstage
+from .stacks import Mask, Stacks
+from .transformed import check_not_twice
+
+_OWN = frozenset(("state", "action", "reward", "next_state", "terminated", "truncated", "where"))
 
 
 class Into(Protocol):
-    """Traces, what has them as `traces` and pushes into them, or a stream of either."""
+    """Traces, a trajectory, streams of either, or a client."""
 
     def push(self, /, *, where: Any = None, priority: Any = None, **step: Any) -> None: ...
 
     def end_episode(self, where: Any = None) -> None: ...
 
 
-_OWN = frozenset(("state", "action", "reward", "next_state", *FLAGS, "where"))
-_DERIVED = ("observe", "copy_action", "_copy_extras", "bare", "device")
-
-
 class Recorder:
     """Copies what the environment and the agent hand over, checks it, and pushes it.
 
     Attributes:
-        observe: copies an observation, which the environment may then overwrite.
-        copy_action: copies an action.
-        bare: whether a step is known to need no more than those two copies and a push.
+        lead: the axis of environments, if there is one.
         device: the traces'. If they have one, the copies are tensors there.
     """
 
-    def __init__(
-        self,
-        into: Into,
-        observation_space: gym.Space[Any],
-        action_space: gym.Space[Any],
-        num_envs: int | None,
-        stacked: bool,
-    ) -> None:
-        owner = owner_of(into)
-        traces = owner if isinstance(owner, CircularTraces) else getattr(owner, "traces", None)
-        if not isinstance(traces, CircularTraces) or not hasattr(into, "push"):
-            raise TypeError(
-                "into must be traces, a Trajectory, a stream of either or a Ray client, but got "
-                f"{into!r}."
-            )
-        if owner is not into and num_envs is not None:
+    def __init__(self, env: Any, into: Into, num_envs: int | None, stacked: bool) -> None:
+        target = backstage.target_of(into)
+        if target.num_envs != num_envs:
+            hint = "" if num_envs else " To fill one of their streams, pass .stream(index)."
             raise SchemaError(
-                f"a stream takes one environment, but this is a vector of {num_envs}. Pass traces "
-                f"with num_envs={num_envs}."
+                f"this environment needs traces with num_envs={num_envs}, but these have "
+                f"num_envs={target.num_envs}.{hint}"
             )
-        if owner is into and traces.num_envs != num_envs:
+        if len(target.shifted) > 1:
             raise SchemaError(
-                f"this environment needs traces with num_envs={num_envs}, but they have "
-                f"num_envs={traces.num_envs}."
-                + ("" if num_envs else " To fill one of their streams, pass .stream(index).")
-            )
-        if len(traces.shifted) > 1:
-            raise SchemaError(
-                f"Record cannot fill shifted={traces.shifted}: it knows the next value of 'state' "
+                f"Record cannot fill shifted={target.shifted}: it knows the next value of 'state' "
                 "only. Make the others part of a Dict observation, or push the steps yourself."
             )
-        self.into, self._traces = into, traces
-        self.lead: Lead = () if num_envs is None else (num_envs,)
-        declared, stacked = traces.schema or {}, checks.flag("stacked", stacked)
-        state = trace_of(observation_space, ("state",), None if stacked else declared.get("state"))
+        if target.transform is not None:
+            check_not_twice(env, target.transform)
+        self.into = into
+        self.lead = () if num_envs is None else (num_envs,)
+        declared, stacked = target.schema or {}, checks.flag("stacked", stacked)
+        if num_envs is None:
+            observations, actions = env.observation_space, env.action_space
+        else:
+            observations, actions = env.single_observation_space, env.single_action_space
+        state = _trace_of(observations, ("state",), None if stacked else declared.get("state"))
         self._stacks = Stacks(state, self.lead) if stacked else None
-        implied = {
+        self._implied = {
             "state": self._stacks.frame if self._stacks else state,
-            "action": trace_of(action_space, ("action",), declared.get("action")),
+            "action": _trace_of(actions, ("action",), declared.get("action")),
             "reward": Trace(),
         }
-        self._implied = Schema(implied, ("state",)).traces
-        self._settled = False
-        self._use_schema(self._implied)
-        self._settle()
+        self._follow_target()
+
+    def _follow_target(self) -> None:
+        """Take on the traces' schema if they have one by now, and otherwise the spaces'."""
+        target = backstage.target_of(self.into)
+        schema = target.schema or self._implied
+        _check_declared(schema, self._implied)
+        self._settled = target.schema is not None
+        self._transitions, self.device = bool(target.shifted), target.device
+        state, self._action = schema["state"], schema["action"]
+        self._observation = self._stacks.stack_of(state) if self._stacks else state
+        self._extras = {name: node for name, node in schema.items() if name not in _OWN}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._follow_target()
+
+    def _copy(self, name: str, value: Any, node: Any, where: Mask) -> Any:
+        return backstage.exact_copy(value, node, (name,), self.lead, where, self.device)
+
+    def observe(self, observation: Any, where: Mask = None) -> Any:
+        """A copy of an observation, which the environment may then overwrite."""
+        return self._copy("state", observation, self._observation, where)
 
     def with_finals(self, shown: Any, finals: Any, where: NDArray[np.bool_]) -> Any:
         """A copy of `shown` that has `finals` in `where`.
@@ -97,12 +94,10 @@ class Recorder:
         """
         if not isinstance(finals, list):
             return filled_from(self.observe(finals, where), shown, ~where)
-        result = self.observe(shown)
+        result, node, path = self.observe(shown), self._observation, ("state",)
         if finals:
-            lists = side_by_side(finals, self._observation, ("state",))
-            batched = snapshot(
-                lists, self._observation, ("state",), (len(finals),), None, self.device
-            )
+            lists = _side_by_side(finals, node, path)
+            batched = backstage.exact_copy(lists, node, path, (len(finals),), None, self.device)
             for (_, rows), (_, given) in zip(leaves(result), leaves(batched), strict=True):
                 put_rows(rows, np.flatnonzero(where), given)
         return result
@@ -110,41 +105,29 @@ class Recorder:
     def begin(self, before: Any, observation: Any, where: Mask) -> None:
         """Note that episodes begin with `observation`, after `before` if that is known."""
         if self._stacks:
-            into = self.into
-            owner = owner_of(into)
-            joined = self._stacks.start(before, observation, where, getattr(owner, "sampler", None))
-            if not joined.any():
-                return
-            if not isinstance(owner, CircularTraces | Trajectory):
-                raise ValueError(
-                    "this environment keeps its stack from one episode to the next, which a Ray "
-                    "client cannot record one frame at a time. Leave stacked out."
-                )
-            check_transitions(self._traces.shifted, "a stack that goes on after a lost life")
-            writer = writer_of(self._traces)
-            writer = writer.of_stream(into.index) if isinstance(into, Stream) else writer
-            writer.join_stacks(joined if self.lead else None)
+            sampler = backstage.target_of(self.into).sampler
+            joined = self._stacks.start(before, observation, where, sampler)
+            if joined.any():
+                backstage.join_stacks(self.into, joined if self.lead else None)
 
     def prepare(self, action: Any, extras: dict[str, Any], where: Mask) -> dict[str, Any]:
         """The agent's part of a step. It is checked first, so that a mistake loses no step."""
-        if self.bare and not extras:
-            return {"action": self.copy_action(action, where)}
         if not _OWN.isdisjoint(extras):
             raise SchemaError(f"Record sets {sorted(_OWN & extras.keys())} itself.")
-        step = {}
+        if not self._settled:
+            self._follow_target()  # someone else may have fixed the schema meanwhile
+        step = {"action": self._copy("action", action, self._action, where)}
         if (priority := extras.pop("priority", None)) is not None:
-            priorities = store_of(self._traces).priorities
-            step["priority"] = parse_priority(priorities, priority, self.lead, where)
-        if not (self._settled or self._settle()):
-            inferred = infer({"state": np.zeros(self.lead), **extras}, ("state",), self.lead)
-            self._use_schema(inferred.traces | self._implied)
+            step["priority"] = backstage.check_priority(self.into, priority, self.lead, where)
+        if not self._settled:
+            backstage.declare(self.into, self._implied, extras, self.lead)
+            self._follow_target()
         if extras.keys() != self._extras.keys():
             raise SchemaError(
                 f"every step takes the extra traces {list(self._extras)}, but got {list(extras)}."
             )
-        step["action"] = self.copy_action(action, where)
-        for name, copy in self._copy_extras.items():
-            step[name] = copy(extras[name], where)
+        for name, node in self._extras.items():
+            step[name] = self._copy(name, extras[name], node, where)
         return step
 
     def push(
@@ -154,45 +137,71 @@ class Recorder:
         if stacks := self._stacks:
             stacks.step(state, next_state, where if seen is None else seen)
             state, next_state = stacks.newest(state), stacks.newest(next_state)
-        if not self._settled:
-            self._declare_text()
-        if self._traces.transitions:
-            self.into.push(state=state, next_state=next_state, where=where, **step)
-        else:
-            self.into.push(state=state, where=where, **step)
+        if self._transitions:
+            step["next_state"] = next_state
+        self.into.push(state=state, where=where, **step)
 
-    def _declare_text(self) -> None:
-        """A first push cannot infer the width of text, but the spaces have it."""
-        if any(trace.dtype.kind == "U" for _, trace in leaves(self._implied)):
-            store_of(self._traces).declare(self._implied | self._extras)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in _DERIVED}
+def filled_from(copy: Any, other: Any, where: NDArray[np.bool_]) -> Any:
+    """`copy`, which it may change, with the rows of `other` in `where`."""
+    if where.any():
+        for (_, rows), (_, others) in zip(leaves(copy), leaves(other), strict=True):
+            chosen = where.reshape(-1, *[1] * (rows.ndim - 1))
+            if is_tensor(rows):
+                kept = indexable(rows)
+                library(rows).where(like(chosen, rows), indexable(others), kept, out=kept)
+            else:
+                np.copyto(rows, others, where=chosen)
+    return copy
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._derive()
 
-    def _settle(self) -> bool:
-        """Take on the traces' schema, if it was declared or a push has fixed it."""
-        if (schema := self._traces.schema) is not None:
-            check_declared(schema, self._implied)
-            self._settled = True
-            self._use_schema(schema)
-        return self._settled
+def _trace_of(space: spaces.Space[Any], path: Path, declared: Any) -> Any:
+    """The `Trace`, or the dict or tuple of them, that holds a value of `space`.
 
-    def _use_schema(self, schema: dict[str, Any]) -> None:
-        state, self._action = schema["state"], schema["action"]
-        self._observation = self._stacks.stack_of(state) if self._stacks else state
-        self._extras = {name: node for name, node in schema.items() if name not in _OWN}
-        self._derive()
+    For a space of another class than Gymnasium's fixed-size ones, it is what was `declared`.
+    """
+    parts = children(declared)
+    if isinstance(space, spaces.Dict):
+        return {key: _trace_of(x, (*path, key), parts.get(key)) for key, x in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_trace_of(x, (*path, i), parts.get(i)) for i, x in enumerate(space.spaces))
+    if isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        return Trace(space.shape or (), space.dtype)
+    if isinstance(space, spaces.Text):
+        return Trace((), f"U{max(space.max_length, 1)}")
+    if declared is not None:
+        return declared
+    raise SchemaError(
+        f"trace {label(path)} cannot hold a {type(space).__name__} space. Record takes Box, "
+        "Discrete, MultiDiscrete, MultiBinary, Text, Dict and Tuple. For any other, without "
+        "stacked=True, declare it in the traces' schema, such as Trace((), 'U64') for text."
+    )
 
-    def _derive(self) -> None:
-        self.device = store_of(self._traces).device
-        copy = partial(copier, lead=self.lead, device=self.device)
-        self.observe = copy(self._observation, ("state",))
-        self.copy_action = copy(self._action, ("action",))
-        self._copy_extras = {name: copy(node, (name,)) for name, node in self._extras.items()}
-        self.bare = (
-            self._settled and self._traces.transitions and not (self._extras or self._stacks)
-        )
+
+def _check_declared(declared: Mapping[str, Any], implied: Mapping[str, Any]) -> None:
+    """Traces that have a schema keep their dtypes, but must have the spaces' shapes."""
+
+    def forms(node: Any) -> dict[Path, Any]:
+        return {path: (trace.shape, trace.dtype.kind == "U") for path, trace in leaves(node)}
+
+    for name, node in implied.items():
+        if name not in declared:
+            raise SchemaError(f"Record pushes {name!r}, but the traces have only {list(declared)}.")
+        if name != "reward" and forms(declared[name]) != forms(node):
+            raise SchemaError(
+                f"trace {name!r} is {declared[name]}, but the environment gives {node}."
+            )
+
+
+def _side_by_side(values: list[Any], node: Any, path: Path) -> Any:
+    """Values with the structure of `node`, as one such structure of lists."""
+    if isinstance(node, Trace):
+        return values
+    try:
+        parts = {key: [value[key] for value in values] for key in children(node)}
+    except (LookupError, TypeError):
+        raise SchemaError(
+            f"trace {label(path)} takes the parts {list(children(node))}, but a final observation "
+            "lacks some."
+        ) from None
+    return rebuild(node, {k: _side_by_side(x, node[k], (*path, k)) for k, x in parts.items()})

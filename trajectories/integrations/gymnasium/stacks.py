@@ -2,23 +2,25 @@
 
 from typing import Any
 
-from ..._util.parts import members_of
+import numpy as np
+from numpy.typing import NDArray
+
+from ... import OffsetSampler, SchemaError, Trace
+from ..._util.parts import Part, members_of
+from ..._util.stacking import Stacking
 from ..._util.trees import label, leaves, map_leaves
-from ...errors import SchemaError, warn
-from ...samplers.base import WindowSampler
-from ...traces.frames import Frames
-from ...traces.storage.schema import Trace
-from ...traces.writing.values import Lead, Mask
+
+Mask = NDArray[np.bool_] | None
 
 
-class Stacks(Frames):
+class Stacks(Stacking):
     """Observations whose every leaf has frames on its first axis, oldest first.
 
     An environment that ends an episode at a lost life may keep its stack: abcd | bcde cdef. Such an
     episode is joined to the one before, and a sampler's stacks reach back into that.
     """
 
-    def __init__(self, observation: Any, lead: Lead) -> None:
+    def __init__(self, observation: Any, lead: tuple[int, ...]) -> None:
         shapes = {label(path): trace.shape for path, trace in leaves(observation, ("state",))}
         depths = {shape[:1] for shape in shapes.values()}
         if len(depths) != 1 or depths == {()}:
@@ -28,10 +30,10 @@ class Stacks(Frames):
             )
         frame = map_leaves(lambda trace: Trace(trace.shape[1:], trace.dtype), observation)
         super().__init__(observation, frame, depths.pop()[0], len(lead))
-        self._lead, self._warned = lead, False
+        self._lead = lead
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("frame", "depth", "_lead", "_warned")}
+        return {name: vars(self)[name] for name in ("frame", "depth", "_lead")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -57,7 +59,7 @@ class Stacks(Frames):
         """
         unlike = {padding: self.unlike(stack, padding) for padding in ("repeat", "zero")}
         joined = unlike["repeat"] & unlike["zero"] & (True if where is None else where)
-        joined = joined & (before is not None and ~self.jumps(before, stack))
+        joined = joined & (False if before is None else ~self.jumps(before, stack))
         fits = [name for name, x in unlike.items() if not _any(x & ~joined, where)]
         if not fits:
             raise ValueError(
@@ -66,22 +68,24 @@ class Stacks(Frames):
                 "sampler could restore. Stack frames last of all wrappers, or leave stacked out to "
                 "store whole observations."
             )
-        for each in [] if self._warned else filter(_gives_states, members_of(sampler)):
+        for each in filter(_stacks_states, members_of(sampler)):
             if each.stack != self.depth or each.padding not in fits:
-                self._warned = True
-                warn(
+                raise ValueError(
                     f"the sampler has stack={each.stack} and padding={each.padding!r}, so its "
-                    "states will differ from the stacks that this environment shows. Pass "
-                    f"stack={self.depth}, padding={fits[0]!r}."
+                    "states would differ from the stacks that this environment shows. Pass "
+                    f"stack={self.depth}, padding={fits[0]!r}, or names= without the states."
                 )
-                break
         return joined
 
 
-def _gives_states(sampler: Any) -> bool:
-    if not isinstance(sampler, WindowSampler):
+def _stacks_states(sampler: Any) -> bool:
+    """Whether its `stack` decides what states it gives. An `OffsetSampler` names its own frames."""
+    if isinstance(sampler, OffsetSampler):
         return False
-    return not {"state", "next_state"}.isdisjoint(sampler.names or ["state"])
+    if not (isinstance(sampler, Part) and hasattr(sampler, "stack")):
+        return False
+    names = getattr(sampler, "names", None) or ["state"]
+    return any((x if isinstance(x, str) else x[0]) in ("state", "next_state") for x in names)
 
 
 def _any(flags: Any, where: Mask) -> bool:

@@ -4,24 +4,20 @@ import copy
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, SupportsFloat
 
+import gymnasium as gym
 import numpy as np
+from gymnasium import spaces
 
+from ... import Compose, Normalize
 from ..._util.arrays import as_numpy
-from ..._util.extras import needs
 from ..._util.parts import is_built_in, title_of
 from ..._util.trees import label, leaves, map_leaves, walk
-from ...transforms import Compose, Normalize
 from ...transforms.base import BOUNDS, Stage, as_observation, as_step, run
 from ...transforms.cast import limits
 from ...transforms.device import on_host
 from ...transforms.naming import check_paths
 from ...transforms.values import map_values
-
-with needs("gymnasium"):
-    import gymnasium as gym
-    from gymnasium import spaces
-
-__all__ = ["Transformed"]
+from .autoreset import layers
 
 
 class Transformed(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs):
@@ -84,13 +80,12 @@ def check_not_twice(env: Any, transform: Stage) -> None:
 
 
 def _stages_within(env: Any) -> Iterator[Stage]:
-    if isinstance(env, Transformed):
-        yield from env.inner_parts().values()
-    if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
-        yield from _stages_within(env.env)
-    elif isinstance(env, gym.vector.SyncVectorEnv):
-        for member in env.envs:
-            yield from _stages_within(member)
+    for layer in layers(env):
+        if isinstance(layer, Transformed):
+            yield from layer.inner_parts().values()
+        elif isinstance(layer, gym.vector.SyncVectorEnv):
+            for member in layer.envs:
+                yield from _stages_within(member)
 
 
 class _Extent(NamedTuple):

@@ -2,7 +2,7 @@
 
 from .client import Client
 from .cluster import local_cluster
-from .messages import ShardWarning
 from .replay import ShardedReplay
+from .shard import ShardWarning
 
 __all__ = ["Client", "ShardWarning", "ShardedReplay", "local_cluster"]

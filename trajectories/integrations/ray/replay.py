@@ -1,36 +1,40 @@
 """The learner's view of all shards."""
 
 import copy
-import functools
 import os
-import warnings
 from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
+from ... import (
+    Batch,
+    BatchSampler,
+    CircularPrioritizedTraces,
+    CircularTraces,
+    MultiStepSampler,
+    NStepBatchSampler,
+    OffsetSampler,
+    Ragged,
+    SequenceSampler,
+    concatenate,
+)
 from ..._util import checks
 from ..._util.arrays import as_numpy
-from ...batch import Batch
-from ...errors import NotEnoughData, SchemaError
-from ...kernels.threads import Job, Worker
-from ...samplers.base import WindowSampler
-from ...samplers.offsets import OffsetSampler
-from ...samplers.sequences import SequenceSampler
-from ...samplers.windows import BatchSampler, MultiStepSampler, NStepBatchSampler
-from ...traces.circular import CircularTraces, store_of
-from ...traces.writing.priorities import convert_update
-from .actor import ShardActor
+from ..._util.keys import integers
+from ..._util.parts import KnownAttributes
+from ..._util.trees import map_leaves
+from ...errors import NotEnoughData, SchemaError, warn
 from .client import Client
 from .cluster import connected
-from .messages import Blueprint, NotBack, ShardWarning, Status, cause_of
-from .mixing import mix, weigh
+from .shard import NotBack, Shard, ShardWarning, Status, blueprint_of
 
 _Sampler = BatchSampler | NStepBatchSampler | MultiStepSampler | SequenceSampler | OffsetSampler
 
 
-class ShardedReplay:
+class ShardedReplay(KnownAttributes):
     """Traces spread over Ray actors, and sampled as if they were one buffer.
 
     It joins the cluster that this process is connected to, and never starts one. It stays in the
@@ -65,7 +69,7 @@ class ShardedReplay:
             raise ValueError(
                 f"traces must be empty, with a capacity and a schema, but got {traces!r}."
             )
-        if store_of(traces).device is not None:
+        if traces.device is not None:
             raise ValueError(
                 "shards keep their steps on their hosts, and send arrays. Leave device= out of the "
                 "traces, and move the batches with ToDevice."
@@ -79,20 +83,24 @@ class ShardedReplay:
         sampler.gather(traces, [])  # raises if it needs a trace that the schema lacks
         shards = checks.integer("shards", shards)
         self._prefetch = checks.integer("prefetch", prefetch, least=0)
-        self._traces, self._sampler, self._blueprint = traces, sampler, Blueprint.of(traces)
-        self._rng = np.random.default_rng(sampler.random_stream)
+        self._traces, self._sampler, self._blueprint = traces, sampler, blueprint_of(traces)
+        if isinstance(traces, CircularPrioritizedTraces):
+            self._trial = CircularPrioritizedTraces(1, alpha=traces.alpha, eps=traces.eps)
+            self._trial.push(state=0, next_state=0)
+            self._trial_key = self._trial["key"][0]
+        self._rng = np.random.default_rng(sampler.stream_entropy())
         self._free = [traces.num_envs or 1] * shards  # streams that no client has
         self._ready: deque[Batch] = deque()
         self._updates: deque[tuple[Any, Any]] = deque()
         self._news: deque[Exception] = deque()  # for the user's thread to warn of or raise
         self._down: dict[int, str | None] = {}  # with the cause, if a restart has failed
-        self._next: Job | None = None
+        self._next: Future[list[Batch]] | None = None
         self._largest_key = 0  # of those that `sample` has given
         # Every round of calls runs on this one thread, so none overlap.
-        self._thread = Worker("trajectories-ray")
+        self._thread = ThreadPoolExecutor(1, "trajectories-ray")
 
         ray = connected()
-        actor = ray.remote(num_cpus=0, max_restarts=-1, scheduling_strategy="SPREAD")(ShardActor)
+        actor = ray.remote(num_cpus=0, max_restarts=-1, scheduling_strategy="SPREAD")(Shard)
         folder = Path(directory).absolute()
         self._shards = [actor.remote(self._blueprint, folder, i, shards) for i in range(shards)]
         try:
@@ -118,8 +126,8 @@ class ShardedReplay:
                 f"{self._free} left. Give the traces a larger num_envs, or add shards."
             )
         first = total - self._free[index]
-        blueprint = self._blueprint._replace(num_envs=num_envs)
-        streams, chunk = slice(first, first + count), checks.integer("chunk", chunk)
+        blueprint = self._blueprint | {"num_envs": num_envs}
+        streams, chunk = range(first, first + count), checks.integer("chunk", chunk)
         client = Client(self._shards[index], streams, blueprint, chunk)
         self._free[index] -= count
         return client
@@ -140,8 +148,10 @@ class ShardedReplay:
             self._tell()
         batch = self._ready.popleft()
         self._largest_key = int(batch.key.max(initial=self._largest_key))
-        settings = store_of(self._traces).priorities
-        return weigh(batch, settings.beta) if settings and "weight" in batch else batch
+        if not isinstance(self._traces, CircularPrioritizedTraces):
+            return batch
+        weights = (batch.weight.min() / batch.weight) ** self._traces.beta  # from the masses
+        return Batch(batch, weight=weights.astype(np.float32))
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:
         """`CircularPrioritizedTraces.update_priorities`, sent with the next round of calls.
@@ -151,7 +161,7 @@ class ShardedReplay:
         for those that `sample` has given are a `TypeError`.
         """
         self._check_open()
-        if (settings := store_of(self._traces).priorities) is None:
+        if not isinstance(self._traces, CircularPrioritizedTraces):
             raise SchemaError("update_priorities needs CircularPrioritizedTraces.")
         dtype = as_numpy(keys).dtype if hasattr(keys, "dtype") else np.dtype(np.int64)
         if dtype.kind in "iu" and np.iinfo(dtype).max < self._largest_key:
@@ -160,9 +170,12 @@ class ShardedReplay:
                 f"{dtype}, as jax.jit and jax.device_put do. Pass `batch.key` as sample() gave it: "
                 "keep it outside the jitted function."
             )
-        keys, values = convert_update(keys, priorities)
+        keys, shape = integers("keys", keys)
+        # Traces with one step, which stands for every key, check the priorities as a shard would.
+        trial = np.where(keys == -1, -1, self._trial_key).reshape(shape)
+        self._trial.update_priorities(trial, priorities)
+        values = as_numpy(priorities).astype(np.float64).ravel()
         keys, values = keys[keys != -1], values[keys != -1]
-        settings.check(values)
         if len(keys) and keys.min() < 0:
             raise KeyError(f"key {keys.min()} never named a step of these traces.")
         self._updates.append((keys, values))
@@ -179,7 +192,7 @@ class ShardedReplay:
         try:
             connected().get(saves)
         except NotBack as error:
-            raise RuntimeError(f"not every shard was saved: {cause_of(error)}") from None
+            raise RuntimeError(f"not every shard was saved: {error.cause}") from None
 
     def __len__(self) -> int:
         """The steps in the shards that are up. It costs a round of calls."""
@@ -192,7 +205,7 @@ class ShardedReplay:
 
     def close(self) -> None:
         """End the shards and the background thread. It does not save."""
-        self._thread.close()
+        self._thread.shutdown()
         shards, self._shards = self._shards, []
         for shard in shards:
             connected().kill(shard)
@@ -215,23 +228,23 @@ class ShardedReplay:
         while self._news:
             if not isinstance(news := self._news.popleft(), Warning):
                 raise news
-            warnings.warn(news, stacklevel=3)
+            warn(str(news), ShardWarning)
 
     def _refresh(self) -> dict[int, Status]:
         def both_rounds() -> dict[int, Status]:
             statuses = self._sync(None)
-            self._draw(dict.fromkeys(statuses))
+            self._draw(None, dict.fromkeys(statuses, ()))
             return statuses
 
         self._check_open()
-        statuses = self._thread.submit(Job(both_rounds)).result()
+        statuses = self._thread.submit(both_rounds).result()
         self._tell()
         return statuses
 
-    def _start_fetch(self) -> Job:
-        return self._thread.submit(Job(functools.partial(self._fetch, copy.copy(self._sampler))))
+    def _start_fetch(self) -> Future[list[Batch]]:
+        return self._thread.submit(self._fetch, copy.copy(self._sampler))
 
-    def _fetch(self, sampler: WindowSampler) -> list[Batch]:
+    def _fetch(self, sampler: _Sampler) -> list[Batch]:
         """Ask the shards for their masses, choose a shard for every sample by those, and draw."""
         while True:
             statuses = self._sync(sampler)
@@ -240,22 +253,20 @@ class ShardedReplay:
                 steps = sum(status.steps for status in statuses.values())
                 raise NotEnoughData(
                     f"no step is eligible: {len(statuses)} of {len(self._shards)} shards are up, "
-                    f"with {steps} steps. A client sends its steps when a chunk is full, or on "
+                    f"with {steps} steps. A client holds its steps for up to a second, or until "
                     "flush()." + "".join(f" But {x}" for x in self._down.values() if x)
                 )
             size = max(self._prefetch, 1) * sampler.batch_size
             counts = self._rng.multinomial(size, masses / masses.sum())
-            orders: dict[int, WindowSampler | None] = dict.fromkeys(statuses)
+            orders: dict[int, Any] = dict.fromkeys(statuses, ())
             for index, count in zip(statuses, counts, strict=True):
                 if count:
-                    orders[index] = order = copy.copy(sampler)
-                    order.batch_size = count
-                    order.random_stream = self._rng.integers(2**63, size=1, dtype=np.uint64)
-            parts = [part for part in self._draw(orders).values() if part is not None]
+                    orders[index] = count, int(self._rng.integers(2**63))
+            parts = [part for part in self._draw(sampler, orders).values() if part is not None]
             if len(parts) == np.count_nonzero(counts):  # or else a shard died between the rounds
-                return mix(parts, self._rng.permutation(size).reshape(-1, sampler.batch_size))
+                return _mix(parts, self._rng.permutation(size).reshape(-1, sampler.batch_size))
 
-    def _sync(self, sampler: WindowSampler | None) -> dict[int, Status]:
+    def _sync(self, sampler: _Sampler | None) -> dict[int, Status]:
         connected()
         updates = [self._updates.popleft() for _ in range(len(self._updates))]
         calls = {i: shard.sync.remote(updates, sampler) for i, shard in enumerate(self._shards)}
@@ -279,11 +290,37 @@ class ShardedReplay:
                 self._news.append(KeyError(message))
         return statuses
 
-    def _draw(self, orders: dict[int, WindowSampler | None]) -> dict[int, Batch | None]:
+    def _draw(self, sampler: _Sampler | None, orders: dict[int, Any]) -> dict[int, Batch | None]:
+        """Each order is a batch's size and seed, or empty."""
         connected()
         largest = max(status.largest for status in self._statuses)
-        calls = {i: self._shards[i].draw.remote(order, largest) for i, order in orders.items()}
+        calls = {i: self._shards[i].draw.remote(sampler, largest, *x) for i, x in orders.items()}
         return _replies(calls)[0]
+
+
+def _mix(parts: list[Batch], picks: Any) -> list[Batch]:
+    """A batch for each row of `picks`, which index the samples of all parts, end to end."""
+    joined = concatenate(parts)  # which leaves out the keys
+    keys = {x: np.concatenate([part[x] for part in parts]) for x in parts[0].keys() - joined.keys()}
+    whole = dict(parts[0]) | dict(joined) | keys
+    return [_take(whole, samples) for samples in picks]
+
+
+def _take(whole: dict[str, Any], samples: Any) -> Batch:
+    steps: Ragged | None = None  # the places of the windows' steps, which all traces share
+
+    def take(leaf: Any) -> Any:
+        nonlocal steps
+        if not isinstance(leaf, Ragged):
+            return leaf.take(samples, 0)
+        if steps is None:
+            lengths = leaf.lengths[samples]
+            offsets = np.concatenate([[0], lengths.cumsum()])
+            shifts = (leaf.offsets[samples] - offsets[:-1]).repeat(lengths)
+            steps = Ragged(np.arange(offsets[-1]) + shifts, offsets)
+        return steps.with_values(leaf.values.take(steps.values, 0))
+
+    return Batch(map_leaves(take, whole))
 
 
 def _refuse_newest(sampler: _Sampler) -> None:
@@ -302,7 +339,7 @@ def _replies(calls: dict[int, Any]) -> tuple[dict[int, Any], dict[int, str | Non
         try:
             replies[index] = ray.get(call)
         except NotBack as error:
-            down[index] = cause_of(error)
+            down[index] = str(error.cause)
         except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError):
             down[index] = None
     return replies, down

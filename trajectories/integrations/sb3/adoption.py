@@ -8,16 +8,13 @@ import numpy as np
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
+from ... import CircularTraces, SchemaError
 from ..._util.arrays import differs
 from ..._util.trees import indexed, leaves
-from ...errors import SchemaError
-from ...kernels.eligible import Rule
-from ...samplers.episodes import EpisodesSampler
-from ...traces.circular import CircularTraces, store_of
-from . import models
-from .buffer import ReplayBuffer, fit_frames, resized
-from .frames import Frames, frames_of, observation_of
-from .slots import steps_at
+from ...traces import backstage
+from .buffer import ReplayBuffer, fit_stacks, resized, steps_wanted
+from .slots import keys_by_stream, steps_at
+from .stacks import VecStacks, observation_of, stacks_of
 
 _PIECE_BYTES = 1 << 24
 _CARRIED = ("handle_timeout_termination", "stack", "compressed")
@@ -56,19 +53,11 @@ def adopt(model: OffPolicyAlgorithm, **keywords: Any) -> ReplayBuffer:
     keywords = (
         {name: getattr(old, name) for name in _CARRIED if hasattr(old, name)}
         | {name: given[name] for name in _CARRIED if name in given}
-        | {"n_steps": models.steps_wanted(model)}
+        | {"n_steps": steps_wanted(model)}
         | keywords
     )
-    spaces = model.observation_space, model.action_space
-    new = ReplayBuffer(
-        size,
-        *spaces,
-        model.device,
-        model.n_envs,
-        model.optimize_memory_usage,
-        gamma=gamma,
-        **keywords,
-    )
+    arguments = size, model.observation_space, model.action_space, model.device, model.n_envs
+    new = ReplayBuffer(*arguments, model.optimize_memory_usage, gamma=gamma, **keywords)
     if old is not None:
         _fill(new, old, keep_all=asked is None)
 
@@ -98,12 +87,12 @@ def _fill(new: ReplayBuffer, old: Any, keep_all: bool) -> None:
         source = resized(new, source, None)
     capacity: Any = new.traces.capacity
     if keep_all:
-        episodes = EpisodesSampler(partial=True, names="reward").sample(source)
-        rows = np.bincount(episodes.key % new.n_envs, episodes.steps + 1).max()
+        episodes = source.episodes()
+        rows = np.bincount(episodes.stream, episodes.steps + 1).max()
         capacity = max(capacity, (int(rows) - 1) * new.n_envs)
     new.traces = resized(new, source, capacity)
 
-    steps = int(np.bincount(new.traces["key"] % new.n_envs).max())
+    steps = max(map(len, keys_by_stream(new.traces, None)))
     new.pos, new.full = steps % new.buffer_size, steps >= new.buffer_size
     if (old.n_envs, old.buffer_size) == (new.n_envs, new.buffer_size):
         new.pos, new.full = old.pos, old.full
@@ -113,36 +102,36 @@ def _as_traces(old: Any, new: ReplayBuffer) -> CircularTraces:
     """The steps of `old`, with its environments, in the form that `new` stores."""
     ours = isinstance(old, ReplayBuffer)
     length = max(_PIECE_BYTES // sum(x.nbytes for _, x in leaves(observation_of(old))), 1)
-    pieces, frames = _our_pieces if ours else _pieces, frames_of(new)
-    if frames and (first := next(pieces(old, 0, length), None)):
-        frames = fit_frames(new, first["state"], first["next_state"])
+    pieces, stacks = _our_pieces if ours else _pieces, stacks_of(new)
+    if stacks and (first := next(pieces(old, 0, length), None)):
+        stacks = fit_stacks(new, first["state"], first["next_state"])
     rows = old.traces.capacity if ours else old.buffer_size * old.n_envs
     options: Any = {"num_envs": old.n_envs, "compressed": new.compressed}
     traces = CircularTraces(2 * rows, new.traces.schema, **options)
-    store_of(traces).trust_boundaries()  # each learn() began with a reset
+    backstage.trust_boundaries(traces)  # each learn() began with a reset
     for env in range(old.n_envs):
         stream, last = traces.stream(env), None
         for piece in pieces(old, env, length):
-            if frames is None:
+            if stacks is None:
                 stream.extend(**piece)
             else:
-                _extend_with_frames(stream, frames, piece, last)
+                _extend_with_frames(stream, stacks, piece, last)
                 last = indexed(piece, slice(-1, None))
     return traces
 
 
-def _extend_with_frames(stream: Any, frames: Frames, piece: Piece, last: Piece | None) -> None:
+def _extend_with_frames(stream: Any, stacks: VecStacks, piece: Piece, last: Piece | None) -> None:
     """Store the newest frames of `piece`, which comes after the step `last`."""
-    frames.check_steps(piece["state"], piece["next_state"], _done(piece))
+    stacks.check_steps(piece["state"], piece["next_state"], _done(piece))
     cuts = np.zeros(len(piece["reward"]), bool)
     pairs = [(indexed(piece, slice(-1)), slice(1, None))]
     if last is not None:
         pairs.append((last, slice(1)))
     for before, rows in pairs:
         states = indexed(piece["state"], rows)
-        frames.unpadded(states, _done(before))
         cuts[rows] = differs(before["next_state"], states)
-    piece = piece | {name: frames.newest(piece[name]) for name in ("state", "next_state")}
+        stacks.check_firsts(states, _done(before) | cuts[rows])
+    piece = piece | {name: stacks.newest(piece[name]) for name in ("state", "next_state")}
     for low, high in itertools.pairwise(sorted({0, *np.flatnonzero(cuts), len(cuts)})):
         if cuts[low]:
             stream.end_episode()
@@ -154,8 +143,7 @@ def _done(piece: Any) -> Any:
 
 
 def _our_pieces(old: ReplayBuffer, env: int, length: int) -> Iterator[Piece]:
-    keys = store_of(old.traces).keys(Rule(old.stack or 1))
-    keys = keys[keys % old.n_envs == env]
+    keys = keys_by_stream(old.traces, old.stack)[env]
     for low in range(0, len(keys), length):
         yield steps_at(old, keys[low : low + length])
 
@@ -163,18 +151,18 @@ def _our_pieces(old: ReplayBuffer, env: int, length: int) -> Iterator[Piece]:
 def _pieces(old: Any, env: int, length: int) -> Iterator[Piece]:
     """The steps in one of SB3's own buffers, oldest first."""
     shared = old.optimize_memory_usage  # the next row has the next observation
-    oldest = old.pos + shared if old.full else 0
-    order = np.arange(oldest, old.pos + old.full * old.buffer_size) % old.buffer_size
+    order = np.arange(old.pos)
+    if old.full:
+        order = np.arange(old.pos + shared, old.pos + old.buffer_size) % old.buffer_size
     for low in range(0, len(order), length):
         rows = order[low : low + length]
         truncated = old.timeouts[rows, env] != 0
+        afters = old.observations if shared else old.next_observations
         yield {
             "state": indexed(old.observations, (rows, env)),
-            "next_state": indexed(old.observations, ((rows + 1) % old.buffer_size, env))
-            if shared
-            else indexed(old.next_observations, (rows, env)),
+            "next_state": indexed(afters, ((rows + shared) % old.buffer_size, env)),
             "action": old.actions[rows, env],
             "reward": old.rewards[rows, env],
-            "terminated": (old.dones[rows, env] != 0) > truncated,
+            "terminated": (old.dones[rows, env] != 0) & ~truncated,
             "truncated": truncated,
         }

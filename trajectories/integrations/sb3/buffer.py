@@ -1,5 +1,6 @@
 """The buffer that a model adds to and samples from."""
 
+import inspect
 from collections.abc import Iterable
 from typing import Any
 
@@ -7,26 +8,22 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from stable_baselines3.common import buffers
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 
+from ... import CircularTraces, MultiStepSampler, NStepBatchSampler, Trace
 from ..._util import checks
 from ..._util.arrays import differs
-from ..._util.trees import map_leaves
+from ..._util.trees import leaves, map_leaves, part_at
 from ...errors import NotEnoughData, SchemaError, warn
-from ...kernels.write import EPISODES
-from ...samplers.windows import MultiStepSampler, NStepBatchSampler
-from ...traces.circular import CircularTraces, store_of, writer_of
-from ...traces.prioritized import traces_over
-from ...traces.saving import checkpoint
-from ...traces.storage.schema import Trace
-from . import models
-from .frames import Frames, frames_of, observation_of
+from ...traces import backstage
 from .slots import Slots, as_dones, frozen, steps_at
+from .stacks import VecStacks, observation_of, stacks_of
 
-_TIMEOUT = "TimeLimit.truncated"
+_ADOPT = "trajectories.integrations.sb3.adopt"
 _REBUILT = {
-    *("_traces", "_writer", "_episodes", "_cuts", "_slots", "_frames", "_no_timeouts", "_shape"),
-    *("_settings", "_sampler", "_rewards", "_powers", "_met_model", "_guessed"),
+    *("_traces", "_cuts", "_slots", "_stacks", "_shape", "_guessed"),
+    *("_settings", "_sampler", "_rewards", "_powers", "_met_model"),
 }
 
 
@@ -51,8 +48,9 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     Args:
         handle_timeout_termination: whether a step that hit a time limit bootstraps.
-        n_steps: the most rewards that a return sums. A model's own `n_steps` serves too.
-        gamma: the discount factor, which `n_steps` above 1 needs. By default the model's.
+        n_steps: the most rewards that a return sums. 1 gives way to the model's `n_steps`, and any
+            other number that is not the model's is refused when it trains.
+        gamma: the discount factor, which `n_steps` above 1 needs. A model's own takes its place.
         stack: the `n_stack` of a `VecFrameStack`, to store each frame once.
         compressed: True compresses the observations. It also takes what `CircularTraces` does.
     """
@@ -85,17 +83,17 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self.handle_timeout_termination = handle_timeout_termination
         self.n_steps, self.gamma = checks.integer("n_steps", n_steps), gamma
         self.stack = None if stack is None else checks.integer("stack", stack)
-        named = ("state",) * compressed if isinstance(compressed, bool) else compressed
-        self.compressed = checks.paths("compressed", named)
-        if (model := models.calling_model("_setup_model")) is not None:
+        if isinstance(compressed, bool):
+            compressed = ["state"] if compressed else []
+        self.compressed = checks.paths("compressed", compressed)
+        if (model := _calling_model("_setup_model")) is not None:
             self.n_steps = self.n_steps if self.n_steps > 1 else model.n_steps
-            self.gamma = model.gamma if gamma is None else gamma
-            self._meet(model)
+            self.gamma = model.gamma
         self._build_samplers(1)  # which checks the settings now
 
-        frames = frames_of(self)
+        stacks = stacks_of(self)
         schema = {
-            "state": frames.frame if frames else observation_of(self),
+            "state": stacks.frame if stacks else observation_of(self),
             "action": Trace(self.action_dim, self._maybe_cast_dtype(action_space.dtype)),
             "reward": Trace(),
         }
@@ -110,95 +108,102 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     @traces.setter
     def traces(self, traces: CircularTraces) -> None:
-        if store_of(traces).device is not None:
+        if traces.device is not None:
             raise ValueError("SB3 reads arrays on the host, so its traces take no device=.")
         # SB3's environments have no reset steps, and `_note_cut` knows which cuts to report.
-        store_of(traces).trust_boundaries()
-        self._traces, self._writer = traces, writer_of(traces)
-        self._episodes, self._cuts = self._writer.tally.item(EPISODES), traces.cuts
+        backstage.trust_boundaries(traces)
+        self._traces, self._cuts = traces, traces.cuts
         self._slots: Slots | None = None  # until somebody asks for a row
-        self._frames, self._guessed = frames_of(self), False
-        self._no_timeouts = np.zeros(self.n_envs, bool)
+        self._stacks, self._guessed = stacks_of(self), False
         self._shape = map_leaves(lambda x: (self.n_envs, *x.shape), observation_of(self))
 
     def add(
         self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: list[Any]
     ) -> None:
         """Store one step of each environment."""
-        shape, each, truncated = self._shape, self._no_timeouts.shape, self._no_timeouts
-        terminated = done = _fit(done, each)
+        done = _fit(done, (self.n_envs,))
         if done.size != self.n_envs:
             raise SchemaError(
                 f"this replay buffer has n_envs={self.n_envs}, but got a step of {done.size} "
-                "environments. After load_replay_buffer, call "
-                "trajectories.integrations.sb3.adopt(model) to deal its episodes to the model's."
+                f"environments. After load_replay_buffer, call {_ADOPT}(model) to deal its "
+                "episodes to the model's."
             )
         if not self._met_model:
-            self._meet(models.calling_model("collect_rollouts"))
+            self._follow(_calling_model("collect_rollouts"))
+            self._met_model = True
+        terminated, truncated = done, np.zeros(self.n_envs, bool)
         if self.handle_timeout_termination:
-            for info in infos:
-                if info.get(_TIMEOUT):
-                    truncated = np.array([info.get(_TIMEOUT, False) for info in infos], bool)
-                    terminated = terminated > truncated
-                    break
+            timeouts = [info.get("TimeLimit.truncated", False) for info in infos]
+            if any(timeouts):
+                truncated = np.array(timeouts, bool)
+                terminated = done.astype(bool) & ~truncated
         step = {
-            "state": _fit(obs, shape),
-            "next_state": _fit(next_obs, shape),
+            "state": _fit(obs, self._shape),
+            "next_state": _fit(next_obs, self._shape),
             "action": np.asarray(action).reshape(self.n_envs, self.action_dim),
-            "reward": _fit(reward, each),
+            "reward": _fit(reward, (self.n_envs,)),
             "terminated": terminated,
             "truncated": truncated,
         }
         cut = False
-        if self._frames is None:
-            self._writer.add(step, None, None, False)
+        if self._stacks is None:
+            self._traces.push(**step)
         else:
-            cut = self._add_frames(self._frames, step, done.astype(bool) | truncated)
+            cut = self._add_frames(self._stacks, step, done.astype(bool) | truncated)
         if self._slots is not None:
             self._slots.note(self.pos)
         self.pos = (self.pos + 1) % self.buffer_size
         self.full = self.full or self.pos == 0
-        if (episodes := self._writer.tally.item(EPISODES)) != self._episodes or cut:
-            self._episodes, before, self._cuts = episodes, self._cuts, self._traces.cuts
-            if cut or self._cuts != before:
-                self._note_cut()
+        if cut or self._traces.cuts != self._cuts:
+            self._note_cut()
 
-    def _add_frames(self, frames: Frames, step: dict[str, Any], done: NDArray[np.bool_]) -> bool:
+    def _add_frames(self, stacks: VecStacks, step: dict[str, Any], done: NDArray[np.bool_]) -> bool:
         """Store the newest frames. Returns whether a stack did not follow the one before."""
         obs, next_obs = step["state"], step["next_state"]
         for name in ("state", "next_state"):
-            if (shape := _each(np.shape, step[name])) != self._shape:
+            if (shape := map_leaves(np.shape, step[name])) != self._shape:
                 raise SchemaError(f"trace {name!r} takes shape {self._shape}, but got {shape}.")
         if self._guessed:
-            frames = fit_frames(self, obs, next_obs)
-        frames.check_steps(obs, next_obs, done)
-        step["state"], step["next_state"] = frames.newest(obs), frames.newest(next_obs)
-        cut = self._no_timeouts
-        if self._last is not None:
-            last, was_done = self._last
-            cut = differs(last, obs) > was_done
-            if np.count_nonzero(was_done):
-                frames.unpadded(obs, was_done)
-        elif not len(self._traces) and frames.unpadded(obs, cut).any():
-            warn(
-                "the first stack has frames from before the buffer began, which are not stored. "
-                "Batches have zeros in their place. Begin with a reset of a VecFrameStack."
-            )
+            stacks = fit_stacks(self, obs, next_obs)
+        stacks.check_steps(obs, next_obs, done)
+        last, was_done = self._last or self._last_stored(obs)
+        cut = differs(last, obs) & ~was_done
+        stacks.check_firsts(obs, was_done | cut)
+        step["state"], step["next_state"] = stacks.newest(obs), stacks.newest(next_obs)
         if broken := bool(np.count_nonzero(cut)):
-            self._writer.parse(step, None, None, False)  # a bad step must end no episode
-            self._writer.end_episode(cut)
-        self._writer.add(step, None, None, False)
-        self._last, self._guessed = (_each(np.copy, next_obs), done), False
+            trial = CircularTraces(self.n_envs, self._traces.schema, num_envs=self.n_envs)
+            trial.push(**step)  # a bad step must end no episode
+            self._traces.end_episode(cut)
+        self._traces.push(**step)
+        self._last, self._guessed = (map_leaves(np.copy, next_obs), done), False
         return broken
 
-    def _meet(self, model: Any) -> None:
-        self._met_model = True
-        if model is not None:
-            models.compare(model, self.n_steps, self.gamma)
+    def _last_stored(self, obs: Any) -> tuple[Any, NDArray[np.bool_]]:
+        """`_last`, from the traces. A stream with no open episode counts as done."""
+        episodes, last = self._traces.episodes(), map_leaves(np.zeros_like, obs)
+        streams = episodes.stream[episodes.open]
+        keys = self._traces.advance(episodes.key, episodes.steps - 1)[episodes.open]
+        stored = steps_at(self, keys)["next_state"]
+        for path, rows in leaves(last):
+            rows[streams] = part_at(stored, path)
+        return last, ~np.isin(np.arange(self.n_envs), streams)
+
+    def _follow(self, model: Any) -> None:
+        """Sum rewards as `model` expects, if there is one."""
+        if model is None:
+            return
+        wanted = steps_wanted(model)
+        if self.n_steps not in (1, wanted):
+            raise ValueError(
+                f"the model has n_steps={wanted}, but its replay buffer has {self.n_steps}. Call "
+                f"{_ADOPT}(model, n_steps=...) to give both the one that you mean."
+            )
+        self.n_steps, self.gamma = wanted, model.gamma
 
     def _note_cut(self) -> None:
-        if models.begins_to_learn():
-            return
+        self._cuts, model = self._traces.cuts, _calling_model("collect_rollouts")
+        if model and model.num_timesteps - model._num_timesteps_at_start == model.n_envs:  # noqa: SLF001
+            return  # each `learn()` begins with a reset
         traces, rows = self._traces, self.buffer_size
         nearly_full = 2 * (self.size() + 1) > rows
         capacity = (2 * rows + (self.stack or 1) - 1) * self.n_envs
@@ -209,15 +214,14 @@ class ReplayBuffer(buffers.ReplayBuffer):
             self._told_of_cuts = True
             warn(
                 "`obs` is not the `next_obs` of the step before, which was not done, so that "
-                "episode was cut there. An n-step return stops at a cut, a stack is padded after "
-                "it, and it takes a row of the buffer. Add each environment's steps in order, with "
-                "`done` at every episode's end."
+                "episode was cut there. An n-step return stops at a cut, which takes a row of the "
+                "buffer. Add each environment's steps in order, with `done` at every episode's end."
             )
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
         """A batch in SB3's form, normalized by `env` if that is a `VecNormalize`."""
-        if self._settings != (batch_size, self.n_steps, self.gamma):
-            self._build_samplers(batch_size)
+        self._follow(_calling_model("train"))
+        self._build_samplers(batch_size)
         self._sampler.random_stream[0] = int(np.random.random() * 2**53)  # noqa: NPY002
         return self._as_samples(self._sampler.sample(self._traces), env)
 
@@ -228,15 +232,14 @@ class ReplayBuffer(buffers.ReplayBuffer):
             raise NotEnoughData("no step is stored yet.")
         if not self.full and (empty := rows % self.buffer_size >= self.pos).any():
             raise IndexError(f"row {rows[empty][0]} is empty: the buffer has {self.pos} so far.")
-        if self._settings != (len(rows), self.n_steps, self.gamma):
-            self._build_samplers(len(rows))
+        self._build_samplers(len(rows))
         envs = np.random.randint(0, self.n_envs, size=len(rows))  # noqa: NPY002
         return self._as_samples(self._sampler.gather(self._traces, self._keys(rows, envs)), env)
 
     def _as_samples(self, batch: Any, env: Any) -> Any:
         state, next_state, reward = batch.state, batch.next_state, batch.reward
-        if self._frames is not None:
-            state, next_state = self._frames.join(state), self._frames.join(next_state)
+        if self._stacks is not None:
+            state, next_state = self._stacks.join(state), self._stacks.join(next_state)
         if env is not None:
             state, next_state = env.normalize_obs(state), env.normalize_obs(next_state)
             if self.n_steps == 1:
@@ -262,15 +265,12 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def _build_samplers(self, size: int) -> None:
         n, gamma = self.n_steps, self.gamma
+        if self._settings == (size, n, gamma):
+            return
         if n > 1 and gamma is None:
             raise ValueError(f"n_steps={n} needs the model's gamma too, such as gamma=0.99.")
-        self._sampler = NStepBatchSampler(
-            n=n,
-            gamma=1 if gamma is None else gamma,
-            batch_size=size,
-            stack=self.stack,
-            padding="zero",
-        )
+        options: Any = {"batch_size": size, "stack": self.stack, "padding": "zero"}
+        self._sampler = NStepBatchSampler(n=n, gamma=1 if gamma is None else gamma, **options)
         self._rewards = MultiStepSampler(n=n, batch_size=size, names="reward")
         self._powers = (self._sampler.gamma ** np.arange(n + 1)).astype(np.float32)
         self._settings = size, n, gamma
@@ -314,13 +314,37 @@ class ReplayBuffer(buffers.ReplayBuffer):
         return map_leaves(spread, steps_at(self, keys, [name])[name])
 
     def __getstate__(self) -> dict[str, Any]:
-        """SB3's attributes and a checkpoint: a pickle names nothing of ours but this class."""
+        """SB3's attributes and the traces: a pickle names no inner class of ours."""
         kept = {name: value for name, value in vars(self).items() if name not in _REBUILT}
-        return kept | {"traces": checkpoint.dumps(store_of(self._traces))}
+        return kept | {"traces": self._traces}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self.traces = traces_over(checkpoint.loads(vars(self).pop("traces"), "replay buffer"))
+        traces = vars(self).pop("traces")
+        if not isinstance(traces, CircularTraces):  # version 0.3 kept just their checkpoint
+            traces = CircularTraces.__new__(CircularTraces)
+            traces.__setstate__({"_checkpoint": state["traces"]})
+        self.traces = traces
+
+
+def steps_wanted(model: Any) -> int:
+    """The `n_steps` that a model was given, in either of the two places."""
+    return model.n_steps if model.n_steps > 1 else model.replay_buffer_kwargs.get("n_steps", 1)
+
+
+def _calling_model(method: str) -> Any:
+    """The model whose `method` has led to this call, or None.
+
+    SB3 hands a buffer of another class neither `gamma` nor `n_steps`, and resets for a second
+    `learn()` without a flag. The model is on the call stack, though.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        model = frame.f_locals.get("self") if frame.f_code.co_name == method else None
+        if isinstance(model, OffPolicyAlgorithm):
+            return model
+        frame = frame.f_back
+    return None
 
 
 def resized(buffer: ReplayBuffer, source: CircularTraces, capacity: int | None) -> CircularTraces:
@@ -330,21 +354,17 @@ def resized(buffer: ReplayBuffer, source: CircularTraces, capacity: int | None) 
     return traces
 
 
-def fit_frames(buffer: ReplayBuffer, before: Any, after: Any) -> Any:
-    """The frames of a buffer that is still empty, along the axis that these steps show."""
-    traces, frames = buffer.traces, frames_of(buffer)
-    if frames and not len(traces) and (frame := frames.shown_by(before, after)) != frames.frame:
+def fit_stacks(buffer: ReplayBuffer, before: Any, after: Any) -> Any:
+    """The stacks of a buffer that is still empty, along the axis that these steps show."""
+    traces, stacks = buffer.traces, stacks_of(buffer)
+    if stacks and not len(traces) and (frame := stacks.shown_by(before, after)) != stacks.frame:
         schema = {**(traces.schema or {}), "state": frame}
         buffer.traces = _empty(buffer, schema, traces.capacity)
-    return frames_of(buffer)
+    return stacks_of(buffer)
 
 
 def _empty(buffer: ReplayBuffer, schema: Any, capacity: int | None) -> CircularTraces:
     return CircularTraces(capacity, schema, num_envs=buffer.n_envs, compressed=buffer.compressed)
-
-
-def _each(function: Any, value: Any) -> Any:
-    return map_leaves(function, value) if type(value) is dict else function(value)
 
 
 def _fit(value: Any, shape: Any) -> Any:

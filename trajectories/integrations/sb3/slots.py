@@ -5,10 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...kernels.eligible import Rule
-from ...samplers.windows import BatchSampler
-from ...traces.circular import CircularTraces, store_of
-from .frames import frames_of
+from ... import BatchSampler, CircularTraces
+from ...traces import backstage
+from .stacks import stacks_of
 
 Ints = NDArray[np.int64]
 
@@ -23,22 +22,21 @@ class Slots:
     """
 
     def __init__(self, traces: CircularTraces, rows: int, pos: int, stack: int) -> None:
-        self._store, self._stack = store_of(traces), stack
-        count, keys = self._store.streams, self._store.keys(Rule(stack))
-        self._keys = np.full((rows, count), -1)
-        edges = np.cumsum(np.bincount(keys % count, minlength=count))
-        for stream, its in enumerate(np.split(keys, edges[:-1])):
-            newest = its[-rows:]
+        self._traces, self._stack = traces, stack
+        self._keys = np.full((rows, traces.num_envs or 1), -1)
+        for stream, keys in enumerate(keys_by_stream(traces, stack)):
+            newest = keys[-rows:]
             self._keys[np.arange(pos - len(newest), pos), stream] = newest
 
     def note(self, row: int) -> None:
         """Every stream's newest step has gone into `row`."""
-        self._keys[row] = self._store.newest_keys()
+        self._keys[row] = backstage.newest_keys(self._traces)
 
     def keys(self, rows: Ints, envs: Ints, pos: int) -> Ints:
         """The steps in these places. For one that has gone, a newer step stands in."""
         size, count = self._keys.shape
-        first = np.minimum(self._store.oldest_keys(self._stack), self._store.newest_keys())
+        oldest = backstage.oldest_keys(self._traces, self._stack)
+        first = np.minimum(oldest, backstage.newest_keys(self._traces))
         ages, keys = (pos - 1 - rows) % size, self._keys[rows, envs]
         for _ in range(size.bit_length() + count):
             gone: Any = (keys < 0) | (keys < first[envs])
@@ -50,12 +48,19 @@ class Slots:
         return keys
 
 
+def keys_by_stream(traces: CircularTraces, stack: int | None) -> list[Ints]:
+    """For each stream, the keys of the steps that have their stacks, oldest first."""
+    keys = BatchSampler(batch_size=1, stack=stack).eligible(traces)
+    counts = np.bincount(traces.locate(keys).stream, minlength=traces.num_envs or 1)
+    return np.split(keys, counts.cumsum()[:-1])
+
+
 def steps_at(buffer: Any, keys: Ints, names: list[str] | None = None) -> dict[str, Any]:
     """The steps of our buffer at `keys`, with observations as the model sees them."""
     sampler = BatchSampler(batch_size=1, stack=buffer.stack, padding="zero", names=names)
     steps = {name: x for name, x in sampler.gather(buffer.traces, keys).items() if name != "key"}
-    if frames := frames_of(buffer):
-        steps |= {name: frames.join(steps[name]) for name in steps.keys() & {"state", "next_state"}}
+    if stacks := stacks_of(buffer):
+        steps |= {name: stacks.join(steps[name]) for name in steps.keys() & {"state", "next_state"}}
     return steps
 
 

@@ -3,11 +3,11 @@
 from operator import itemgetter
 from typing import Any
 
-from .._util.arrays import differs, library
-from .._util.trees import Path, children, leaves, map_leaves, rebuild, walk
+from .arrays import differs, library
+from .trees import Path, children, leaves, map_leaves, rebuild, walk
 
 
-class Frames:
+class Stacking:
     """Takes stacks apart, and checks that a sampler could restore them from their newest frames.
 
     Args:

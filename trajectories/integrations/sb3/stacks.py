@@ -6,15 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 from stable_baselines3.common.preprocessing import is_image_space
 
+from ... import SchemaError, Trace
+from ..._util.stacking import Stacking, axis_between
 from ..._util.trees import Path, label, part_at, walk
-from ...errors import SchemaError
-from ...traces import frames
-from ...traces.storage.schema import Trace
 
 Flags = NDArray[np.bool_]
 
 
-class Frames(frames.Frames):
+class VecStacks(Stacking):
     """Every array has many observations on axis 0."""
 
     def __init__(self, observation: Any, frame: Any, depth: int) -> None:
@@ -44,25 +43,24 @@ class Frames(frames.Frames):
             steps = part_at(before, path), part_at(after, path)
             others = filter(None, (_frame_along(axis, stack, self.depth) for axis in (0, -1)))
             choices: list[Trace] = [part_at(self.frame, path), *others]
-            return min(choices, key=lambda x: Frames(stack, x, self.depth).jumps(*steps).sum())
+            return min(choices, key=lambda x: VecStacks(stack, x, self.depth).jumps(*steps).sum())
 
         return walk(frame_of, self._observation)
 
-    def unpadded(self, stacks: Any, after_done: Flags) -> Flags:
-        """Which stacks have older frames. An episode's first may have none."""
-        found: Flags = self.unlike(stacks, "zero")
-        if (found & after_done).any():
+    def check_firsts(self, stacks: Any, begins: Flags) -> None:
+        """The stacks that begin an episode must have no older frames, which are not stored."""
+        if np.count_nonzero(begins) and (self.unlike(stacks, "zero") & begins).any():
             raise SchemaError(
-                f"stack={self.depth} needs an episode's first stack of trace 'state' to be padded "
-                "with zeros, but this one has other frames, which could not be restored. Stack "
-                "frames with VecFrameStack, or leave stack out."
+                f"stack={self.depth} needs a stack of trace 'state' to follow the one before, or "
+                "to be padded with zeros, but this one has other frames, which could not be "
+                "restored. Begin with a reset of a VecFrameStack, or leave stack out."
             )
-        return found
 
 
 def _join(stacks: Any, whole: Trace) -> Any:
-    axis = frames.axis_between(whole.shape, stacks.shape[2:])
-    return (np.moveaxis(stacks, 1, axis + 1) if axis else stacks).reshape(len(stacks), *whole.shape)
+    if axis := axis_between(whole.shape, stacks.shape[2:]):
+        stacks = np.moveaxis(stacks, 1, axis + 1)
+    return stacks.reshape(len(stacks), *whole.shape)
 
 
 def _stacked_first(space: Any, shape: tuple[int, ...], depth: int) -> bool:
@@ -83,7 +81,7 @@ def observation_of(buffer: Any) -> Any:
     return Trace(shape, space.dtype)
 
 
-def frames_of(buffer: Any) -> Frames | None:
+def stacks_of(buffer: Any) -> VecStacks | None:
     """Its frames are those that it stores, once it has traces."""
     if not (depth := buffer.stack):
         return None
@@ -100,7 +98,7 @@ def frames_of(buffer: Any) -> Frames | None:
 
     observation, traces = observation_of(buffer), getattr(buffer, "traces", None)
     frame = walk(likeliest, observation, ("state",)) if traces is None else traces.schema["state"]
-    return Frames(observation, frame, depth)
+    return VecStacks(observation, frame, depth)
 
 
 def _frame_along(axis: int, stack: Trace, depth: int) -> Trace | None:

@@ -1,0 +1,150 @@
+"""What the integrations need of traces beyond their public names. None of it is promised to users.
+
+`into` is whatever takes pushes: traces, something that has them as `traces`, a stream of either, or
+anything else with `push`, `end_episode`, `schema` and `num_envs`.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._util.trees import Path
+from .circular import CircularTraces, store_of, writer_of
+from .storage import memory
+from .storage.schema import Trace, check_transitions
+from .stream import Stream, owner_of
+from .writing.inference import infer
+from .writing.priorities import parse_priority
+from .writing.tensors import as_tensor, joined
+from .writing.values import Lead, Mask, conform, convert, numbers
+
+
+class Target(NamedTuple):
+    """What the pushes of an `into` look like. The last two are None unless it is a trajectory's."""
+
+    schema: dict[str, Any] | None
+    num_envs: int | None
+    shifted: tuple[str, ...]
+    device: Any
+    sampler: Any
+    transform: Any
+
+
+def target_of(into: Any) -> Target:
+    """`into` as it is now. Anything that is no `into` raises `TypeError`."""
+    traces, owner = _traces_of(into), owner_of(into)
+    if not (hasattr(into, "push") and hasattr(traces, "schema")):
+        raise TypeError(
+            f"into must be traces, a Trajectory, a stream of either or a client, but got {into!r}."
+        )
+    return Target(
+        schema=traces.schema,
+        num_envs=traces.num_envs if owner is into else getattr(into, "num_envs", None),
+        shifted=getattr(traces, "shifted", ("state",)),
+        device=getattr(traces, "device", None),
+        sampler=getattr(owner, "sampler", None),
+        transform=getattr(owner, "transform", None),
+    )
+
+
+def _traces_of(into: Any) -> Any:
+    """The traces behind `into`, or else itself."""
+    owner = owner_of(into)
+    return getattr(owner, "traces", owner)
+
+
+def declare(into: Any, known: dict[str, Any], values: Mapping[str, Any], lead: Lead) -> None:
+    """Fix the schema, unless it is fixed: the `known` traces, and those that `values` imply."""
+    inferred = infer({"state": np.zeros(lead), **values}, ("state",), lead).traces
+    store_of(_traces_of(into)).declare(known | {name: inferred[name] for name in values})
+
+
+def exact_copy(
+    value: Any, node: Any, path: Path, lead: Lead, where: Mask = None, device: Any = None
+) -> Any:
+    """A copy of `value` in the structure, shapes and dtypes of `node`, checked as a push would be.
+
+    As in Gymnasium's spaces, a list or an array may stand for a tuple, and a bare number for an
+    array of one. With a `device`, all but text becomes a tensor there.
+    """
+
+    def copy(value: Any, trace: Trace, path: Path) -> Any:
+        if trace.dtype.kind == "U":
+            return convert(value, trace, path, lead, where).copy()
+        array = None if device is None else joined(value)
+        if array is None:
+            array = value if type(value) is np.ndarray else numbers(value, path)
+        if array.shape == lead and math.prod(trace.shape) == 1:
+            array = array.reshape(lead + trace.shape)
+        if device is not None:
+            return as_tensor(array, trace, path, lead, device, lambda: where).clone()
+        if array.dtype != trace.dtype or array.shape != lead + trace.shape:
+            array = convert(array, trace, path, lead, where)
+        return array.copy()[()]
+
+    return conform(copy, value, node, path, lenient=True)
+
+
+def check_priority(into: Any, priority: Any, lead: Lead, where: Mask) -> Any:
+    """A copy of a push's `priority=`, or as far as is known here the error that the push gives."""
+    if isinstance(traces := _traces_of(into), CircularTraces):
+        return parse_priority(store_of(traces).priorities, priority, lead, where)
+    return exact_copy(priority, Trace((), "float64"), ("priority",), lead, where)
+
+
+def join_stacks(into: Any, where: Mask) -> None:
+    """Let the stacks of the next episodes in `where` reach back into those that have just ended."""
+    traces, owner = _traces_of(into), owner_of(into)
+    if not (isinstance(owner, CircularTraces) or hasattr(owner, "controller")):
+        raise ValueError(
+            "this environment keeps its stack from one episode to the next, which a client "
+            "cannot record one frame at a time. Leave stacked out."
+        )
+    check_transitions(traces.shifted, "a stack that goes on after a lost life")
+    writer = writer_of(traces)
+    if isinstance(into, Stream):
+        writer = writer.of_stream(into.index)
+    writer.join_stacks(where)
+
+
+def trust_boundaries(traces: CircularTraces) -> None:
+    """Neither report cuts nor suspect autoresets: whoever writes into them sees to those."""
+    store_of(traces).trust_boundaries()
+
+
+def newest_keys(traces: CircularTraces) -> NDArray[np.int64]:
+    """The key of each stream's last step, if it has one. A later step's is larger."""
+    return store_of(traces).newest_keys()
+
+
+def oldest_keys(traces: CircularTraces, stack: int) -> NDArray[np.int64]:
+    """For each stream, a key from which on all its steps surely have their `stack`."""
+    return store_of(traces).oldest_keys(stack)
+
+
+def steps_written(traces: CircularTraces) -> int:
+    """How many steps have ever gone in. A checkpoint keeps the count."""
+    return store_of(traces).written()
+
+
+def eligible_mass(traces: CircularTraces, sampler: Any) -> float:
+    """The sum of `masses` over the starts that the sampler can draw."""
+    return float(sampler.eligible_mass(store_of(traces)))
+
+
+def masses(traces: CircularTraces, keys: NDArray[np.int64]) -> NDArray[np.float64]:
+    """(|p| + eps)^alpha of these stored steps. Without priorities each has 1."""
+    return store_of(traces).masses(keys)
+
+
+def directory_of(traces: CircularTraces) -> Any:
+    """Their `directory=`, as an absolute path, or None."""
+    return store_of(traces).directory
+
+
+def expect_kill() -> None:
+    """From now on, let the system remove this process's row files, since it cannot at its end."""
+    memory.ends_by_kill = True
