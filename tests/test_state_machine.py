@@ -332,7 +332,7 @@ class Machine(RuleBasedStateMachine):
     def relabel(self, strategy):
         goals = {"achieved": "id", "desired": "goal", "reward": lambda a, d, _: d - a}
         batch = tj.HindsightSampler(
-            batch_size=9, strategy=strategy, share=1, seed=0, **goals
+            batch_size=9, strategy=strategy, share=1, terminated="stored", seed=0, **goals
         ).sample(self.traces)
         batch = tj.to_numpy(batch)
         for key, goal, reward in zip(batch.key, batch.state["goal"], batch.reward, strict=True):

@@ -128,3 +128,11 @@ def test_the_habits_of_other_buffers_are_told_the_call():
             part.sample(32)
     with pytest.raises(AttributeError, match="NStepBatchSampler gives one, also with n=1"):
         _ = trajectory.sample().discount
+
+
+def test_a_trajectory_updates_the_priorities_of_its_traces():
+    trajectory = tj.Trajectory(tj.CircularPrioritizedTraces(9), tj.BatchSampler(batch_size=2))
+    play(trajectory, range(4)).update_priorities([2, 0], [5, 3])
+    assert np.allclose(trajectory.traces["priority"], [3, 1, 5])
+    with pytest.raises(TypeError, match="CircularPrioritizedTraces"):
+        play(make(), range(4)).update_priorities([0], [1])

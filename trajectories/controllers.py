@@ -55,7 +55,8 @@ class Controller(KnownAttributes, Part):
             raise ValueError("ratio must be above 0, but got 0.")
         exact = Fraction(str(value))
         simple = exact.limit_denominator(10**6)  # so that 1 / 3 is a third
-        exact = simple if isinstance(value, float) and float(simple) == value else exact
+        if isinstance(value, float) and float(simple) == value:
+            exact = simple
         before, carried = self._get_rule()
         carried += max(self.inserted - self._threshold, 0) * (before - exact)
         self._set_rule(exact, carried.limit_denominator(2**64))  # or a schedule would grow it
@@ -88,7 +89,8 @@ class Controller(KnownAttributes, Part):
         return (beyond * ratio + carried) // scale + 1 - self.sampled
 
     def part_state(self) -> dict[str, Any]:
-        counts, carried = {"inserted": self.inserted, "sampled": self.sampled}, self._get_rule()[1]
+        counts = {"inserted": self.inserted, "sampled": self.sampled}
+        _, carried = self._get_rule()
         return counts | {"carried": carried.as_integer_ratio()} if carried else counts
 
     def load_part_state(self, record: dict[str, Any]) -> None:

@@ -7,14 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._util import checks
-from ._util.arrays import as_numpy
 from ._util.extras import needs
 from ._util.trees import indexed, label, leaves
 from .batch import Batch
-from .kernels.tables import DROPPED, GAP, OPEN, STEP
 from .ragged import Ragged
-from .traces.circular import CircularTraces, store_of
-from .traces.storage.index import by_row, rows_at, used
+from .traces.circular import CircularTraces, check_traces
 from .transforms import to_numpy
 
 if TYPE_CHECKING:
@@ -78,11 +75,12 @@ def plot(
     count = traces.num_envs or 1
     shown, most = min(count, _MOST_STREAMS), _MOST_LABELS if labels else _MOST_ROWS
 
-    with store_of(traces).lock:
+    with traces.lock:
         title = f"{len(traces):,} steps"
-        bands = [_Band(traces, stream, most) for stream in range(shown)] if traces.schema else []
+        episodes = to_numpy(traces.episodes())
+        bands = [_Band(traces, episodes, i, most) for i in range(shown)] if traces.schema else []
         texts = [band.labels(traces, labels) if labels else {} for band in bands]
-        windows = _Windows(traces, batch, stack) if batch is not None and bands else None
+        windows = _Spans(traces, batch, stack) if batch is not None and bands else None
     ax = _new_axes(1.6 + 0.7 * shown) if ax is None else ax
 
     width = max((len(band.steps) for band in bands), default=0)
@@ -92,8 +90,10 @@ def plot(
         band.draw(ax, tallest, size, text)
     reach = [x for band in bands for x in windows.draw(ax, band)] if windows else []
 
-    title += f", {shown} of {count} streams shown" if count > shown else ""
-    title += f", the newest {most:,} rows shown" if any(x.clipped for x in bands) else ""
+    if count > shown:
+        title += f", {shown} of {count} streams shown"
+    if any(band.clipped for band in bands):
+        title += f", the newest {most:,} rows shown"
     ax.set(
         xlim=(min([0, *reach]), max([width, 1, *reach])),
         ylim=(shown - (0.65 if batch is None else 0.3), -0.35),
@@ -101,7 +101,8 @@ def plot(
     )
     ax.set(title=title, xlabel="row, oldest first", ylabel="stream")
     ax.xaxis.get_major_locator().set_params(integer=True)
-    handles = dict(zip(*ax.get_legend_handles_labels()[::-1], strict=True))
+    artists, names = ax.get_legend_handles_labels()
+    handles = dict(zip(names, artists, strict=True))  # one for each name
     if handles:
         ax.legend(handles.values(), handles, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     return ax.figure
@@ -123,7 +124,7 @@ def _plot_frames(traces: CircularTraces, key: int, ax: Any) -> "Figure":
             "episode= draws image traces, of shape (H, W), (C, H, W) or (H, W, C) with sides of "
             f"{_LEAST_SIDE} or more, but the schema is {traces.schema}."
         )
-    with store_of(traces).lock:
+    with traces.lock:
         found = traces.locate([key])
         if not found.stored[0]:
             raise KeyError(
@@ -131,9 +132,8 @@ def _plot_frames(traces: CircularTraces, key: int, ax: Any) -> "Figure":
             )
         length = int(found.before[0] + found.after[0]) + 1
         steps = np.linspace(0, length - 1, min(length, _MOST_FRAMES)).round().astype(np.int64)
-        arrays = dict(
-            leaves(to_numpy(traces.at(traces.advance([key], steps - found.before), paths)))
-        )
+        keys = traces.advance([key], steps - found.before)
+        arrays = dict(leaves(to_numpy(traces.at(keys, paths))))
     ax = _new_axes(1.2 + len(paths)) if ax is None else ax
     for row, path in enumerate(paths):
         for place, frame in enumerate(_as_rgb(arrays[path])):
@@ -161,23 +161,27 @@ def _as_rgb(frames: NDArray[Any]) -> NDArray[Any]:
 class _Band:
     """A copy of what there is to draw of one stream."""
 
-    def __init__(self, traces: CircularTraces, index: int, most: int) -> None:
-        ring = store_of(traces).ring
-        stream, count = ring.index.streams[index], int(used(ring.index)[index])
-        self.index, self.clipped = index, count > most
-        self.first = int(stream["end"]) - min(count, most)
-        self.keys = np.arange(self.first, stream["end"]) * len(ring.index.streams) + index
-        rows = rows_at(ring.index, self.keys)
-        kept = {name: view[rows] for name, view in by_row(ring.index).items()}
-        self.episodes, self.masses = kept["episodes"], kept.get("masses", np.zeros(0))
-        self.steps, self.dropped = kept["marks"] & STEP > 0, kept["marks"] & (DROPPED | GAP) > 0
+    def __init__(self, traces: CircularTraces, episodes: Batch, index: int, most: int) -> None:
+        store, streams = check_traces(traces), traces.num_envs or 1
+        oldest = int(store.oldest_keys(1)[index]) // streams
+        end = int(store.newest_keys()[index]) // streams + 2  # the last state has a row too
+        self.index, self.first, self.clipped = index, max(oldest, end - most), end - oldest > most
+        self.keys = np.arange(self.first, end) * streams + index
 
-        terminated, truncated = (column.slots(ring)[rows].view(bool) for column in ring.kinds[-2:])
-        lasts = np.flatnonzero(self.steps[:-1] & ~self.steps[1:])
-        is_open = (lasts == len(rows) - 2) & (stream["status"] == OPEN)
-        causes = [terminated[lasts], truncated[lasts], is_open]
-        ends = np.select(causes, ["terminated", "truncated", "open"], "cut")
-        self.ends = {name: lasts[ends == name] + 1 for name in _ENDS}
+        rows, own = np.arange(len(self.keys)), episodes.stream == index
+        firsts = episodes.key[own] // streams - self.first
+        lasts = firsts + episodes.steps[own]  # the rows of the last states
+        self.episodes = firsts.searchsorted(rows, "right")
+        self.steps = self.episodes > lasts.searchsorted(rows, "right")
+        self.dropped = ~self.steps & ~np.isin(rows, lasts)
+        self.dropped[:1] &= self.dropped[1:2].any()  # alone, it ends an overwritten episode
+        self.masses = np.zeros(len(rows))
+        if store.priorities:
+            self.masses[self.steps] = store.masses(self.keys[self.steps])
+
+        names = ["terminated", "truncated", "open"]
+        ends = np.select([episodes[name][own] for name in names], names, "cut")
+        self.ends = {name: lasts[(ends == name) & (lasts > 0)] for name in _ENDS}
 
     def labels(self, traces: CircularTraces, labels: Any) -> dict[int, str]:
         """The text of each row's state."""
@@ -218,7 +222,7 @@ class _Band:
                 ax.scatter(rows + 0.5, heights, size, label=name, **_ENDS[name])
 
 
-class _Windows:
+class _Spans:
     """The rows that a batch's distinct windows cover, as six edges each.
 
     | padding | earlier frames | burn-in | window | padding |
@@ -227,14 +231,14 @@ class _Windows:
     _PARTS = ("padding", "earlier frames", "burn-in", "window", "padding")
 
     def __init__(self, traces: CircularTraces, batch: Batch, stack: int) -> None:
-        count, keys = traces.num_envs or 1, as_numpy(batch["key"])
+        count, keys = traces.num_envs or 1, to_numpy(batch["key"])
         start, before, after = keys // count, 0, 0
         if _is_of_sequences(batch):
-            places, valid = as_numpy(batch["step_key"]), as_numpy(batch["valid"])
+            places, valid = to_numpy(batch["step_key"]), to_numpy(batch["valid"])
             before, after = valid.argmax(1), valid[:, ::-1].argmax(1)
             oldest, end = places[np.arange(len(keys)), before], places.max(1) // count + 1
         else:
-            oldest, end = keys, start + (as_numpy(batch["steps"]) if "steps" in batch else 1)
+            oldest, end = keys, start + (to_numpy(batch["steps"]) if "steps" in batch else 1)
         frames: Any = 0
         if stack > 1:
             found = traces.locate(oldest)
@@ -256,10 +260,8 @@ class _Windows:
         for name, left, right in zip(self._PARTS, edges.T[:-1], edges.T[1:], strict=True):
             if (has := left < right).any():
                 # Only a line's outer ends are drawn in, so that its parts touch.
-                left, right = (
-                    left + 0.15 * (left == edges[:, 0]),
-                    right - 0.15 * (right == edges[:, -1]),
-                )
+                left = left + 0.15 * (left == edges[:, 0])
+                right = right - 0.15 * (right == edges[:, -1])
                 ax.hlines(heights[has], left[has], right[has], label=name, **_LINES[name])
         return [*edges[edges[:, 1] >= 0, 0], edges[:, -1].max()]
 

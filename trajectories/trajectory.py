@@ -7,16 +7,16 @@ from typing import Any, Generic, Never, Protocol, Self, overload
 
 from ._util import checks
 from ._util.generics import TypeVar
+from ._util.locks import is_held
 from ._util.parts import KnownAttributes
 from .checkpoints import container, records
 from .controllers import AsyncInsertSampleRatioController, Controller, InsertSampleRatioController
 from .errors import NotEnoughData, warn
-from .kernels.native.locks import is_held
-from .pacing.blocking import Gate
-from .pacing.prefetch import Prefetcher
+from .pacing import Gate, Prefetcher
 from .samplers.base import Sampler, WindowSampler, check_sampler, drafts
 from .samplers.epochs import Epoch
 from .traces.circular import HOW_TO_SAMPLE, CircularTraces, check_traces
+from .traces.prioritized import CircularPrioritizedTraces
 from .traces.saving import checkpoint
 from .traces.stream import Stream
 from .traces.writing.writer import Writer
@@ -94,8 +94,9 @@ class Trajectory(KnownAttributes, Generic[Traces_co, Batch_co]):
         # On an accelerator a batch never waits, and one thread and stream keep its work in order.
         self._ahead = self._prefetch if getattr(self._store.device, "type", "cpu") == "cpu" else 0
         self._prefetcher = Prefetcher(self._ahead) if self._ahead else None
-        blocks = isinstance(controller, AsyncInsertSampleRatioController)
-        self._gate = Gate(self._store, controller) if blocks else None  # type: ignore[arg-type]
+        self._gate: Gate | None = None
+        if isinstance(controller, AsyncInsertSampleRatioController):
+            self._gate = Gate(self._store, controller)
 
     @property
     def traces(self) -> Traces_co:
@@ -125,9 +126,8 @@ class Trajectory(KnownAttributes, Generic[Traces_co, Batch_co]):
 
     @transform.setter
     def transform(self, value: Callable[[Any], Any] | None) -> None:
-        delivery = Delivery(
-            self._sampler, None if value is None else check_stage("transform", value)
-        )
+        stage = None if value is None else check_stage("transform", value)
+        delivery = Delivery(self._sampler, stage)
         teacher = Teacher(value, self._store) if isinstance(value, Transform) else None
         self._transform, self._delivery, self._teacher = value, delivery, teacher
 
@@ -169,20 +169,37 @@ class Trajectory(KnownAttributes, Generic[Traces_co, Batch_co]):
             raise TypeError(f"sample takes no argument, but got {nothing[0]!r}. {HOW_TO_SAMPLE}")
         delivery = self._delivery
         batch = self._draw(delivery.sampler)
-        return batch if (finish := delivery.finish) is None else finish(batch)
+        return batch if delivery.finish is None else delivery.finish(batch)
+
+    def update_priorities(self, keys: Any, priorities: Any) -> None:
+        """`CircularPrioritizedTraces.update_priorities`."""
+        if not isinstance(self._traces, CircularPrioritizedTraces):
+            raise TypeError(
+                f"{type(self._traces).__name__} have no priorities to update. Give the trajectory "
+                "CircularPrioritizedTraces."
+            )
+        self._traces.update_priorities(keys, priorities)
 
     def epoch(
-        self, *, shuffle: bool = True, drop_last: bool = False, part: tuple[int, int] | None = None
+        self,
+        *,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        part: tuple[int, int] | None = None,
+        keys: Any = None,
     ) -> Epoch[Batch_co]:
         """The sampler's `epoch`, transformed and prefetched. The controller does not count it."""
-        if not isinstance(sampler := self._sampler, WindowSampler):
+        sampler = self._sampler
+        if not isinstance(sampler, WindowSampler):
             raise TypeError(
                 f"an epoch needs one of the samplers that draw starts, but got {sampler!r}."
             )
-        epoch = sampler.epoch(self._traces, shuffle=shuffle, drop_last=drop_last, part=part)
+        epoch = sampler.epoch(
+            self._traces, shuffle=shuffle, drop_last=drop_last, part=part, keys=keys
+        )
         return epoch.through(self._delivered)
 
-    def _delivered(self, count: int, make: Callable[[int], Any]) -> Iterator[Batch_co]:
+    def _delivered(self, count: int, make: Callable[[int], Any]) -> Iterator[tuple[int, Batch_co]]:
         """After a drop, or a batch that was not made ahead, prefetching begins anew from there."""
         store, delivery, prefetcher = self._store, self._delivery, Prefetcher(self._ahead)
         version: Any = None
@@ -203,7 +220,7 @@ class Trajectory(KnownAttributes, Generic[Traces_co, Batch_co]):
                         finish = begin(iter([number]))
                     except NotEnoughData:
                         continue
-                yield finish()
+                yield number, finish()
         finally:
             prefetcher.close(wait=not is_held(store.lock))
 
@@ -251,10 +268,12 @@ class Trajectory(KnownAttributes, Generic[Traces_co, Batch_co]):
                     batch = self.sample()
                 else:
                     version = store.removals, self._sampler, self._transform
-                    batch = (self._prefetcher.take(self._sample_ahead, version) or self.sample)()
+                    finish = self._prefetcher.take(self._sample_ahead, version)
+                    batch = finish() if finish else self.sample()
             except BaseException as error:
                 with store.lock:
-                    controller.sampled -= counted
+                    if counted:
+                        controller.sampled -= 1
                 if not isinstance(error, NotEnoughData):
                     raise
                 self._warn_if_starved(error)

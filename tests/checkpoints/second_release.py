@@ -86,6 +86,8 @@ STORES = {
 def samplers():
     sequence = functools.partial(tj.SequenceSampler, n=3, batch_size=6, seed=6)
     goals = functools.partial(tj.HindsightSampler, batch_size=8, reward=distance, seed=7)
+    if hasattr(tj.Trajectory, "update_priorities"):  # that release kept the flags by default
+        goals = functools.partial(goals, terminated="stored")
     return (
         releases.samplers()
         | {

@@ -21,6 +21,8 @@ def build():
         (lambda run: run.sampler, "beta", r"trajectory\.traces\.beta"),
         (lambda run: run.sampler, "gamma", "the samplers that take it"),
         (lambda run: run.sampler, "batchsize", "Did you mean 'batch_size'"),
+        (lambda run: run.epoch(), "batch_size", r"trajectory\.sampler\.batch_size"),
+        (lambda run: tj.HindsightSampler(batch_size=1, reward=min), "strategy", "subclass"),
         (lambda run: run.controller, "n", r"trajectory\.sampler\.n"),
         (lambda run: tj.MetaSampler(a=run.sampler), "batch_size", "the samplers that take it"),
         (lambda run: tj.MultiBatchSampler(run.sampler, 2), "n", "the samplers that take it"),

@@ -93,24 +93,43 @@ def test_an_epoch_has_each_start_once_in_a_new_order_and_no_weight(make):
     assert sorted(keys_of(epoch)) == sorted(sampler.eligible(traces))
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("make", SAMPLERS)
-def test_the_parts_of_an_epoch_share_no_start_and_are_equally_long(make):
-    traces = filled([4, 7, 2, 5, 3])
-    one, other = (make(batch_size=2, seed=1).epoch(traces, part=(rank, 2)) for rank in (0, 1))
+@pytest.mark.parametrize("seeds", [(1, 1), (0, 1), (None, None)])
+def test_the_parts_of_an_epoch_share_no_start_and_are_equally_long(make, seeds):
+    traces, samplers = filled([4, 7, 2, 5, 3]), [make(batch_size=2, seed=x) for x in seeds]
+    samplers[0].sample(traces)
+    one, other = (samplers[rank].epoch(traces, part=(rank, 2)) for rank in (0, 1))
     assert not set(keys_of(one)) & set(keys_of(other))
     assert len(one) == len(other)
-    assert len(keys_of(one)) == len(keys_of(other)) == len(make(batch_size=2).eligible(traces)) // 2
+    assert len(keys_of(one)) == len(keys_of(other)) == len(samplers[0].eligible(traces)) // 2
 
 
-@pytest.mark.filterwarnings("error")
-def test_parts_that_would_overlap_for_want_of_a_seed_warn(tmp_path):
-    traces, sampler = filled([9]), tj.BatchSampler(batch_size=9)
-    with pytest.warns(UserWarning, match=r"part=\(0, 2\) overlaps"):
-        sampler.epoch(traces, part=(0, 2))
+def test_the_seed_picks_what_a_part_leaves_out_and_unshuffled_parts_are_runs():
+    traces, sampler = filled([9]), tj.BatchSampler(batch_size=9, seed=0)
+    taken = {frozenset(keys_of(sampler.epoch(traces, part=(0, 2)))) for _ in range(60)}
+    assert taken == {frozenset({0, 2, 4, 6, 8} - {key}) for key in (0, 2, 4, 6, 8)}
     assert keys_of(sampler.epoch(traces, shuffle=False, part=(1, 2))) == [4, 5, 6, 7]
-    tj.Trajectory(traces, sampler).save(tmp_path / "run")
-    one, other = (tj.load(tmp_path / "run").epoch(part=(rank, 2)) for rank in (0, 1))
-    assert len({*keys_of(one), *keys_of(other)}) == 8
+
+
+@pytest.mark.parametrize("make", SAMPLERS)
+def test_an_epoch_of_keys_has_the_eligible_among_them_once(make):
+    traces, sampler = filled([4, 7, 2, 5, 3, 6], num_envs=2), make(batch_size=2, seed=0)
+    keys = traces["key"][traces["state"] % 100 != 1][::-1]
+    expected = [key for key in keys if key in sampler.eligible(traces)]
+    assert keys_of(sampler.epoch(traces, keys=[*keys, *keys], shuffle=False)) == expected
+    assert sorted(keys_of(tj.Trajectory(traces, sampler).epoch(keys=keys))) == sorted(expected)
+    parts = [sampler.epoch(traces, keys=x, part=(i, 2)) for i, x in enumerate([keys, keys[::-1]])]
+    assert len({*keys_of(parts[0]), *keys_of(parts[1])}) == len(expected) // 2 * 2
+    assert list(sampler.epoch(traces, keys=[])) == []
+
+
+def test_an_epoch_refuses_a_mask_and_keys_of_other_traces():
+    traces, sampler = filled([4]), tj.BatchSampler(batch_size=2)
+    with pytest.raises(TypeError, match="keys must be integers"):
+        sampler.epoch(traces, keys=traces["state"] > 1)
+    with pytest.raises(KeyError, match="key 99 never"):
+        sampler.epoch(traces, keys=[0, 99])
 
 
 @pytest.mark.parametrize("part", [(2, 2), (-1, 2), (0, 0), (0.5, 2), 1])

@@ -145,6 +145,7 @@ def test_a_goal_may_be_a_structure():
         ({"desired": "t"}, r"one shape.*\(2,\) and \(\)"),
         ({"strategy": "last"}, "strategy must be"),
         ({"share": 1.5}, "share must be"),
+        ({"terminated": "kept"}, 'terminated must be a function .* or "stored"'),
         ({"reward": 3}, "reward must be a function"),
     ],
 )
@@ -179,3 +180,36 @@ def test_a_resumed_trajectory_relabels_as_the_unbroken_one_does(mmap, tmp_path):
         pickle.loads(pickle.dumps(unbroken)),
     )
     assert_same([each.sample() for each in copies], [unbroken.sample()] * 2)
+
+
+@pytest.mark.parametrize("num_envs", [None, 3])
+@pytest.mark.parametrize("later", [0, 7])
+def test_a_terminated_step_is_refused_until_the_flag_is_decided(num_envs, later):
+    def add(steps, terminated=False):
+        goals = {"achieved_goal": np.arange(steps + 1), "desired_goal": np.full(steps + 1, -1)}
+        traces.add_episode(state=goals, reward=np.zeros(steps), terminated=terminated)
+
+    traces = tj.CircularTraces(90, num_envs=num_envs)
+    options = {"batch_size": 1, "reward": lambda a, d, _: d - a, "names": "reward"}
+    sampler = tj.HindsightSampler(**options)
+    for steps in range(1, 20):  # round the ring
+        add(steps)
+        sampler.sample(traces)
+    add(1, terminated=True)
+    for _ in range(later):
+        add(2)
+    for each in (
+        sampler,
+        sampler,
+        pickle.loads(pickle.dumps(tj.HindsightSampler(batch_size=1, reward=distance))),
+    ):
+        with pytest.raises(ValueError, match='terminated="stored"'):
+            each.sample(traces)
+    stored = tj.HindsightSampler(**options | {"names": None}, terminated="stored")
+    assert_same(stored.gather(traces, traces["key"]).terminated, traces["terminated"])
+    traces.drop(traces["key"][traces["terminated"]])
+    assert len(sampler.sample(traces).key) == 1
+    traces.clear()
+    add(1, terminated=True)
+    with pytest.raises(ValueError, match='terminated="stored"'):
+        sampler.sample(traces)

@@ -1,5 +1,7 @@
 """Traces at their own distances from the start."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -101,3 +103,9 @@ def test_a_checkpoint_resumes_its_draws(tmp_path):
     loaded = tj.load(tmp_path / "replay")
     assert repr(loaded.sampler) == repr(chunks)
     assert_same(loaded.sample(), trajectory.sample())
+
+
+@pytest.mark.parametrize("offsets", [range(10**9), range(10**30), itertools.count()])
+def test_too_many_offsets_are_refused_before_they_are_listed(offsets):
+    with pytest.raises(ValueError, match="'action' has more than 100,000 offsets"):
+        tj.OffsetSampler(offsets={"action": offsets}, batch_size=1)

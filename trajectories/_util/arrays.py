@@ -105,7 +105,7 @@ def indexable(tensor: Any) -> Any:
 def take_rows(array: Array, rows: NDArray[np.intp]) -> Array:
     """`array[rows]`. For a tensor, that would wait for its device."""
     if not is_tensor(array):
-        return array[rows]
+        return array.take(rows, 0)  # which is quicker than indexing
     return indexable(array).index_select(0, like(rows, array)).view(array.dtype)
 
 

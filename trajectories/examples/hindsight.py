@@ -13,12 +13,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import nn
+from tqdm import tqdm
 
 import trajectories as tj
-from trajectories._util.extras import needs
-
-with needs("examples"):
-    from tqdm import tqdm
 
 ENVS = 32  # played side by side
 GAMMA = 0.9

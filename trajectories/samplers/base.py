@@ -1,6 +1,7 @@
 """What the samplers share."""
 
 import functools
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Literal, Protocol, runtime_checkable
 
@@ -11,20 +12,22 @@ from .._util import checks
 from .._util.keys import convert_keys
 from .._util.parts import KnownAttributes, Seeded, show
 from ..batch import Batch
-from ..errors import NotEnoughData, warn
+from ..errors import NotEnoughData
 from ..kernels import random
 from ..kernels.cut import measure
 from ..kernels.eligible import Rule
 from ..kernels.native.jit import entry
-from ..traces.circular import CircularTraces, check_traces, store_of
+from ..traces.circular import CircularTraces, check_traces
 from ..traces.reading.plans import Request
 from ..traces.reading.reader import Later, reader_of, rounded
 from ..traces.reading.selectors import Starts, starts_of
 from ..traces.storage.store import Store
-from .epochs import Epoch, check_part, share_of
+from .epochs import Bookmarks, Epoch, Place, check_part
 
 Names = str | Iterable[str | Sequence[str | int]] | None
 Padding = Literal["repeat", "zero"]
+
+_PICKLED = ("names", "stack", "zero_padding")  # of a request
 
 
 @runtime_checkable
@@ -58,7 +61,6 @@ class WindowSampler(KnownAttributes, Seeded):
     _form: ClassVar[Request]
     _n = 1
     _gamma = 1.0
-    _unseeded = False  # whether its stream is one that no other process has
 
     def __init__(
         self, batch_size: Any, stack: int | None, padding: Padding, names: Names, seed: int | None
@@ -73,7 +75,7 @@ class WindowSampler(KnownAttributes, Seeded):
         self._rule = Rule(self._request.stack or 1)
         self.batch_size = batch_size
         self.reseed_stream(np.random.SeedSequence(checks.seed(seed)))
-        self._unseeded = seed is None
+        self._bookmarks = Bookmarks()
 
     @property
     def batch_size(self) -> Any:
@@ -100,7 +102,12 @@ class WindowSampler(KnownAttributes, Seeded):
         return self._request.names
 
     def sample(self, traces: CircularTraces) -> Batch:
-        """Draw a batch, with replacement: uniformly, or by priority if the traces have them."""
+        """Draw a batch, with replacement: uniformly, or by priority if the traces have them.
+
+        Where under one step in 32 is a start, and for `newest` with priorities, starts come from a
+        second tree of 9 bytes a row. Building it, and again after a `drop`, visits every step. With
+        stacks, a burn-in or `newest`, the first draw after a push visits every stream.
+        """
         return self._batch(traces, self.select_starts, self._rule, self._request)
 
     def eligible(self, traces: CircularTraces) -> NDArray[np.int64]:
@@ -119,37 +126,62 @@ class WindowSampler(KnownAttributes, Seeded):
         shuffle: bool = True,
         drop_last: bool = False,
         part: tuple[int, int] | None = None,
+        keys: Any = None,
     ) -> Epoch[Batch]:
         """Batches that have each start that is eligible now once. Priorities play no part.
+
+        A checkpoint or a pickle that is made during the loop holds its place. The loaded sampler's
+        next epoch of those traces, with that `shuffle` and those `keys`, is the rest. It may be of
+        another `part`, which is exact if the processes had one seed.
 
         Args:
             traces: where the starts are. Those that go meanwhile are skipped.
             shuffle: take them in a new order, which comes from the sampler's seed.
             drop_last: leave out a last batch that is smaller than the others.
-            part: `(rank, count)`. Processes with one seed get disjoint parts of equal length.
+            part: `(rank, count)`. The parts are disjoint and equally long, whatever the seeds.
+            keys: take only the eligible starts among these, and unshuffled in their order.
         """
+        check_traces(traces)
         rank, parts = check_part(part)
         shuffle, drop_last = checks.flag("shuffle", shuffle), checks.flag("drop_last", drop_last)
         if self._size == 0:
             raise ValueError("an epoch needs a batch_size above 0.")
-        if shuffle and parts > 1 and self._unseeded:
-            overlap = f"with no seed, part={part!r} overlaps the parts of other processes."
-            warn(f"{overlap} Give the sampler the same seed= in each.", UserWarning)
-        keys = self.eligible(traces)
-        if shuffle:  # by a stream of its own, so that this one moves on by just one draw
-            entry(random.fill_below)(self.random_stream, 2**53, seed := np.empty(1, np.int64))
-            entry(random.shuffle)(seed.view(np.uint64), keys)
-        keys = share_of(keys, rank, parts)
-        size = self._size or max(len(keys), 1)
+        place = self._place_of_epoch(traces, keys, shuffle, parts)
+        order = place.rest(rank)
+        size = self._size or max(len(order), 1)
+        count = len(order) // size if drop_last else -(-len(order) // size)
         rule, request = self._rule._replace(newest=0), self._request._replace(weighted=False)
 
         def make(number: int) -> Batch:
-            select = functools.partial(self._select_remaining, keys[number * size :][:size])
-            if len((batch := self._batch(traces, select, rule, request)).key) == 0:
+            select = functools.partial(self._select_remaining, order[number * size :][:size])
+            batch = self._batch(traces, select, rule, request)
+            if len(batch.key) == 0:
                 raise NotEnoughData("the starts of this batch have all gone.")
             return batch
 
-        return Epoch((len(keys) + (size - 1) * (not drop_last)) // size, make)
+        return Epoch(traces, self._bookmarks, place, count, size, make)
+
+    def _place_of_epoch(
+        self, traces: CircularTraces, keys: Any, shuffle: bool, parts: int
+    ) -> Place:
+        selection = None
+        if keys is not None:
+            keys = convert_keys(keys)
+            traces.locate(keys)  # which refuses a key that never named a step
+            selection = zlib.crc32(np.sort(keys).tobytes())
+        loaded = self._bookmarks.take(traces, selection, shuffle, parts)
+        if loaded is not None:
+            return loaded
+        starts = self.eligible(traces)
+        if keys is not None:
+            starts, indices, _ = np.intersect1d(keys, starts, return_indices=True)
+            if not shuffle:
+                starts = keys[np.sort(indices)]
+        if not shuffle:
+            return Place(starts, selection, None, parts)
+        seed = np.empty(1, np.int64)  # of a stream of its own, so that this one moves by one draw
+        entry(random.fill_below)(self.random_stream, 2**53, seed)
+        return Place(starts, selection, seed.item(), parts)
 
     def eligible_mass(self, store: Store) -> float:
         """The eligible starts' chances of a draw in all. Without priorities each has 1."""
@@ -167,8 +199,10 @@ class WindowSampler(KnownAttributes, Seeded):
         return starts.by_key(store, keys)
 
     def _select_keys(self, keys: NDArray[np.int64], store: Store, starts: Starts) -> int:
-        if (count := self._select_remaining(keys, store, starts)) < len(keys):
-            bad = keys[np.append(keys[:count] != starts.windows.key[:count], True).argmax()]
+        count = self._select_remaining(keys, store, starts)
+        if count < len(keys):
+            skipped = keys[:count] != starts.windows.key[:count]
+            bad = keys[skipped.argmax() if skipped.any() else count]
             why = self._why_not() if store.schema else "nothing has been pushed yet."
             raise KeyError(f"key {bad} is not eligible: {why}")
         return count
@@ -186,8 +220,9 @@ class WindowSampler(KnownAttributes, Seeded):
         later: Later | None = None,
     ) -> Batch:
         """Every batch of every sampler is made here."""
-        store = store_of(traces) if type(traces) is CircularTraces else check_traces(traces)
-        jobs, n = [] if later is None else later, self._n
+        store = check_traces(traces)
+        jobs = [] if later is None else later
+        n = self._n  # once, since another thread may set it
         with store.lock:
             starts = store.selectors.get(rule) or starts_of(store, rule, self)
             used = count = select(store, starts)
@@ -208,13 +243,16 @@ class WindowSampler(KnownAttributes, Seeded):
         return f"it names no stored step, or one whose stack of frames was overwritten{older}."
 
     def part_state(self) -> dict[str, Any]:
-        return {"random": str(self.random_stream[0])}
+        return {"random": str(self.random_stream[0]), "epochs": self._bookmarks.records()}
 
     def load_part_state(self, record: dict[str, Any]) -> None:
-        for name in record["arguments"].keys() & {"n", "gamma", "batch_size", "newest"}:
-            setattr(self, name, record["arguments"][name])
+        self._load_settings_and_epochs(record)
         self.random_stream[0] = checks.integer("random", int(record["random"]), 0, 2**64 - 1)
-        self._unseeded = False
+
+    def _load_settings_and_epochs(self, record: dict[str, Any]) -> None:
+        for name in record["arguments"].keys() & {"n", "gamma", "share", "batch_size", "newest"}:
+            setattr(self, name, record["arguments"][name])
+        self._bookmarks = Bookmarks(record.get("epochs", ()))
 
     def stream_entropy(self) -> int:
         return int(self.random_stream[0])
@@ -225,21 +263,21 @@ class WindowSampler(KnownAttributes, Seeded):
 
     def __getstate__(self) -> dict[str, Any]:
         """It names no inner class, so that those are free to change."""
-        kept = ("names", "stack", "zero_padding")
-        state = {name: x for name, x in vars(self).items() if name not in ("_rule", "_unseeded")}
+        state = {name: x for name, x in vars(self).items() if name != "_rule"}
         state["_newest"] = self._rule.newest
-        return state | {"_request": {name: getattr(self._request, name) for name in kept}}
+        state["_bookmarks"] = self._bookmarks.records()
+        state["_request"] = {name: getattr(self._request, name) for name in _PICKLED}
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         request = state["_request"]
         if "_random" in state:  # as format 1 had it
             self.random_stream, self._size = vars(self).pop("_random"), request.size
-            request = {x: getattr(request, x) for x in ("names", "stack", "zero_padding")}
-        self._request, self._rule = (
-            self._form._replace(**request),
-            Rule(request["stack"] or 1, newest=vars(self).pop("_newest", 0)),
-        )
+            request = {name: getattr(request, name) for name in _PICKLED}
+        self._request = self._form._replace(**request)
+        self._rule = Rule(request["stack"] or 1, newest=vars(self).pop("_newest", 0))
+        self._bookmarks = Bookmarks(state.get("_bookmarks", ()))
         self.random_stream = self.random_stream.copy()  # kernels write to it, and it may be shared
 
     def _check_size(self, value: Any) -> int | None:
@@ -280,16 +318,3 @@ class StepSampler(WindowSampler):
     def newest(self, value: int | None) -> None:
         newest = 0 if value is None else checks.integer("newest", value)
         self._rule = self._rule._replace(newest=newest)
-
-
-class SettableLength(StepSampler):
-    """A sampler whose windows have up to `n` steps."""
-
-    @property
-    def n(self) -> int:
-        """The most steps that a window has. It can be set at any time."""
-        return self._n
-
-    @n.setter
-    def n(self, value: int) -> None:
-        self._n = checks.integer("n", value)

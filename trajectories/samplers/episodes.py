@@ -61,11 +61,13 @@ class EpisodesSampler(WindowSampler):
             arguments = *admitted, totals, self.random_stream, keys
             if entry(episodes.draw_episodes)(store.ring.index, *arguments) == size:
                 return starts.by_key(store, keys)
-        if len(every := store.episode_starts(*admitted)) == 0:
+        every = store.episode_starts(*admitted)
+        if len(every) == 0:
             raise NotEnoughData(self._why_none(store))
-        if size is not None:  # nearly all were dropped
-            entry(random.fill_below)(self.random_stream, len(every), keys)
-        return starts.by_key(store, every if size is None else every[keys])
+        if size is None:
+            return starts.by_key(store, every)
+        entry(random.fill_below)(self.random_stream, len(every), keys)  # nearly all were dropped
+        return starts.by_key(store, every[keys])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -73,8 +75,8 @@ class EpisodesSampler(WindowSampler):
             self._size = self._size or None
 
     def _select_remaining(self, keys: NDArray[np.int64], store: Store, starts: Starts) -> int:
-        mark = entry(episodes.mark_admitted)
-        mark(store.ring.index, self._rule.stack, self._partial, keys := keys.copy())
+        keys = keys.copy()
+        entry(episodes.mark_admitted)(store.ring.index, self._rule.stack, self._partial, keys)
         return starts.by_key(store, keys)
 
     def _why_not(self) -> str:

@@ -1,47 +1,147 @@
-"""Going through the starts once each."""
+"""Going through the starts once each, and going on from where a saved run was."""
 
+import copy
+import dataclasses
+import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._util import checks
+from .._util.parts import KnownAttributes
+from ..batch import Batch
 from ..errors import NotEnoughData
+from ..kernels import random
+from ..kernels.native.jit import entry
+from ..traces.circular import CircularTraces
 
 Item = TypeVar("Item")
+Keys = NDArray[np.int64]
 
 
-class Epoch(Generic[Item]):
+@dataclasses.dataclass
+class Place:
+    """An epoch, and how far it has come. It is the same in all parts, so any can resume from it.
+
+    Attributes:
+        starts: those of all parts.
+        selection: a checksum of the `keys=` that they were picked by, or None.
+        seed: of their order, or None if they are not shuffled.
+        parts: how many there are.
+        done: how many starts each part has given.
+    """
+
+    starts: Keys
+    selection: int | None
+    seed: int | None
+    parts: int
+    done: int = 0
+
+    def rest(self, rank: int) -> Keys:
+        """What that part has yet to give. All are equally long, so a few starts may be in none."""
+        length = len(self.starts) // self.parts
+        if self.seed is None:
+            return self.starts[rank * length :][self.done : length]
+        keys, seed = self.starts[rank :: self.parts].copy(), np.array([self.seed], np.int64)
+        entry(random.shuffle)(seed.view(np.uint64), keys)
+        return keys[self.done : length]
+
+    def to_record(self) -> dict[str, Any]:
+        """As JSON data. The starts become runs of equal gaps, which is two for an episode."""
+        gaps = np.diff(self.starts, prepend=0)
+        firsts = np.flatnonzero(np.diff(gaps, prepend=np.nan))
+        runs = np.concatenate([gaps[firsts], np.diff(firsts, append=len(gaps))])
+        return vars(self) | {"starts": runs.astype(float).tolist()}  # floats are saved as a tensor
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> Self:
+        checks.integer("an epoch's parts", record["parts"])
+        checks.integer("an epoch's place", record["done"], least=0)
+        checks.integer("an epoch's seed", record["seed"] or 0, least=0)
+        gaps, counts = np.array(record["starts"], np.int64).reshape(2, -1)
+        return dataclasses.replace(cls(**record), starts=gaps.repeat(counts).cumsum())
+
+
+class Bookmarks:
+    """A sampler's places: those of the loops that run now, and those that were loaded."""
+
+    def __init__(self, records: Any = ()) -> None:
+        self.running = weakref.WeakValueDictionary[tuple[int, int], Place]()  # by traces and place
+        self._loaded = [Place.from_record(record) for record in records]
+
+    def records(self) -> list[dict[str, Any]]:
+        """Of loops over the same starts, only the latest counts."""
+        latest = {
+            (traces, place.selection, place.seed is None): place
+            for (traces, _), place in list(self.running.items())
+        }
+        return [place.to_record() for place in [*latest.values(), *self._loaded]]
+
+    def take(
+        self, traces: CircularTraces, selection: int | None, shuffle: bool, parts: int
+    ) -> Place | None:
+        """The first loaded place of such an epoch, if these traces have had all its starts."""
+        for index, place in enumerate(self._loaded):
+            if place.selection != selection or (place.seed is not None) != shuffle:
+                continue
+            try:
+                traces.locate(place.starts)
+            except KeyError:  # it is a place in other traces
+                continue
+            if place.parts != parts:
+                rest = np.concatenate([place.rest(rank) for rank in range(place.parts)])
+                place = Place(rest, selection, place.seed, parts)
+            del self._loaded[index]
+            self.running[id(traces), id(place)] = place  # until its loop begins
+            return place
+        return None
+
+
+def _in_turn(count: int, make: Callable[[int], Batch]) -> Iterator[tuple[int, Any]]:
+    for number in range(count):
+        try:
+            yield number, make(number)
+        except NotEnoughData:
+            continue
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Epoch(KnownAttributes, Generic[Item]):
     """Batches that have each start once. Every loop over it takes them in the same order.
 
     A start that has gone meanwhile is skipped, and so is a batch that has none left.
     """
 
-    def __init__(self, count: int, make: Callable[[int], Any], deliver: Any = None) -> None:
-        """`make(number)` gives a batch, or raises `NotEnoughData`. `deliver` is like `_in_turn`."""
-        self._count, self._make, self._deliver = count, make, deliver or _in_turn
+    _traces: CircularTraces
+    _bookmarks: Bookmarks
+    _place: Place
+    _count: int
+    _size: int
+    _make: Callable[[int], Batch]
+    _deliver: Callable[[int, Callable[[int], Batch]], Iterator[tuple[int, Any]]] = _in_turn
 
     def through(self, deliver: Any) -> "Epoch[Any]":
-        return Epoch(self._count, self._make, deliver)
+        """The same epoch, with `deliver` in place of `_in_turn`."""
+        return dataclasses.replace(self, _deliver=deliver)
 
     def __len__(self) -> int:
         return self._count
 
     def __iter__(self) -> Iterator[Item]:
-        return self._deliver(self._count, self._make)
+        running, place = self._bookmarks.running, copy.copy(self._place)
+        running.pop((id(self._traces), id(self._place)), None)
+        running[id(self._traces), id(place)] = place
+        try:
+            for number, batch in self._deliver(self._count, self._make):
+                place.done = self._place.done + (number + 1) * self._size
+                yield batch
+        finally:
+            running.pop((id(self._traces), id(place)), None)
 
     def __repr__(self) -> str:
         return f"Epoch({self._count} batches)"
-
-
-def _in_turn(count: int, make: Callable[[int], Any]) -> Iterator[Any]:
-    for number in range(count):
-        try:
-            batch = make(number)
-        except NotEnoughData:
-            continue
-        yield batch
 
 
 def check_part(part: Any) -> tuple[int, int]:
@@ -51,9 +151,3 @@ def check_part(part: Any) -> tuple[int, int]:
         raise TypeError(f"part must be a pair (rank, count), but got {part!r}.")
     count = checks.integer("the count in part", part[1])
     return checks.integer(f"the rank in part={part!r}", part[0], 0, count - 1), count
-
-
-def share_of(keys: NDArray[np.int64], rank: int, count: int) -> NDArray[np.int64]:
-    """One of `count` runs of equal length. What is left over is in none."""
-    length = len(keys) // count
-    return keys[rank * length : (rank + 1) * length]

@@ -1,7 +1,7 @@
 """Hindsight experience replay (Andrychowicz et al., 2017)."""
 
 import functools
-import operator
+import weakref
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -11,17 +11,14 @@ from numpy.typing import NDArray
 from .._util import checks
 from .._util.arrays import is_tensor, put_rows, take_rows
 from .._util.parts import OwnsGenerator, title_of
-from .._util.trees import children, indexed, leaves, map_leaves, walk
-from ..batch import Batch, batch_of
+from .._util.trees import Path, indexed, leaves, map_leaves, part_at, walk
+from ..batch import Batch
 from ..errors import SchemaError
-from ..kernels import address, cut
 from ..kernels.eligible import Rule
-from ..kernels.native.jit import entry
 from ..traces.circular import CircularTraces, check_traces
 from ..traces.reading.plans import Request, StepsPlan
 from ..traces.reading.reader import Later
 from ..traces.reading.selectors import Starts
-from ..traces.storage.index import rows_at
 from ..traces.storage.schema import Schema, Trace, check_transitions
 from ..traces.storage.store import Store
 from ..traces.writing.tensors import as_tensor
@@ -33,6 +30,10 @@ Strategy = Literal["future", "final", "episode"]
 Judge = Callable[[Any, Any, Batch], Any]
 
 _ANY_STEP = Rule()
+_FLAGS = Request(StepsPlan, names=("terminated",), weighted=False)
+
+#: For each stream of a store, the key up to which no stored step is terminated.
+_unterminated = weakref.WeakKeyDictionary[Store, NDArray[np.int64]]()
 
 
 class HindsightSampler(OwnsGenerator, StepSampler):
@@ -52,13 +53,16 @@ class HindsightSampler(OwnsGenerator, StepSampler):
         share: the probability that a step is relabelled.
         achieved: the name of that part of `state`.
         desired: likewise.
-        terminated: called as `reward` is, for the flag. By default the stored flag stays.
+        terminated: called as `reward` is, for the flag, or "stored" if no goal bears on it. One of
+            the two is needed once a stored step is terminated. Without, each batch reads the new
+            steps' flags, which on a device is a wait.
         stack: the new goal goes into every frame that is no zero padding. The two functions get
             single steps all the same.
         names: the traces to gather. The functions get those, the goals and the reward.
     """
 
     _form = Request(StepsPlan)
+    _undecided = False  # about `terminated`. Pickles that lack this keep the stored flags.
 
     def __init__(
         self,
@@ -69,7 +73,7 @@ class HindsightSampler(OwnsGenerator, StepSampler):
         share: float = 0.8,
         achieved: str = "achieved_goal",
         desired: str = "desired_goal",
-        terminated: Judge | None = None,
+        terminated: Judge | Literal["stored"] | None = None,
         stack: int | None = None,
         padding: Padding = "repeat",
         names: Names = None,
@@ -80,13 +84,16 @@ class HindsightSampler(OwnsGenerator, StepSampler):
             raise ValueError(
                 f"strategy must be 'future', 'final' or 'episode', but got {strategy!r}."
             )
-        self._judges = {"reward": reward} | (
-            {} if terminated is None else {"terminated": terminated}
-        )
+        self._judges: dict[str, Any] = {"reward": reward}
+        self._undecided = terminated is None
+        if terminated not in (None, "stored"):
+            self._judges["terminated"] = terminated
         for name, judge in self._judges.items():
             if not callable(judge):
+                other = ' or "stored"' if name == "terminated" else ""
                 raise TypeError(
-                    f"{name} must be a function of (achieved, desired, steps), but got {judge!r}."
+                    f"{name} must be a function of (achieved, desired, steps){other}, but got "
+                    f"{judge!r}."
                 )
         if not (isinstance(achieved, str) and isinstance(desired, str) and achieved != desired):
             raise ValueError(
@@ -125,12 +132,14 @@ class HindsightSampler(OwnsGenerator, StepSampler):
         later: Later | None = None,
     ) -> Batch:
         """The steps and their new goals are read at one moment, and put together after it."""
-        store, jobs, names = check_traces(traces), [] if later is None else later, request.names
+        store = check_traces(traces)
+        names = request.names
         check_transitions(store.shifted, "HindsightSampler")
         if names is not None:
             desired = [(x, self._desired) for x in ("state", "next_state")]
             needed = (*desired, ("next_state", self._achieved), *self._judges)
             request = request._replace(names=names + needed)
+        jobs = [] if later is None else later
         drawn: list[NDArray[np.int64]] = []  # the batch's own keys may be on a device
 
         def noting(store: Store, starts: Starts) -> int:
@@ -140,53 +149,81 @@ class HindsightSampler(OwnsGenerator, StepSampler):
 
         with store.lock:
             of_goals = _request_for_goals(store.schema, self._achieved, self._desired)
+            if self._undecided and self._share:
+                self._refuse_terminated(traces, store)
             batch = super()._batch(traces, noting, rule, request, jobs)
             rows = (self._generator.random(len(batch.key)) < self._share).nonzero()[0]
             if len(rows):
                 keys = drawn[0].take(rows)
-                goals = functools.partial(self._select_remaining, self._reached(store, keys))
+                _, _, before, after = traces.locate(keys)
+                sources = keys + self._distances(before, after) * store.streams
+                goals = functools.partial(self._select_remaining, sources)
                 reached = super()._batch(traces, goals, _ANY_STEP, of_goals, jobs)
-                real = _real_frames(store, keys, request) if request.stack else None
-                jobs.append(functools.partial(self._relabel, batch, rows, reached, real))
-        for job in jobs if later is None else ():
-            job()
+                jobs.append(functools.partial(self._relabel, batch, rows, reached, before))
+        if later is None:
+            for job in jobs:
+                job()
         return batch if names is None else _only(batch, store.schema, names)
 
-    def _reached(self, store: Store, keys: NDArray[np.int64]) -> NDArray[np.int64]:
-        """For each step, the one whose achieved goal it gets."""
-        _, before, distance = found = np.empty((3, len(keys)), np.int64)
-        entry(address.locate)(store.ring.index, keys, *found)
-        if self._strategy == "future":
-            distance = (self._generator.random(len(keys)) * (distance + 1)).astype(np.int64)
-        elif self._strategy == "episode":
-            lengths = before + distance + 1
-            distance = (self._generator.random(len(keys)) * lengths).astype(np.int64) - before
-        return keys + distance * store.streams
+    def _refuse_terminated(self, traces: CircularTraces, store: Store) -> None:
+        """It reads the flags of only the steps that have come since the last batch."""
+        newest, checked = store.newest_keys(), _unterminated.get(store, -1)
+        if not (newest > checked).any():
+            return
+        firsts = np.maximum(checked + 1, store.oldest_keys(1))
+        counts = np.maximum((newest - firsts) // store.streams + 1, 0)
+        ages = np.repeat(counts.cumsum() - 1, counts) - np.arange(counts.sum())
+        keys = np.repeat(newest, counts) - ages * store.streams
+        select = functools.partial(self._select_remaining, keys)
+        if len(keys) and super()._batch(traces, select, _ANY_STEP, _FLAGS).terminated.any():
+            raise ValueError(
+                "a stored step is terminated, and under a new goal its flag may be wrong. If "
+                "reaching the goal ends an episode, give HindsightSampler terminated=, a function "
+                'of (achieved, desired, steps). If no goal bears on it, pass terminated="stored".'
+            )
+        _unterminated[store] = newest
 
-    def _relabel(self, batch: Batch, rows: NDArray[np.intp], reached: Batch, real: Any) -> None:
-        goals, path = reached.next_state[self._achieved], ("state", self._desired)
-        steps = _take(vars(batch), rows) if real is not None else None
-        for later, name in enumerate(("state", "next_state")):
-            if steps is None:
-                _put(batch[name][self._desired], rows, goals, path)
-                continue
-            steps[name] = indexed(steps[name], (slice(None), -1))
-            _put(steps[name][self._desired], np.arange(len(rows)), goals, path)
-            samples, frames = real[:, later : later + real.shape[1] - 1].nonzero()
-            pairs = (leaves(x[name][self._desired]) for x in (batch, steps))
-            for (_, target), (_, values) in zip(*pairs, strict=True):
-                places, flat = rows[samples] * target.shape[1] + frames, (-1, *target.shape[2:])
-                put_rows(target.reshape(flat), places, take_rows(values, samples))
-        steps = batch_of(steps or _take(vars(batch), rows))
-        for name, judge in self._judges.items():
+    def _distances(self, before: NDArray[np.int64], after: NDArray[np.int64]) -> NDArray[np.int64]:
+        """From each step to the one whose achieved goal it gets."""
+        if self._strategy == "final":
+            return after
+        back = before if self._strategy == "episode" else 0
+        return (self._generator.random(len(after)) * (back + after + 1)).astype(np.int64) - back
+
+    def _relabel(self, batch: Batch, rows: NDArray[np.intp], reached: Batch, before: Any) -> None:
+        """`before` is how many steps of its episode precede each of these rows."""
+        name = "state", self._desired
+        for path, target in leaves(batch.state[self._desired]):
+            goals = part_at(reached.next_state[self._achieved], path)
+            goals = _checked(goals, target[:, -1] if self.stack else target, name + path, rows)
+            self._put_goals(target, rows, goals, before)
+            self._put_goals(part_at(batch.next_state[self._desired], path), rows, goals, before + 1)
+        single = dict(batch)
+        if self.stack:
+            for twin in ("state", "next_state"):
+                single[twin] = indexed(batch[twin], (slice(None), -1))
+        steps = Batch(walk(lambda _, array: take_rows(array, rows), single))
+        for trace, judge in self._judges.items():
             result = judge(steps.next_state[self._achieved], steps.state[self._desired], steps)
             try:
-                _put(batch[name], rows, result, (name,))
+                for path, target in leaves(batch[trace]):
+                    values = _checked(part_at(result, path), target, (trace, *path), rows)
+                    put_rows(target, rows, values)
             except SchemaError as error:
                 raise SchemaError(
-                    f"the {name} function {title_of(judge)} must return a value for each of the "
+                    f"the {trace} function {title_of(judge)} must return a value for each of the "
                     f"{len(rows)} relabelled rows: {error}"
                 ) from None
+
+    def _put_goals(self, target: Any, rows: NDArray[np.intp], goals: Any, age: Any) -> None:
+        """Into every frame but zero padding. `age` frames of each episode precede the newest."""
+        stack = self.stack
+        if stack:
+            real = (np.arange(stack)[::-1] <= age[:, None]) | (self.padding == "repeat")
+            samples, frames = real.nonzero()
+            target = target.reshape(-1, *target.shape[2:])
+            rows, goals = rows[samples] * stack + frames, take_rows(goals, samples)
+        put_rows(target, rows, goals)
 
     def part_arguments(self) -> dict[str, Any]:
         """Those that are data. A checkpoint holds no code, so `load` needs this sampler again."""
@@ -197,10 +234,12 @@ class HindsightSampler(OwnsGenerator, StepSampler):
     def inner_parts(self) -> dict[str, Any]:
         return {"steps": self._steps}
 
+    def part_state(self) -> dict[str, Any]:
+        return StepSampler.part_state(self) | OwnsGenerator.part_state(self)
+
     def load_part_state(self, record: dict[str, Any]) -> None:
-        for name in record["arguments"].keys() & {"batch_size", "share", "newest"}:
-            setattr(self, name, record["arguments"][name])
-        super().load_part_state(record)
+        self._load_settings_and_epochs(record)
+        OwnsGenerator.load_part_state(self, record)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_goals" in state:  # version 0.2 had the batch_size and the rest in `_steps`
@@ -233,51 +272,19 @@ def _request_for_goals(schema: Schema, achieved: str, desired: str) -> Request:
     return Request(StepsPlan, names=(("next_state", achieved),), weighted=False)
 
 
-def _real_frames(store: Store, keys: NDArray[np.int64], request: Request) -> NDArray[np.bool_]:
-    """Which are no zero padding, of the frames in each step's stack and the one after them."""
-    index, stack = store.ring.index, request.stack or 1
-    newest, frames = rows_at(index, keys), np.empty((len(keys), stack), np.int64)
-    stacks = cut.Stacks(
-        stack=stack, zero_padding=request.zero_padding, each=1, newest=newest, frames=frames.ravel()
-    )
-    entry(cut.stack_up)(index, len(keys), stacks)
-    return np.column_stack([frames, newest]) >= 0
-
-
 def _only(batch: Any, schema: Schema, names: tuple[Any, ...]) -> Batch:
     """The same arrays, without those that only the functions needed."""
     own = {name: batch[name] for name in ("key", "weight") if name in batch}
     wanted = schema.pick(name for name in names if name not in ("key", "weight"))
-    return Batch(
-        walk(lambda path, _: functools.reduce(operator.getitem, path, batch), wanted) | own
-    )
+    return Batch(walk(lambda path, _: part_at(batch, path), wanted) | own)
 
 
-def _take(node: Any, rows: NDArray[np.intp]) -> Any:
-    """Those rows of each array. For the usual dicts it is several times as quick as the walker."""
-    if type(node) is not dict:
-        return map_leaves(lambda array: take_rows(array, rows), node)
-    return {
-        k: x.take(rows, 0) if type(x) is np.ndarray else _take(x, rows) for k, x in node.items()
-    }
-
-
-def _put(target: Any, rows: NDArray[np.intp], values: Any, path: tuple[Any, ...]) -> None:
-    """`target[rows] = values`, checked as in a push."""
+def _checked(values: Any, target: Any, path: Path, rows: NDArray[np.intp]) -> Any:
+    """`values` as `target[rows]` can hold them, checked as in a push."""
+    trace = _trace(tuple(target.shape[1:]), target.dtype)
     if is_tensor(target):
-        trace = _trace(tuple(target.shape[1:]), target.dtype)
-        put_rows(
-            target, rows, as_tensor(values, trace, path, rows.shape, target.device, lambda: None)
-        )
-        return
-    if type(target) is not np.ndarray:
-        for key, part in children(target).items():
-            _put(part, rows, values[key], (*path, key))
-        return
-    like = type(values) is np.ndarray and values.dtype == target.dtype
-    if not (like and values.shape == (len(rows), *target.shape[1:])):
-        values = convert(values, _trace(target.shape[1:], target.dtype), path, rows.shape)
-    target[rows] = values
+        return as_tensor(values, trace, path, rows.shape, target.device, lambda: None)
+    return convert(values, trace, path, rows.shape)
 
 
 _trace = functools.lru_cache(Trace)

@@ -9,12 +9,12 @@ import numpy as np
 from .._util import checks
 from .._util.parts import built_in, show
 from .._util.trees import Path, label
-from ..traces.reading.outputs import require
 from ..traces.reading.plans import OffsetsPlan, Request
 from ..traces.storage.store import Store
 from .base import Names, Padding, StepSampler
 
 _FARTHEST = 2**40
+_MOST = 100_000  # offsets of one trace
 
 
 @built_in
@@ -74,7 +74,8 @@ class OffsetSampler(StepSampler):
         self._derive()
 
     def _derive(self) -> None:
-        (before, after), least = self._margin, min(int(np.min(x)) for _, x in self._offsets)
+        before, after = self._margin
+        least = min(int(np.min(x)) for _, x in self._offsets)
         ahead = after + 1 if before or after else 0
         self._rule = self._rule._replace(back=max(-least, 0), before=before, ahead=ahead)
         self._request = self._request._replace(shape=self._offsets)
@@ -124,8 +125,12 @@ def _distances(path: Path, given: Any) -> int | tuple[int, ...]:
     name = f"each offset of trace {label(path)}"
     if not np.iterable(given):
         return checks.integer(name, given, -_FARTHEST, _FARTHEST)
-    if isinstance(given, range):
-        require(8 * len(given))
-    if not (listed := tuple(checks.integer(name, x, -_FARTHEST, _FARTHEST) for x in given)):
+    listed = list(itertools.islice(given, _MOST + 1))
+    if not listed:
         raise ValueError(f"the offsets of trace {label(path)} are empty. Give at least one.")
-    return listed
+    if len(listed) > _MOST:
+        raise ValueError(
+            f"trace {label(path)} has more than {_MOST:,} offsets. Give fewer, or read whole "
+            "episodes with EpisodesSampler."
+        )
+    return tuple(checks.integer(name, x, -_FARTHEST, _FARTHEST) for x in listed)

@@ -38,7 +38,7 @@ class SequenceSampler(StepSampler):
         burn_in: the places before the start: earlier steps of its episode, or with "cross" of
             its stream. A start is not drawn if one of them was overwritten.
         once: traces that come as `[batch_size, …]`, from the first valid place, such as a stored
-            recurrent state. If there are `names`, they must be among those.
+            recurrent state, or a `next_…` trace from the last. With `names`, those must have them.
     """
 
     _form = Request(SequencesPlan)
@@ -90,7 +90,7 @@ class SequenceSampler(StepSampler):
 
     @property
     def once(self) -> tuple[Any, ...]:
-        """The traces that come from the first valid place only."""
+        """The traces that come from one place only."""
         return self._once
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -108,12 +108,12 @@ class SequenceSampler(StepSampler):
     def _why_no_start(self, store: Store) -> str:
         where, crosses = address.locate(store, store.episode_starts()), self._ends == "cross"
         runs = np.bincount(where.stream, where.after + 1) if crosses else where.after + 1
-        longest, rows = int(runs.max(initial=0)), self._rule.stack + self._burn_in + self._n
+        longest = int(runs.max(initial=0))
         lost = " whose burn-in and stacks are still stored" if self._burn_in or self.stack else ""
         cure = " Lower n, or pass ends='pad'." if longest < self._n and self._ends != "pad" else ""
         if self.newest and not cure:
             cure = f" Starts must be among the newest={self.newest} steps: raise that."
-        if store.size and store.size < rows:
+        if store.size and store.size < self._rule.stack + self._burn_in + self._n:
             cure = f" Each stream has only {store.size} rows: raise the capacity."
         return (
             f"there is no start of a sequence of n={self._n} steps{lost}: the longest stored run "

@@ -3,7 +3,20 @@
 from .._util import checks
 from .._util.parts import built_in
 from ..traces.reading.plans import FoldedPlan, RaggedPlan, Request, StepsPlan
-from .base import Names, Padding, SettableLength, StepSampler
+from .base import Names, Padding, StepSampler
+
+
+class _SettableLength(StepSampler):
+    """A sampler whose windows have up to `n` steps."""
+
+    @property
+    def n(self) -> int:
+        """The most steps that a window has. It can be set at any time."""
+        return self._n
+
+    @n.setter
+    def n(self, value: int) -> None:
+        self._n = checks.integer("n", value)
 
 
 @built_in
@@ -37,7 +50,7 @@ class BatchSampler(StepSampler):
 
 
 @built_in
-class NStepBatchSampler(SettableLength):
+class NStepBatchSampler(_SettableLength):
     """Folds the window from each start `t` into one transition.
 
     With k = min(n, steps from t to the end of its episode):
@@ -80,7 +93,7 @@ class NStepBatchSampler(SettableLength):
 
 
 @built_in
-class MultiStepSampler(SettableLength):
+class MultiStepSampler(_SettableLength):
     """Draws windows of up to `n` steps, cut at their episode's end.
 
         rewards of one episode   1 2 3 4

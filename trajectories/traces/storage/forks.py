@@ -6,7 +6,7 @@ import time
 import weakref
 from typing import Any
 
-from ...kernels.native.locks import Refusal
+from ..._util.locks import Refusal
 from ...kernels.threads import BUSY_ASIDE
 
 _registering = threading.RLock()

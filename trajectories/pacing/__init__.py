@@ -1,1 +1,0 @@
-"""Waiting and working ahead: what a trajectory needs once there are threads."""
