@@ -25,6 +25,7 @@ class EpisodesSampler(WindowSampler):
 
     Args:
         batch_size: how many to draw, uniformly and with replacement. None gives all, in order.
+            Where nearly all episodes were dropped, each batch lists those that are left.
         partial: also admit open episodes, and what is left of half-overwritten ones.
     """
 
