@@ -7,7 +7,6 @@ import contextlib
 import functools
 import math
 import reprlib
-from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
@@ -17,9 +16,8 @@ from .._util import checks
 from .._util.arrays import Array, indexable, is_tensor, library, like
 from .._util.parts import OwnsGenerator, built_in
 from .._util.trees import children, label, leaves
-from ..kernels import images as kernels
 from ..kernels import threads
-from ..kernels.native.jit import entry
+from ..kernels.images import copy_windows
 from ..ragged import Ragged, for_each_step
 from ..traces.reading.outputs import empty
 from . import naming
@@ -30,7 +28,6 @@ from .values import dtype_of
 Per = Literal["sample", "array", "step"]
 
 _MOST = 2**31  # pixels along an axis
-_FLOAT32 = np.dtype(np.float32)
 _CHANNELS = 4  # so short an axis, beside two longer ones, is no height or width
 
 
@@ -106,9 +103,7 @@ class ScaleImage(ArrayTransform):
             array = library(array).moveaxis(array, -1, -3)
         if is_tensor(array):
             return array.contiguous().float().div_(255)
-        array, scaled = np.ascontiguousarray(array), empty(array.shape, _FLOAT32)
-        _share(functools.partial(entry(kernels.scale_bytes), array, scaled), array.size, scaled)
-        return scaled
+        return np.divide(array, 255, out=empty(array.shape, np.dtype("f4")), dtype="f4")
 
 
 class _Spatial(ArrayTransform):
@@ -259,16 +254,18 @@ class _Random(_Spatial, OwnsGenerator):
         draw = count if self._per == "sample" else (count, origin.path)
         if draw not in origin.shared:
             origin.shared[draw] = self._generator.random((count, 2))
-        places = tuple(size + 2 * margin + 1 for size in images.shape[2:4])
-        corners = (origin.shared[draw] * (places[0] - height, places[1] - width)).astype(np.int64)
+        places = images.shape[2] - height + 2 * margin + 1, images.shape[3] - width + 2 * margin + 1
+        corners = (origin.shared[draw] * places).astype(np.int64) - margin
         pixels = _on_host(images)
         if pixels is None:
             key = draw, places, images.device  # `x` and `next_x` need one copy to the device
             if key not in origin.shared:
                 origin.shared[key] = like(corners, images)
-            corners = _of_steps(origin.shared[key], origin.offsets, len(images))
-            return _tensor_windows(_edged(images, margin), corners, height, width)
-        corners = _of_steps(corners - margin, origin.offsets, len(images))
+            corners = origin.shared[key]
+        if origin.offsets is not None:
+            corners = for_each_step(corners, origin.offsets, len(images))
+        if pixels is None:
+            return _tensor_windows(images, corners, height, width)
         windows = _array_windows(pixels, corners, height, width)
         return library(images).from_numpy(windows) if is_tensor(images) else windows
 
@@ -375,47 +372,26 @@ def _on_host(images: Array) -> NDArray[Any] | None:
     return None
 
 
-def _of_steps(corners: Array, offsets: Array | None, steps: int) -> Array:
-    """Each ragged window's corner, once for each of its steps."""
-    return corners if offsets is None else for_each_step(corners, offsets, steps)
-
-
 def _array_windows(images: NDArray[Any], corners: NDArray[Any], height: int, width: int) -> Array:
     """The window at `corners[i]` of each `images[i]`, with edge pixels where it leaves them."""
-    samples, frames, *size, channels = images.shape
     if images.dtype.hasobject:
         raise TypeError(f"images must be numbers, but got an array of {images.dtype}.")
-    images, shape = np.ascontiguousarray(images), (samples, frames, height, width, channels)
-    windows = empty(shape, images.dtype)
-    arrays = images, windows, corners
-    sizes = frames, *size, height, width, channels * images.itemsize
-    _share(functools.partial(entry(kernels.copy_windows), *arrays, *sizes), samples, windows)
+    windows = empty((*images.shape[:2], height, width, images.shape[4]), images.dtype)
+    pixels = np.ascontiguousarray(images).view(np.uint8)
+    work = functools.partial(copy_windows, pixels, windows.view(np.uint8), corners)
+    if windows.nbytes >= threads.WORTHWHILE:
+        threads.share(work, len(images), windows.nbytes)
+    elif windows.nbytes:
+        work(0, len(images))
     return windows
 
 
 def _tensor_windows(images: Any, corners: Any, height: int, width: int) -> Array:
-    """The window at `corners[i]` of each `images[i]`."""
-    every = indexable(images).unfold(2, height, 1).unfold(3, width, 1).movedim(4, -1)
-    samples = library(images).arange(len(images), device=images.device)
-    windows = every[samples, :, corners[:, 0], corners[:, 1]]
+    """The same in torch: each sample's rows, and then its columns."""
+    torch, windows = library(images), indexable(images)
+    for axis, size in (2, height), (3, width):
+        places = corners[:, axis - 2, None] + torch.arange(size, device=images.device)
+        places = places.clamp(0, images.shape[axis] - 1).reshape(len(images), 1, size, 1, 1)
+        shape = (*windows.shape[:axis], size, *windows.shape[axis + 1 :])
+        windows = windows.gather(axis, places.movedim(2, axis).expand(shape))
     return windows if windows.dtype == images.dtype else windows.view(images.dtype)
-
-
-def _edged(images: Any, margin: int) -> Array:
-    """Tensors with their edge pixels repeated `margin` times on every side."""
-    height, width = images.shape[2:4]
-    edged = _window(images, -margin, -margin, height + 2 * margin, width + 2 * margin)
-    if margin:
-        edged[:, :, margin:-margin, :margin] = images[:, :, :, :1]
-        edged[:, :, margin:-margin, -margin:] = images[:, :, :, -1:]
-        edged[:, :, :margin] = edged[:, :, margin, None].clone()
-        edged[:, :, -margin:] = edged[:, :, -margin - 1, None].clone()
-    return edged
-
-
-def _share(work: Callable[[int, int], None], count: int, result: NDArray[Any]) -> None:
-    """`work(0, count)`, among threads if there is enough of it."""
-    if result.nbytes >= threads.WORTHWHILE:
-        threads.share(work, count, result.nbytes)
-    elif result.nbytes:
-        work(0, count)
