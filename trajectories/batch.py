@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import ItemsView, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -62,6 +62,10 @@ class Batch(Kept, Mapping[str, Any]):
     def __contains__(self, name: object) -> bool:
         return name in self.__dict__
 
+    def items(self) -> ItemsView[str, Any]:
+        """Each name with its trace."""
+        return self.__dict__.items()
+
     def __getattr__(self, name: str) -> Any:
         raise MissingAttribute(self.__missing(name))
 
@@ -101,9 +105,6 @@ class Batch(Kept, Mapping[str, Any]):
         """The same traces as tensors in pinned memory, as a `DataLoader` asks for them."""
         offsets: dict[int, Any] = {}
         return map_leaves(lambda leaf: pin(leaf, offsets), self)
-
-
-batch_of = Batch
 
 
 class _Summary:

@@ -248,8 +248,8 @@ def test_the_json_of_checkpoints_keeps_its_form():
     shift = {"type": "RandomShift", "max_shift": 2, "channels_last": False, "seed": 0}
     normalize = {"type": "Normalize", "eps": 1e-8, "clip": None, "frozen": False}
     assert transform.get_config()["transforms"] == [
-        shift | {"names": None, "out_names": None},
-        normalize | {"names": ["reward"], "out_names": None},
+        shift | {"per": "sample", "names": None, "out_names": None},
+        normalize | {"mode": "standard", "restore": None, "names": ["reward"], "out_names": None},
     ]
     words = np.random.PCG64(0).state["state"]
     moments = {"path": ["reward"], "count": 2, "shape": [], "mean": [2], "variance": [1]}

@@ -49,6 +49,27 @@ def test_a_refused_push_teaches_nothing(bad):
     assert normalize.mean == {"state": 2, "reward": 2}
 
 
+def test_a_function_that_works_in_place_changes_neither_the_push_nor_what_is_stored():
+    def halve(batch):
+        batch.state[...] /= 2
+        return batch
+
+    trajectory, state = build(tj.Compose(halve, normalize := tj.Normalize())), np.array([8.0])
+    trajectory.push(state=state, next_state=state + 1)
+    assert (state, trajectory.traces["state"], normalize.mean["state"]) == (8, 8, 4)
+
+
+@pytest.mark.parametrize("mode", ["standard", "range"])
+def test_single_steps_teach_what_they_would_together(mode):
+    steps = np.array([[np.nan, 3, 5], [2, np.inf, 5], [7, 4, 5], [np.nan, 9, 5]])
+    singly, together = tj.Normalize(mode=mode), tj.Normalize(mode=mode)
+    together.update(steps)
+    for step in steps:
+        singly.update(step[None])
+    np.testing.assert_allclose(singly(steps), together(steps))
+    assert singly.variance["state"][2] == 0
+
+
 def test_a_push_that_the_pipeline_refuses_is_not_stored():
     trajectory = build(tj.Normalize("rewards"))
     with pytest.raises(tj.SchemaError, match=r"no trace 'rewards'.*'reward'"):

@@ -197,6 +197,21 @@ def test_without_a_trajectory_gamma_comes_from_the_batch_or_the_batch_is_refused
     assert normalize.count == {"reward": 7}
 
 
+def test_a_function_may_replace_single_rewards_before_it_but_not_their_sums():
+    def clipped(batch):
+        return tj.Batch(batch, reward=batch.reward.clip(8, 12))
+
+    def sample(n):
+        sampler = tj.NStepBatchSampler(n=n, gamma=0.9, batch_size=32, seed=0)
+        return build(tj.Compose(clipped, tj.Normalize("reward")), rewarded(), sampler).sample()
+
+    single, rewards = sample(1), REWARDS.clip(8, 12)
+    expected = (rewards[single.state] - rewards.mean()) / rewards.std()
+    np.testing.assert_allclose(single.reward, expected, atol=1e-6)
+    with pytest.raises(ValueError, match=r"clipped replaces trace 'reward'.*n-step sums"):
+        sample(3)
+
+
 def relative(batch):
     state = batch.state.reshape(len(batch.state), *[1] * (batch.action.ndim - 2), 1)
     return tj.Batch(batch, action=batch.action - state)

@@ -34,10 +34,10 @@ def copy_windows(images: Images, windows: Windows, corners: Corners, low: int, h
                 row = frame * height + min(max(top + y, 0), height - 1)
                 to, at = (frame * rows + y) * columns + first, row * width + left + first
                 move(target, to * pixel, source, at * pixel, (end - first) * pixel)
-            for x in range(columns):
-                nearest = min(max(x, first), end - 1)
-                if x != nearest:
-                    for byte in range(pixel):
-                        for y in range(frame * rows, (frame + 1) * rows):
-                            line = y * columns * pixel + byte
-                            target[line + x * pixel] = target[line + nearest * pixel]
+        lines = windows[sample].reshape(frames * rows, columns * pixel)
+        for byte in range(first * pixel - 1, -1, -1):
+            for y in range(len(lines)):
+                lines[y, byte] = lines[y, byte + pixel]
+        for byte in range(end * pixel, columns * pixel):
+            for y in range(len(lines)):
+                lines[y, byte] = lines[y, byte - pixel]

@@ -1,7 +1,6 @@
 """What all transforms share: finding the named arrays, configuration and state."""
 
 import enum
-import functools
 import inspect
 import reprlib
 from collections.abc import Callable, Mapping
@@ -11,7 +10,7 @@ import numpy as np
 
 from .._util.arrays import Array, is_tensor, is_text
 from .._util.parts import BUILT_IN, KnownAttributes, Part, is_built_in, show, title_of
-from .._util.trees import Path, children, label, map_leaves, rebuild, walk
+from .._util.trees import Path, children, is_branch, label, map_leaves, rebuild
 from ..batch import Batch, MissingAttribute, MissingKey
 from ..errors import SchemaError
 from ..ragged import Ragged
@@ -22,8 +21,6 @@ from .values import plain_array
 
 Stage = Callable[[Any], Any]
 _OURS = f"{__package__}."
-#: Arguments that a config has only if they were changed, so that older releases can read it.
-_OPTIONAL = ("per", "mode", "restore")
 
 #: It grows whenever a `Compose` gains a stage, for those who have worked something out about one.
 revision = [0]
@@ -187,7 +184,6 @@ class Transform(KnownAttributes, Part):
         """Each is kept under its name with an underscore."""
         names = inspect.signature(type(self)).parameters
         kept = {name: getattr(self, f"_{name}") for name in names if hasattr(self, f"_{name}")}
-        kept = {k: v for k, v in kept.items() if k not in _OPTIONAL or v != names[k].default}
         return {k: naming.spell(v) if k in ("names", "out_names") else v for k, v in kept.items()}
 
     @classmethod
@@ -232,7 +228,7 @@ class Transform(KnownAttributes, Part):
         routes = naming.routes(self._names, self._out_names)
         if not self._is_bare(batch):
             return self._map_named(change, batch, routes, mode, member)
-        path, out, _ = routes.moves[0]
+        path, out, _ = routes[0]
         named = naming.replace({}, path, batch)
         result = self._map_named(change, named, naming.routes((path,), (out,)), mode)
         return naming.find(result, path) if out == path else result
@@ -246,42 +242,47 @@ class Transform(KnownAttributes, Part):
     def _map_named(
         self, change: Change, batch: Any, routes: Routes, mode: Mode, member: Path = ()
     ) -> Any:
-        found = {path: naming.find(batch, path) for path, _, _ in routes.moves}
-        for path in routes.named:
-            absent = found[path] is MISSING and found[naming.twin_path(path)] is MISSING
-            if absent and not (mode >= STEPS and naming.may_lack(batch, path, mode >= LIVE)):
-                raise naming.unknown(batch, path)
-
         result, batched = batch, isinstance(batch, Batch) and mode < LIVE
         shared: dict[Any, Any] = {}
-        for path, out, named in routes.moves:
-            if found[path] is not MISSING:
-                origin = Origin(path, named, batched, None, mode, shared, batch, member)
-                changed = walk(functools.partial(self._leaf, change, origin), found[path])
-                result = naming.replace(result, out, changed)
-                if out != path and (mask := naming.offsets_mask(batch, path)) is not MISSING:
-                    result = naming.replace_mask(result, out, mask)
+        for path, out, named in routes:
+            trace = naming.find(batch, path)
+            if trace is MISSING:
+                if path == named:
+                    naming.check_absent(batch, path, mode >= STEPS, mode >= LIVE)
+                continue
+            origin = Origin(path, named, batched, None, mode, shared, batch, member)
+            changed = self._map_trace(change, trace, origin)
+            if changed is trace and out == path and batched:  # a Batch is read-only: it can stay
+                continue
+            result = naming.replace(result, out, changed)
+            if out != path and (mask := naming.offsets_mask(batch, path)) is not MISSING:
+                result = naming.replace_mask(result, out, mask)
         return result
+
+    def _map_trace(self, change: Change, trace: Any, origin: Origin) -> Any:
+        if isinstance(trace, np.ndarray) or is_tensor(trace):
+            return change(trace, origin) if self._takes(trace, origin.mode) else trace
+        if isinstance(trace, Ragged):
+            origin = origin._replace(batched=True, offsets=trace.offsets)
+            return trace.with_values(self._map_trace(change, trace.values, origin))
+        if is_branch(origin.path, trace):
+            parts = {}
+            for key, part in children(trace).items():
+                inner = origin._replace(path=(*origin.path, key), named=(*origin.named, key))
+                parts[key] = self._map_trace(change, part, inner)
+            return rebuild(trace, parts)
+        if not self._takes(trace, origin.mode):
+            return trace
+        if (array := plain_array(trace)) is None:
+            raise TypeError(
+                f"{type(self).__name__} takes arrays, but trace {label(origin.path)} is "
+                f"{reprlib.repr(trace)}."
+            )
+        return change(array, origin)
 
     def _takes(self, leaf: Any, mode: Mode) -> bool:
         """Whether a leaf is its business. Text is not."""
         return not (is_text(leaf) or (mode >= LIVE and type(leaf) is str))
-
-    def _leaf(self, change: Change, origin: Origin, below: Path, leaf: Any) -> Any:
-        if below:
-            origin = origin._replace(path=origin.path + below, named=origin.named + below)
-        if not self._takes(leaf.values if isinstance(leaf, Ragged) else leaf, origin.mode):
-            return leaf
-        if isinstance(leaf, Ragged):
-            origin = origin._replace(batched=True, offsets=leaf.offsets)
-            return leaf.with_values(change(leaf.values, origin))
-        array = leaf if isinstance(leaf, np.ndarray) or is_tensor(leaf) else plain_array(leaf)
-        if array is None:
-            raise TypeError(
-                f"{type(self).__name__} takes arrays, but trace {label(origin.path)} is "
-                f"{reprlib.repr(leaf)}."
-            )
-        return change(array, origin)
 
 
 class ArrayTransform(Transform):

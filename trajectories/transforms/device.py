@@ -1,6 +1,7 @@
 """The device stage: everything becomes a tensor on one device."""
 
 import functools
+import sys
 from collections.abc import Callable
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, overload
@@ -20,8 +21,6 @@ from .values import check_dtype_on, dtype_name, map_arrays, shareable
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-_LARGE = 1 << 19  # bytes, from which torch's threads copy faster than numpy
 
 
 @built_in
@@ -154,10 +153,8 @@ def on_host(stages: list[Stage]) -> list[Stage]:
 
 
 def _move(device: Any, array: Array) -> Any:
-    import torch
-
     if isinstance(array, np.ndarray):
-        array = torch.from_numpy(shareable(array))
+        array = sys.modules["torch"].from_numpy(shareable(array))
     return array if array.device == device else narrowed(array, device).to(device)
 
 
@@ -197,10 +194,7 @@ def _pack(arrays: list[NDArray[Any]]) -> list[NDArray[Any]]:
     for array, offset in zip(map(shareable, arrays), offsets, strict=True):
         copy = np.ndarray(array.shape, array.dtype, room, offset)
         copies.append(copy)
-        if array.nbytes < _LARGE:
-            copy[...] = array
-        else:
-            torch.from_numpy(copy).copy_(torch.from_numpy(array))
+        torch.from_numpy(copy).copy_(torch.from_numpy(array))  # on torch's threads, if it is large
     return copies
 
 

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import math
 import reprlib
+from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
@@ -103,7 +104,13 @@ class ScaleImage(ArrayTransform):
             array = library(array).moveaxis(array, -1, -3)
         if is_tensor(array):
             return array.contiguous().float().div_(255)
-        return np.divide(array, 255, out=empty(array.shape, np.dtype("f4")), dtype="f4")
+        scaled = empty(array.shape, np.dtype(np.float32))
+
+        def fill(low: int, high: int) -> None:
+            np.divide(array[low:high], 255, out=scaled[low:high], dtype=np.float32)
+
+        _share(fill, scaled)
+        return scaled
 
 
 class _Spatial(ArrayTransform):
@@ -378,12 +385,16 @@ def _array_windows(images: NDArray[Any], corners: NDArray[Any], height: int, wid
         raise TypeError(f"images must be numbers, but got an array of {images.dtype}.")
     windows = empty((*images.shape[:2], height, width, images.shape[4]), images.dtype)
     pixels = np.ascontiguousarray(images).view(np.uint8)
-    work = functools.partial(copy_windows, pixels, windows.view(np.uint8), corners)
-    if windows.nbytes >= threads.WORTHWHILE:
-        threads.share(work, len(images), windows.nbytes)
-    elif windows.nbytes:
-        work(0, len(images))
+    _share(functools.partial(copy_windows, pixels, windows.view(np.uint8), corners), windows)
     return windows
+
+
+def _share(fill: Callable[[int, int], None], result: NDArray[Any]) -> None:
+    """`fill(0, len(result))`, among threads if there is enough to do."""
+    if result.nbytes >= threads.WORTHWHILE:
+        threads.share(fill, len(result), result.nbytes)
+    elif result.nbytes:
+        fill(0, len(result))
 
 
 def _tensor_windows(images: Any, corners: Any, height: int, width: int) -> Array:

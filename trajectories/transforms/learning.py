@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 
 from .._util.arrays import Array, as_numpy, is_tensor, is_text, library, like, on_device, take_rows
 from .._util.devices import narrowed
-from .._util.parts import inner_of
-from .._util.trees import Path, leaves, map_leaves
+from .._util.parts import inner_of, is_built_in
+from .._util.trees import Path, children, leaves, map_leaves
 from ..batch import Batch
 from ..kernels.moments import NO_LESSONS
 from ..traces.circular import CircularTraces, store_of
@@ -28,19 +28,26 @@ from ..traces.storage.store import Store
 from .base import STEPS, ArrayTransform, Stage, Transform, revision, run
 from .device import on_host
 from .naming import batches_in
-from .values import cast
+from .values import cast, widest_float
 
 #: Rows of a step's shape: count, mean, population variance, and for a range least and greatest.
 #: They are float64 where the device has that, and are never changed in place.
 Moments = Array
 
+#: Bytes of steps to study at once, which may become several copies in float64.
+_PIECE = PIECE_BYTES // 32
+_PIECE_ON_DEVICE = PIECE_BYTES * 16  # where each piece costs dozens of calls
+
 
 def moments_of(steps: Array, ranged: bool) -> Moments:
     """Those of the finite values along axis 0, each element on its own."""
     calls = library(steps)
-    wide = "float32" if getattr(steps, "is_mps", False) else "float64"
-    steps = cast(steps.detach() if is_tensor(steps) else steps, wide)
+    steps = cast(steps if calls is np else steps.detach(), widest_float(steps))
     finite = calls.isfinite(steps)
+    if len(steps) == 1:  # which is its own mean, least and greatest
+        step = calls.where(finite, steps, 0)
+        ends = [step, step] if ranged else []
+        return calls.concatenate([finite, step, step - step, *ends])
     count = finite.sum(0, dtype=steps.dtype)
     with np.errstate(all="ignore"):
         least = calls.amin(calls.where(finite, steps, math.inf), 0)
@@ -61,16 +68,17 @@ def merged(one: Moments | None, other: Moments) -> Moments:
     if one is None:
         return other
     calls = library(other)
-    one = like(narrowed(one, other.device), other) if is_tensor(other) else as_numpy(one)
+    one = as_numpy(one) if calls is np else like(narrowed(one, other.device), other)
     with np.errstate(all="ignore"):
         total, gap = one[0] + other[0], other[1] - one[1]
         share = other[0] / total
-        variance = (1 - share) * (one[2] + share * gap * gap) + share * other[2]
-        rows = [total, one[1] + share * gap, variance]
+        drift = share * gap
+        variance = one[0] / total * (one[2] + drift * gap) + share * other[2]
+        rows = [total, one[1] + drift, variance]
     if len(other) > len(rows):
-        rows += [calls.minimum(one[3], other[3]), calls.maximum(one[4], other[4])]
-    both = calls.where(calls.isfinite(variance) & (other[0] > 0), stack(rows), one)
-    return calls.where(one[0] > 0, both, other)
+        first, second = calls.where(one[0] > 0, one, other), calls.where(other[0] > 0, other, one)
+        rows += [calls.minimum(first[3], second[3]), calls.maximum(first[4], second[4])]
+    return calls.where(calls.isfinite(variance), stack(rows), one)
 
 
 def stack(rows: list[Array]) -> Array:
@@ -124,7 +132,10 @@ class Teacher:
         if self._revision != revision[0]:
             now, stages = revision[0], _stages_of(self._transform)
             self._stages = stages if self._resident else on_host(stages)
-            self._learners, self._revision = _learners_of(self._stages), now
+            self._learners = _learners_of(self._stages)
+            # A function of the user's may change its arrays in place, as it may a batch's.
+            self._copies = self._resident or not all(map(is_built_in, stages))
+            self._revision = now
         return any(not learner.frozen for learner in self._learners)
 
     def catch_up(self) -> None:
@@ -143,7 +154,10 @@ class Teacher:
         """
         self.catch_up()
         studied = [(x, Lesson(resident=self._resident)) for x in self._learners if not x.frozen]
-        _study(self._stages, studied, _selected(values, where, self._store.device))
+        pieces: Iterable[Batch] = [Batch(values)]
+        if self._copies or where is not None or _nbytes(values) > _PIECE:
+            pieces = _selected(values, where, self._store.device)
+        _study(self._stages, studied, pieces)
         self._studied = studied
 
     def learn(self, values: dict[str, Any], where: NDArray[np.bool_] | None) -> None:
@@ -184,9 +198,8 @@ def teach(transform: Transform, steps: Any) -> None:
         for learner in _learners_of(stages):
             if not learner.frozen:
                 lesson = Lesson(sampled=store is None)
-                _study(
-                    stages, [(learner, lesson)], _given(steps) if store is None else _stored(store)
-                )
+                pieces = _given(steps) if store is None else _stored(store)
+                _study(stages, [(learner, lesson)], pieces)
                 learner.learn(lesson)
 
 
@@ -218,8 +231,7 @@ def _selected(values: dict[str, Any], where: Any, device: Any) -> Iterator[Batch
 
     With a `device` they are all there, as a batch's would be.
     """
-    arrays = [array for _, array in leaves(values)]
-    count, nbytes = len(arrays[0]), sum(array.nbytes for array in arrays)
+    count = len(leaves(values)[0][1])
     chosen = np.arange(count) if where is None else np.flatnonzero(where)
 
     def take(part: NDArray[np.int64], array: Array) -> Array:
@@ -228,8 +240,14 @@ def _selected(values: dict[str, Any], where: Any, device: Any) -> Iterator[Batch
             return taken
         return on_device(narrowed(taken, device), device)
 
-    for part in _pieces(chosen, nbytes // max(count, 1), device):
+    for part in _pieces(chosen, _nbytes(values) // max(count, 1), device):
         yield Batch(map_leaves(functools.partial(take, part), values))
+
+
+def _nbytes(values: Any) -> int:
+    if isinstance(values, (dict, tuple)):
+        return sum(map(_nbytes, children(values).values()))
+    return values.nbytes
 
 
 def _stored(store: Store) -> Iterator[Batch]:
@@ -245,7 +263,6 @@ def _given(steps: Any) -> list[Any]:
 
 
 def _pieces(indices: NDArray[np.int64], step_bytes: int, device: Any) -> list[NDArray[np.int64]]:
-    """Small enough for some copies of bytes as float64. On a device, each costs dozens of calls."""
-    nbytes = PIECE_BYTES // 32 if device is None else PIECE_BYTES * 16
+    nbytes = _PIECE if device is None else _PIECE_ON_DEVICE
     size = max(nbytes // max(step_bytes, 1), 1)
     return [indices[begin : begin + size] for begin in range(0, len(indices), size)]

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._util.trees import Path, children, label, rebuild
 from ..batch import Batch
@@ -11,6 +11,9 @@ from ..traces.storage.schema import twin
 
 #: One name, or a list of names and nested paths. An integer is a place in a tuple.
 Names = str | int | Sequence[str | int | Sequence[str | int]] | None
+
+#: Each trace to read, twins included, with where to write it and the name that it goes by.
+Routes = tuple[tuple[Path, Path, Path], ...]
 
 MISSING: Any = object()
 
@@ -39,14 +42,6 @@ def twin_path(path: Path) -> Path:
     return (twin(str(path[0])), *path[1:])
 
 
-class Routes(NamedTuple):
-    """What a transform reads and writes."""
-
-    named: tuple[Path, ...]
-    #: Each source, twins included, with its target and the name that it goes by.
-    moves: tuple[tuple[Path, Path, Path], ...]
-
-
 @functools.lru_cache(256)
 def routes(names: tuple[Path, ...] | None, out_names: tuple[Path, ...] | None) -> Routes:
     paths = names or (("state",),)
@@ -54,7 +49,7 @@ def routes(names: tuple[Path, ...] | None, out_names: tuple[Path, ...] | None) -
     moves = {path: (out, path) for path, out in pairs}
     for path, out in pairs:
         moves[twin_path(path)] = moves.get(twin_path(path), (twin_path(out),))[0], path
-    return Routes(paths, tuple((path, *rest) for path, rest in moves.items()))
+    return tuple((path, *rest) for path, rest in moves.items())
 
 
 def find(tree: Any, path: Path) -> Any:
@@ -67,28 +62,27 @@ def find(tree: Any, path: Path) -> Any:
     return tree
 
 
-def unknown(tree: Any, path: Path) -> SchemaError:
-    """The error for a `path` that leads nowhere, which lists the names that there are."""
+def check_absent(batch: Any, path: Path, unsampled: bool, live: bool) -> None:
+    """Refuse a `path` that leads nowhere, and list the names that there are.
+
+    Its twin will do in its place. Steps that were not sampled may lack a trace that batches have,
+    unless the name seems to be meant for a part of a live observation.
+    """
+    in_state = find(batch, ("state", *path)) is not MISSING
+    misnamed = live and in_state and path[0] not in ("action", "reward")
+    if unsampled and not misnamed and path[0] not in children(batch):
+        return
+    if find(batch, twin_path(path)) is not MISSING:
+        return
     known = path[:-1]
-    while find(tree, known) is MISSING:
+    while find(batch, known) is MISSING:
         known = known[:-1]
     holder = f"trace {label(known)}" if known else "the batch"
-    names = ", ".join(map(repr, children(find(tree, known)))) or "no parts"
+    names = ", ".join(map(repr, children(find(batch, known)))) or "no parts"
     message = f"there is no trace {label(path)}: {holder} has {names}."
-    if in_state(tree, path):
+    if in_state:
         message += f" For that part of 'state', pass names={[('state', *path)]}."
-    return SchemaError(message)
-
-
-def in_state(tree: Any, path: Path) -> bool:
-    """Whether `path` leads somewhere from `state`."""
-    return find(tree, ("state", *path)) is not MISSING
-
-
-def may_lack(batch: Any, path: Path, live: bool) -> bool:
-    """Whether `path` may be in sampled batches, rather than be meant for a part of `state`."""
-    misnamed = live and in_state(batch, path) and path[0] not in ("action", "reward")
-    return not misnamed and path[0] not in children(batch)
+    raise SchemaError(message)
 
 
 def replace(tree: Any, path: Path, value: Any) -> Any:

@@ -11,21 +11,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._util import checks
-from .._util.arrays import Array, as_numpy, is_tensor, library, like
+from .._util.arrays import Array, as_numpy, library, like
 from .._util.parts import Part, built_in, inner_of, members_of, title_of
 from .._util.trees import Path, children, label
 from ..samplers.hindsight import HindsightSampler
-from ..traces.reading.outputs import empty
 from . import naming
 from .base import EVALUATION, LIVE, STEPS, Origin, Stage, check_fields
 from .learning import Learner, Lesson, Moments, merged, moments_of, stack
 from .naming import MISSING, Names
-from .values import cast, dtype_of
+from .values import cast, dtype_of, widest_float
 
 #: The dtypes with values that float32 cannot tell apart.
 _WIDE = ("float64", "int32", "int64", "uint32", "uint64")
 #: The rows of the moments after the count.
 _SAVED = {"standard": ("mean", "variance"), "range": ("mean", "variance", "least", "greatest")}
+_TEACH_BATCHES = (
+    "Or make it a Transform with apply(). Or teach a new Normalize such batches with "
+    "transform.update(batch), and set its frozen = True before any push or sample."
+)
 
 
 @built_in
@@ -195,9 +198,8 @@ class Normalize(Learner):
             if known is not None and known.shape[1:] != array.shape[1:]:
                 raise _other_shape(known, array, path)
             if len(array) and not (lesson.only_new and path in self._moments):
-                new = moments_of(
-                    array if lesson.resident else as_numpy(array), self._mode == "range"
-                )
+                values = array if lesson.resident else as_numpy(array)
+                new = moments_of(values, ranged=self._mode == "range")
                 lesson.moments[path] = merged(lesson.moments.get(path), new)
 
     def learn(self, lesson: Lesson) -> None:
@@ -213,14 +215,16 @@ class Normalize(Learner):
             if origin.path not in replaced or moments is None:
                 return array
             if origin.offsets is not None or array.ndim > moments.ndim:  # whose first is the rows
-                raise ValueError(
-                    f"{title_of(replaced[origin.path])} replaces trace {label(origin.path)}, which "
-                    f"has an axis of time here, but {self} learns from single steps, for which it "
-                    "may give other values. Put the Normalize before it, or make it a Transform "
-                    "with apply(). Or teach a new Normalize such batches with "
-                    "transform.update(batch), and set its frozen = True before any push or sample."
-                )
-            return array
+                form, cure = "has an axis of time", _TEACH_BATCHES
+            elif _has_sums(origin):
+                form, cure = "holds n-step sums", "Or change each reward before its push."
+            else:
+                return array
+            raise ValueError(
+                f"{title_of(replaced[origin.path])} replaces trace {label(origin.path)}, which "
+                f"{form} here, but {self} learns from single steps, for which it may give other "
+                f"values. Put the Normalize before it. {cure}"
+            )
 
         self._map(check, batch, EVALUATION)
 
@@ -273,9 +277,8 @@ class Normalize(Learner):
         key = origin.named, values.dtype, getattr(values, "device", None)
         if key not in origin.shared:
             known = self._moments
-            partner = self._partner(origin.named) if origin.mode < STEPS else origin.named
-            for path in origin.named, partner:
-                if path not in known:
+            for path in origin.named, self._partner(origin.named):
+                if path not in known and (path == origin.named or origin.mode < STEPS):
                     raise ValueError(
                         f"{self} has learnt nothing of trace {label(path)}. It learns, unless "
                         "frozen, as a Trajectory's transform or a stage of it, but not inside a "
@@ -304,12 +307,8 @@ class Normalize(Learner):
             if _is_n_step_sum(origin) and origin.mode < LIVE:
                 weight = like(cast(self._weight_of_sums(origin), dtype_of(values)), values)
                 centre = centre * weight.reshape(len(weight), *[1] * (values.ndim - 1))
-        if is_tensor(values):
-            result = (values - centre) / scale
-        else:
-            with np.errstate(all="ignore"):
-                result = np.subtract(values, centre, out=empty(values.shape, values.dtype))
-                result = np.divide(result, scale, out=result)[()]
+        result = values - centre
+        result /= scale
         if self._clip is not None:
             result = result.clip(-self._clip, self._clip)
         return cast(result, given if "float" in given else "float32")
@@ -328,14 +327,13 @@ class Normalize(Learner):
         steps, discount = origin.batch["steps"], origin.batch["discount"]
         if not len(steps):
             return steps
-        calls, wide = library(discount), "float32" if _on_mps(discount) else "float64"
+        calls, wide = library(discount), widest_float(discount)
         steps, discount = cast(like(steps, discount), wide), cast(discount, wide)
         shown, own = discount > 1e-30, discount ** (1 / steps)
         most, least = calls.where(shown, own, 0).max(), calls.where(shown, own, 1).min()
         others = calls.where(most - least < 1e-4, most, np.nan)
-        gamma = calls.where(
-            shown, own, calls.where(shown.any(), others, self._gamma(origin.member))
-        )
+        others = calls.where(shown.any(), others, self._gamma(origin.member))
+        gamma = calls.where(shown, own, others)
         with np.errstate(all="ignore"):
             rate = calls.log(gamma)
             weight = calls.expm1(steps * rate) / calls.expm1(rate)
@@ -365,9 +363,14 @@ def _is_n_step_sum(origin: Origin) -> bool:
     return children(origin.batch).keys() >= {"steps", "discount"}
 
 
+def _has_sums(origin: Origin) -> bool:
+    """Whether some row sums several rewards. That waits for a device."""
+    return _is_n_step_sum(origin) and bool((origin.batch["steps"] > 1).any())
+
+
 def _valid_steps(array: Array, origin: Origin) -> Array:
     """The steps in a sampler's array, along one axis."""
-    if _is_n_step_sum(origin) and (origin.batch["steps"] > 1).any():
+    if _has_sums(origin):
         raise ValueError(
             "trace 'reward' holds n-step sums, but Normalize learns from single rewards. "
             "Call update(traces)."
@@ -384,14 +387,8 @@ def _key(path: Path) -> Any:
     return path[0] if len(path) == 1 else path
 
 
-def _on_mps(array: Array) -> bool:
-    """It has no float64."""
-    return getattr(array, "is_mps", False)
-
-
 def _as_floats(array: Array) -> Array:
-    wide = dtype_of(array) in _WIDE and not _on_mps(array)
-    return cast(array, "float64" if wide else "float32")
+    return cast(array, widest_float(array) if dtype_of(array) in _WIDE else "float32")
 
 
 def _other_shape(rows: Array, array: Array, path: Path) -> ValueError:

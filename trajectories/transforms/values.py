@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from .._util.arrays import Array, as_numpy, is_plain, is_tensor, is_text, library
 from .._util.devices import dtype_on, find_device, narrowed
-from .._util.trees import Path, is_branch, walk
+from .._util.trees import children, is_branch, rebuild
 from ..errors import SchemaError
 from ..kernels.tables import DTYPES
 from ..ragged import Ragged, keep_longest, trusted
@@ -108,29 +108,29 @@ def map_values(
     Ragged traces that share their offsets still do. Those go through `offsets`, by default
     `function` too. Ragged text stays as it is. A list is a leaf unless it `enters` it.
     """
-    shared: dict[int, Any] = {}
+    return _mapped(tree, function, offsets or function, enters, {})
 
-    def change(path: Path, leaf: Any) -> Any:
-        if not isinstance(leaf, Ragged):
-            return function(leaf)
-        if is_text(leaf.values):
-            return leaf
-        if id(leaf.offsets) not in shared:
-            moved = (offsets or function)(leaf.offsets)
-            shared[id(leaf.offsets)] = keep_longest(leaf.offsets, moved)
-        return trusted(function(leaf.values), shared[id(leaf.offsets)])
 
-    def opens(path: Path, node: Any) -> bool:
-        return enters(node) if isinstance(node, list) else is_branch(path, node)
-
-    return walk(change, tree, (), opens)
+def _mapped(node: Any, function: Any, offsets: Any, enters: Any, moved: dict[int, Array]) -> Any:
+    if isinstance(node, np.ndarray):
+        return function(node)
+    if isinstance(node, Ragged):
+        if is_text(node.values):
+            return node
+        if id(node.offsets) not in moved:
+            moved[id(node.offsets)] = keep_longest(node.offsets, offsets(node.offsets))
+        return trusted(function(node.values), moved[id(node.offsets)])
+    if enters(node) if isinstance(node, list) else is_branch((), node):
+        parts = children(node).items()
+        return rebuild(node, {k: _mapped(x, function, offsets, enters, moved) for k, x in parts})
+    return function(node)
 
 
 def map_arrays(function: Callable[[Array], Array], tree: Any) -> Any:
     """`map_values` of the numeric arrays and tensors. Python's own values pass through."""
 
     def visit(leaf: Any) -> Any:
-        if isinstance(leaf, np.ndarray | np.generic):
+        if isinstance(leaf, (np.ndarray, np.generic)):
             array = np.asarray(leaf)
             result = function(array) if leaf.dtype.char in _NUMERIC else array
             return leaf if result is array else result  # an untouched scalar stays one
@@ -187,6 +187,11 @@ def dtype_of(array: Array) -> str:
 @functools.lru_cache(256)  # numpy takes microseconds to spell one
 def _name_of(dtype: Any) -> str:
     return dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
+
+
+def widest_float(array: Array) -> str:
+    """That of its device: MPS has no float64."""
+    return "float32" if getattr(array, "is_mps", False) else "float64"
 
 
 def cast(array: Array, dtype: str) -> Array:

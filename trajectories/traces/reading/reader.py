@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ..._util import devices
 from ..._util.arrays import is_text
 from ..._util.trees import Path, leaves, nester, walk
-from ...batch import Batch, batch_of
+from ...batch import Batch
 from ...errors import NotEnoughData
 from ...kernels import address, gather, threads
 from ...kernels.native.jit import entry
@@ -107,7 +107,7 @@ class Reader(OutputPool):
         else:
             for place, name in self._names:
                 traces[name] = arrays[place][:count]
-        return batch_of(self._nest(iter(traces.values())) if self._nest else traces)
+        return Batch(self._nest(iter(traces.values())) if self._nest else traces)
 
     def _copy(self, ring: Ring, out: NDArray[np.uint8], low: int, high: int) -> None:
         for kernel, outputs in self._passes:
