@@ -138,9 +138,10 @@ def _join_batches(batches: Sequence[Any], path: Path, offsets: Offsets) -> Batch
         for name in ("key", "step_key"):
             if name in tree and not isinstance(tree[name], _BRANCHES):  # or it names a sampler
                 del tree[name]
-        weight = tree.get("weight", weight)
+        if "weight" in tree and not isinstance(tree["weight"], _BRANCHES):
+            weight = tree["weight"]
     for tree in trees:
-        if not (weight is None or "weight" in tree or isinstance(weight, _BRANCHES)) and tree:
+        if weight is not None and tree and "weight" not in tree:
             ones = library(weight).ones(len(leaves(tree)[0][1]), dtype=weight.dtype)
             tree["weight"] = like(ones, weight)
     return Batch(join_parts(trees, path, offsets))

@@ -238,10 +238,10 @@ def holds(values: Array, fill: float) -> bool:
     """Whether `fill` is a value of that dtype, or rounds to one."""
     if fill == 0:
         return True
-    if "float" in (name := str(values.dtype).removeprefix("torch.")):
-        if is_tensor(values):
-            return not library(values).finfo(values.dtype).max < abs(fill) < math.inf
-        largest = float(np.finfo(values.dtype if values.dtype.kind == "f" else np.float32).max)
+    name = str(values.dtype).removeprefix("torch.")
+    if "float" in name:
+        known = is_tensor(values) or values.dtype.kind == "f"  # numpy cannot ask JAX's bfloat16
+        largest = float(library(values).finfo(values.dtype if known else np.float32).max)
         return not largest < abs(fill) < math.inf
     if is_text(values):
         return False

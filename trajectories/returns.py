@@ -125,9 +125,8 @@ class _Windows:
             inside = np.ones(len(bootstraps) + 1, bool)
             inside[self._offsets] = False
         else:  # an assignment would wait for the device
-            inside = bootstraps.new_ones(len(bootstraps) + 1).index_fill_(
-                0, self._offsets.long(), 0
-            )
+            inside = bootstraps.new_ones(len(bootstraps) + 1)
+            inside.index_fill_(0, self._offsets.long(), 0)
         reaches = inside[1:] & bootstraps
         with np.errstate(all="ignore") if self._xp is np else contextlib.nullcontext():
             weights = where(reaches, weights + self._xp.zeros_like(self._reward), 0)

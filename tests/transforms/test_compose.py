@@ -280,3 +280,23 @@ def test_a_compose_names_the_owner_of_frozen_and_your_own_class_is_free():
         tj.Compose(tj.Normalize()).frozen = True
     (own := Double()).factor = 3
     assert own.factor == 3
+
+
+def test_a_function_may_rename_batches_and_live_observations_alike():
+    def as_lerobot(batch):
+        named = {f"observation.{name}": value for name, value in batch.state.items()}
+        if "action" in batch:
+            named |= {"action": batch.action, "action_is_pad": ~batch.valid["action"]}
+        return named
+
+    traces, pictures = tj.CircularTraces(9), IMAGES.transpose(0, 3, 1, 2)
+    states = {"state": np.arange(6.0), "images.top": pictures}
+    traces.extend(state=states, next_state=states, action=np.arange(6), truncated=[True] * 6)
+    scale = tj.ScaleImage(names=[("state", "images.top")])
+    transform = tj.Compose(tj.ToDevice("cpu"), scale, as_lerobot)
+    sampler = tj.OffsetSampler(offsets={"action": range(2)}, batch_size=1)
+    named = tj.Trajectory(traces, sampler, transform=transform).sample()
+    step = tj.to_int(named["observation.state"])
+    live = transform.observation({"state": states["state"][step], "images.top": pictures[step]})
+    assert list(live) == ["observation.state", "observation.images.top"]
+    assert torch.equal(live["observation.images.top"], named["observation.images.top"][0])

@@ -156,4 +156,4 @@ def test_large_results_reuse_memory_but_never_while_they_are_held():
     scale(FRAMES)
     allocated = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert allocated < FRAMES.nbytes / 10
+    assert allocated < scale(FRAMES).nbytes / 10

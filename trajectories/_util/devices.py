@@ -46,8 +46,8 @@ def torch_dtype(dtype: np.dtype[Any]) -> Any:
 @functools.cache
 def numpy_dtype(dtype: Any) -> np.dtype[Any] | None:
     """The one that holds a torch dtype's numbers, if traces can. It is `as_numpy`'s choice."""
-    same = [each for each in DTYPES if torch_dtype(each) is dtype]
-    return same[0] if same else np.dtype(np.float32) if dtype.is_floating_point else None
+    wider = np.dtype(np.float32) if dtype.is_floating_point else None
+    return next((each for each in DTYPES if torch_dtype(each) is dtype), wider)
 
 
 def dtype_on(device: Any, dtype: Any) -> Any:

@@ -264,7 +264,8 @@ class Transform(KnownAttributes, Part):
             return change(trace, origin) if self._takes(trace, origin.mode) else trace
         if isinstance(trace, Ragged):
             origin = origin._replace(batched=True, offsets=trace.offsets)
-            return trace.with_values(self._map_trace(change, trace.values, origin))
+            values = self._map_trace(change, trace.values, origin)
+            return trace if values is trace.values else trace.with_values(values)
         if is_branch(origin.path, trace):
             parts = {}
             for key, part in children(trace).items():

@@ -261,7 +261,8 @@ class _Random(_Spatial, OwnsGenerator):
         draw = count if self._per == "sample" else (count, origin.path)
         if draw not in origin.shared:
             origin.shared[draw] = self._generator.random((count, 2))
-        places = images.shape[2] - height + 2 * margin + 1, images.shape[3] - width + 2 * margin + 1
+        rows, columns = (size + 2 * margin for size in images.shape[2:4])
+        places = rows - height + 1, columns - width + 1
         corners = (origin.shared[draw] * places).astype(np.int64) - margin
         pixels = _on_host(images)
         if pixels is None:

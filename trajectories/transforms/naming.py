@@ -48,7 +48,9 @@ def routes(names: tuple[Path, ...] | None, out_names: tuple[Path, ...] | None) -
     pairs = list(zip(paths, out_names or paths, strict=True))
     moves = {path: (out, path) for path, out in pairs}
     for path, out in pairs:
-        moves[twin_path(path)] = moves.get(twin_path(path), (twin_path(out),))[0], path
+        later = twin_path(path)
+        later_out = moves[later][0] if later in moves else twin_path(out)
+        moves[later] = later_out, path
     return tuple((path, *rest) for path, rest in moves.items())
 
 

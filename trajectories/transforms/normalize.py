@@ -37,7 +37,8 @@ class Normalize(Learner):
 
     As the transform of a `Trajectory`, or a stage of it, it learns from every step pushed there,
     as the stages before it deliver that step. Until it has learnt something, it takes in whatever
-    the traces hold already. Calling it never changes it; `update` teaches it by hand.
+    the traces hold already. It skips refused steps, streams left out by `where=`, and later steps
+    that go straight into the traces. Calling it never changes it; `update` teaches it by hand.
 
     Each element of a step has its own statistics, and `next_x` uses those of `x`. A NaN or an
     infinity is left out of its own element's. An element that has not varied yet is only centred.
@@ -145,7 +146,7 @@ class Normalize(Learner):
         records, goals = state["moments"], state.get("goals", {})
         if not isinstance(records, list):
             raise TypeError(f"moments must be a list, but got {reprlib.repr(records)}.")
-        if not isinstance(goals, dict) or {type(x) for x in (*goals, *goals.values())} - {str}:
+        if not isinstance(goals, dict) or not all(type(x) is str for x in goals.values()):
             raise TypeError(f"goals must map names to names, but got {reprlib.repr(goals)}.")
         moments = dict(self._read(record, goals) for record in records)
         self._moments, self._partners = moments, self._partners | goals
@@ -277,8 +278,9 @@ class Normalize(Learner):
         key = origin.named, values.dtype, getattr(values, "device", None)
         if key not in origin.shared:
             known = self._moments
-            for path in origin.named, self._partner(origin.named):
-                if path not in known and (path == origin.named or origin.mode < STEPS):
+            partner = self._partner(origin.named) if origin.mode < STEPS else origin.named
+            for path in origin.named, partner:
+                if path not in known:
                     raise ValueError(
                         f"{self} has learnt nothing of trace {label(path)}. It learns, unless "
                         "frozen, as a Trajectory's transform or a stage of it, but not inside a "
