@@ -101,7 +101,7 @@ def test_info_explains_a_bad_file_without_a_traceback(info, path):
 def test_info_describes_a_robot_dataset_without_decoding_it(
     info, tmp_path, monkeypatch, name, write, camera
 ):
-    monkeypatch.delattr("trajectories.traces.datasets._decoded")
+    monkeypatch.delattr("trajectories.integrations._datasets.fill")
     summary = json.loads(info(path := write(tmp_path / name), "--json"))
     assert summary["each_episode"]["steps"] == list(robots.LENGTHS)
     assert summary["each_episode"]["return"] == [sum(frames) / 4 for frames in robots.FRAMES]

@@ -76,7 +76,8 @@ def check_imports(package):
             _, its_part, *its_rest = other.split(".")
             assert ORDER.index(its_part) <= ORDER.index(part), f"{module} imports {other}"
             if part == its_part == "integrations":
-                assert rest[0] == its_rest[0], f"{module} imports {other}"
+                shared = ("__init__", "_datasets")
+                assert its_rest[0] in (rest[0], *shared), f"{module} imports {other}"
     for path in package.rglob("*.py"):
         tops = {name.split(".")[0] for name in imports(path, package.parent)}
         assert "numba" not in tops or "kernels" in path.parts, f"{path} imports numba"
@@ -105,10 +106,9 @@ def test_an_import_the_wrong_way_is_noticed(file, line, tmp_path):
         check_imports(copy)
 
 
-@pytest.mark.parametrize("name", ["gymnasium", "sb3", "ray", "torch"])
-def test_an_integration_reaches_behind_the_traces_through_one_module(name):
+def test_the_integrations_reach_behind_the_traces_through_one_module():
     graph = module_graph(PACKAGE)
-    used = {x for module in graph if f".integrations.{name}" in module for x in graph[module]}
+    used = {x for module in graph if ".integrations." in module for x in graph[module]}
     assert "trajectories.__init__" in used
     inner = {x for x in used if x.split(".")[1] in ("traces", "kernels")}
     assert inner <= {"trajectories.traces.backstage"}

@@ -13,6 +13,9 @@ from PIL import Image
 LENGTHS, FPS, SHAPE = (6, 9, 5, 7), 10, (32, 48)
 FRAMES = np.split(np.arange(sum(LENGTHS)), np.cumsum(LENGTHS)[:-1])
 TASKS = ("Pick up the cube.", "Put it in the café's bin, " + "gently, " * 9)
+VIDEO = "videos/observation.images.top/chunk-000/file-001.mp4"  # episode 3 alone
+DATA = "data/chunk-000/file-001.parquet"  # episodes 2 and 3
+EPISODES = "meta/episodes/chunk-000/file-000.parquet"
 #: For version 3.0, the file of each episode.
 FILES = {"data": (0, 0, 1, 1), "top": (0, 0, 0, 1), "wrist": (0, 1, 1, 1)}
 
@@ -27,16 +30,17 @@ def counted(pictures):
     return np.rint((pictures[:, 0].mean((1, 2)) - 20) / 8).astype(int).tolist()
 
 
-def write_video(path, frames, codec="libx264", pixels="yuv420p", **options):
-    """With B-frames, whose packets are not in the order of time."""
+def write_video(path, frames, codec="libx264", pixels="yuv420p", stamps=None, tune=(), **options):
+    """With B-frames, whose packets are not in the order of time. `stamps` count in frames."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(path, "w", options=options) as file:
         settings = {"crf": "5", "g": "4", "bf": "2", "x265-params": "lossless=1:log-level=none"}
-        stream = file.add_stream(codec, FPS, options=settings)
+        stream = file.add_stream(codec, FPS, options=settings | dict(tune))
         stream.height, stream.width, stream.pix_fmt = *frames[0].shape[:2], pixels
-        for frame in frames:
-            given = "rgb24" if frame.ndim == 3 else pixels
-            file.mux(stream.encode(av.VideoFrame.from_ndarray(frame, given)))
+        for stamp, array in zip(stamps or range(len(frames)), frames, strict=True):
+            frame = av.VideoFrame.from_ndarray(array, "rgb24" if array.ndim == 3 else pixels)
+            frame.pts = stamp
+            file.mux(stream.encode(frame))
         file.mux(stream.encode())
 
 
@@ -50,7 +54,58 @@ def write_table(path, rows):
     pq.write_table(pa.Table.from_pylist(rows), path, row_group_size=4)
 
 
-def write_lerobot(root, version="v3.0", kind="video", lost=()):
+CODECS = {
+    "av1": ("libsvtav1", {"g": "2", "crf": "1", "preset": "12"}),
+    "long h264": ("libx264", {"g": "250", "bf": "3", "sc_threshold": "0", "b_strategy": "0"}),
+    "open h264": ("libx264", {"g": "4", "x264-params": "open-gop=1:scenecut=0:b-adapt=0"}),
+    "open hevc": ("libx265", {"x265-params": "lossless=1:log-level=none:keyint=4:b-adapt=0"}),
+}
+
+
+def edit_info(root, change):
+    info = json.loads((root / "meta/info.json").read_text())
+    change(info)
+    (root / "meta/info.json").write_text(json.dumps(info))
+
+
+def edit_rows(path, change):
+    rows = pq.read_table(path).to_pylist()
+    change(rows)
+    write_table(path, rows)
+
+
+def edit_features(root, **changes):
+    """Give each feature a dtype and its value for a frame, or remove it with None."""
+
+    def describe(info):
+        for name, change in changes.items():
+            info["features"].pop(name, None)
+            if change:
+                info["features"][name] = {
+                    "dtype": change[0],
+                    "shape": np.shape(change[1](0)) or [1],
+                }
+
+    def fill(rows):
+        for row in rows:
+            frame = int(row["action"][0])
+            row.update({name: change and change[1](frame) for name, change in changes.items()})
+
+    edit_info(root, describe)
+    for path in root.glob("data/*/*.parquet"):
+        edit_rows(path, fill)
+
+
+def garble(path, number=-2):
+    """Its packets are all there, but one makes no sense."""
+    with av.open(path) as file:
+        packet = [packet for packet in file.demux() if packet.size][number]
+    data = bytearray(path.read_bytes())
+    data[packet.pos : packet.pos + packet.size] = b"\xff" * packet.size
+    path.write_bytes(data)
+
+
+def write_lerobot(root, version="v3.0", kind="video", lost=(), codec=None):
     """Episode 0 is terminated. The videos lack the frames in `lost`."""
     old, cameras = version != "v3.0", {x: f"observation.images.{x}" for x in ("top", "wrist")}
     files = dict.fromkeys(FILES, range(4)) if old else FILES
@@ -63,12 +118,13 @@ def write_lerobot(root, version="v3.0", kind="video", lost=()):
 
     tables, videos, episodes = {}, {}, []
     for episode, frames in enumerate(FRAMES):
-        entry = {"episode_index": episode, "length": len(frames)}
+        entry = {"episode_index": episode, "length": len(frames), "tasks": TASKS}
+        entry |= {"dataset_from_index": int(frames[0]), "dataset_to_index": int(frames[-1]) + 1}
         entry |= {"data/chunk_index": 0, "data/file_index": files["data"][episode]}
         for t, frame in enumerate(frames.tolist()):
             row = {"observation.state": [frame, -frame], "action": [frame + 0.5, 0.5 - frame]}
             row |= {"next.reward": frame / 4, "grip": [[frame, 1], [2, 3]], "task_index": frame % 2}
-            row |= {"next.done": frame in (2, 5, 14), "next.truncated": frame == 14}
+            row |= {"next.done": frame in (5, 14), "next.truncated": frame == 14}
             row |= {"timestamp": t / FPS + 0.03 * (frame % 3 - 1) * bool(t), "frame_index": t}
             row |= {"episode_index": episode, "index": frame}
             if kind == "image":
@@ -81,11 +137,14 @@ def write_lerobot(root, version="v3.0", kind="video", lost=()):
             entry[f"videos/{key}/to_timestamp"] = len(video) / FPS
             entry[f"videos/{key}/chunk_index"] = 0
             entry[f"videos/{key}/file_index"] = files[camera][episode]
-        episodes.append({x: entry[x] for x in ("episode_index", "length")} if old else entry)
+        episodes.append(
+            {x: entry[x] for x in ("episode_index", "length", "tasks")} if old else entry
+        )
     for file, rows in tables.items():
         write_table(root / f"data/{named(file)}.parquet", rows)
     for (key, file), frames in videos.items():
-        write_video(root / f"videos/{key}/{named(file)}.mp4", frames)
+        name, tune = CODECS[codec] if codec else ("libx264", {})
+        write_video(root / f"videos/{key}/{named(file)}.mp4", frames, name, tune=tune)
 
     features = {key: (kind, [*SHAPE, 3]) for key in cameras.values()}
     features |= dict.fromkeys(["observation.state", "action"], ("float32", [2]))
@@ -94,6 +153,7 @@ def write_lerobot(root, version="v3.0", kind="video", lost=()):
     features |= dict.fromkeys(["frame_index", "episode_index", "index"], ("int64", [1]))
     features |= {"task_index": ("int64", [1]), "grip": ("int32", [2, 2])}
     info = {"codebase_version": version, "fps": FPS, "total_episodes": 4, "chunks_size": 3}
+    info |= {"total_frames": sum(LENGTHS), "total_tasks": len(TASKS)}
     info |= {
         "data_path": f"data/{place}.parquet",
         "video_path": f"videos/{{video_key}}/{place}.mp4",
@@ -119,7 +179,7 @@ def write_robomimic(path, next_obs=True):
             demo = file.create_group(f"data/demo_{number}")
             demo.attrs["num_samples"] = len(frames)
             demo["actions"], demo["rewards"] = frames[:, None] + [0.5, 0], frames / 4
-            demo["dones"] = np.isin(frames, (3, 4, 5, 8)).astype(int)
+            demo["dones"] = np.isin(frames, (5,)).astype(int)
             for group, seen in [("obs", frames), ("next_obs", frames + 1)][: 1 + next_obs]:
                 demo[f"{group}/joints"] = seen[:, None] * [1.0, -1.0]
                 demo[f"{group}/top"] = [picture(frame) for frame in seen]

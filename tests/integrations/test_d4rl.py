@@ -1,7 +1,6 @@
 import re
 import textwrap
 import tracemalloc
-import warnings
 import zipfile
 
 import h5py
@@ -9,7 +8,7 @@ import numpy as np
 import pytest
 
 import trajectories as tj
-from trajectories.integrations import d4rl
+from trajectories.integrations import _datasets
 from trajectories.integrations.d4rl import load_dataset
 
 
@@ -50,9 +49,9 @@ def source(request, tmp_path):
     return lambda **changes: request.param(dataset(**changes), tmp_path / "data")
 
 
-@pytest.fixture(params=[1, 100, 1 << 24])
+@pytest.fixture(params=[1, 1 << 24])
 def _pieces(request, monkeypatch):
-    monkeypatch.setattr(d4rl, "_PIECE_BYTES", request.param)
+    monkeypatch.setattr(_datasets, "PIECE_BYTES", request.param)
 
 
 def episodes(traces, name="reward"):
@@ -120,7 +119,7 @@ def test_a_dataset_is_added_to_a_stream_as_episodes_of_its_own():
     ],
 )
 def test_a_bad_array_is_named_and_nothing_is_stored(source, changes, message, monkeypatch):
-    monkeypatch.setattr(d4rl, "_PIECE_BYTES", 100)
+    monkeypatch.setattr(_datasets, "PIECE_BYTES", 100)
     schema = {"state": tj.Trace(2), "action": tj.Trace((), "int64"), "reward": tj.Trace()}
     traces = tj.CircularTraces(20, schema)
     with pytest.raises(tj.SchemaError, match=message):
@@ -148,7 +147,7 @@ def test_a_file_that_is_no_dataset_is_refused(tmp_path):
 @pytest.mark.usefixtures("_pieces")
 @pytest.mark.parametrize("changes", [{}, {"next_observations": NEXT, "timeouts": None}])
 @pytest.mark.parametrize(("num_envs", "earlier"), [(1, 0), (1, 2), (3, 2)])
-def test_steps_that_do_not_fit_get_a_warning_with_the_least_capacity(changes, num_envs, earlier):
+def test_steps_that_do_not_fit_are_refused_with_the_least_capacity(changes, num_envs, earlier):
     def load(capacity):
         traces = tj.CircularTraces(capacity, num_envs=num_envs)
         for t in range(earlier):
@@ -158,13 +157,12 @@ def test_steps_that_do_not_fit_get_a_warning_with_the_least_capacity(changes, nu
         load_dataset(dataset(**changes), traces.stream(num_envs - 1))
         return len(traces)
 
-    with pytest.warns(UserWarning, match=f"do not fit into traces of capacity {4 * num_envs}") as w:
+    with pytest.raises(ValueError, match=f"do not fit into traces of capacity {4 * num_envs}") as e:
         load(4 * num_envs)
-    enough = int(re.search(r"capacity of (\d+)", str(w[0].message))[1])
-    with warnings.catch_warnings(action="error"):
-        assert load(enough) == (steps := earlier + len(load_dataset(dataset(**changes))))
-    with pytest.warns(UserWarning, match="do not fit"):
-        assert load(enough - num_envs) < steps
+    enough = int(re.search(r"capacity of (\d+)", str(e.value))[1])
+    assert load(enough) == earlier + len(load_dataset(dataset(**changes)))
+    with pytest.raises(ValueError, match="do not fit"):
+        load(enough - num_envs)
 
 
 @pytest.mark.parametrize("rewards", [{}, {"rewards": np.zeros(5)}])
@@ -179,15 +177,14 @@ def test_the_error_for_ogbenchs_arrays_has_lines_that_invent_no_terminal_step(re
     assert not traces["terminated"].any()
 
 
-@pytest.mark.filterwarnings("ignore:.*do not fit")
 @pytest.mark.parametrize("write", [as_hdf5, as_npz])
 def test_a_file_is_never_in_memory_whole(write, tmp_path, monkeypatch):
-    monkeypatch.setattr(d4rl, "_PIECE_BYTES", 1 << 18)
+    monkeypatch.setattr(_datasets, "PIECE_BYTES", 1 << 18)
     arrays = dict.fromkeys(dataset(), np.zeros(8000)) | {
         "observations": np.ones((8000, 1000), "f4")
     }
     path = write(arrays, tmp_path / "data")
-    traces = load_dataset(path, tj.CircularTraces(9))
+    traces = load_dataset(path, tj.CircularTraces(16_001))
     tracemalloc.start()
     load_dataset(path, traces)
     peak = tracemalloc.get_traced_memory()[1]

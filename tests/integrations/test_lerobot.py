@@ -1,80 +1,33 @@
-import json
 import re
 import shutil
-import threading
-import tracemalloc
-import warnings
 
-import av
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
 import trajectories as tj
 from trajectories.integrations.lerobot import load_dataset
-from trajectories.traces import datasets
-from trajectories.traces.storage import memory
 
 from ..helpers import assert_same
 from . import robots
-from .robots import FRAMES, LENGTHS, counted, picture, write_lerobot
+from .robots import (
+    DATA,
+    EPISODES,
+    FRAMES,
+    LENGTHS,
+    VIDEO,
+    counted,
+    edit_features,
+    edit_info,
+    edit_rows,
+    garble,
+    picture,
+    write_lerobot,
+)
+
+pytestmark = pytest.mark.usefixtures("in_pieces_of_four_steps")
 
 ALL = list(range(sum(LENGTHS)))
-VIDEO = "videos/observation.images.top/chunk-000/file-001.mp4"  # episode 3 alone
-DATA = "data/chunk-000/file-001.parquet"  # episodes 2 and 3
-
-
-@pytest.fixture(scope="module")
-def written(tmp_path_factory):
-    return write_lerobot(tmp_path_factory.mktemp("lerobot"))
-
-
-@pytest.fixture
-def root(written, tmp_path):
-    """A copy to damage."""
-    return shutil.copytree(written, tmp_path / "copy")
-
-
-@pytest.fixture(autouse=True)
-def _in_pieces_of_four_steps(monkeypatch):
-    monkeypatch.setattr(datasets, "_PIECE_BYTES", 1)
-
-
-@pytest.fixture
-def decoded(monkeypatch):
-    """The file of every frame that is decoded."""
-    frames, real = [], av.open
-
-    class Watched:
-        def __init__(self, *arguments, **keywords):
-            self.file = real(*arguments, **keywords)
-
-        def __getattr__(self, name):
-            return getattr(self.file, name)
-
-        def __enter__(self):
-            return self
-
-        def __exit__(self, *error):
-            self.file.close()
-
-        def decode(self, stream):
-            return (frames.append(self.name) or frame for frame in self.file.decode(stream))
-
-    monkeypatch.setattr(av, "open", Watched)
-    return frames
-
-
-def edit_info(root, change):
-    info = json.loads((root / "meta/info.json").read_text())
-    change(info)
-    (root / "meta/info.json").write_text(json.dumps(info))
-
-
-def edit_rows(path, change):
-    rows = pq.read_table(path).to_pylist()
-    change(rows)
-    robots.write_table(path, rows)
 
 
 @pytest.mark.parametrize("kind", ["video", "image"])
@@ -124,13 +77,7 @@ def test_only_what_is_asked_for_is_read(written, episodes, cameras, decoded):
     due = np.concatenate([FRAMES[episode] for episode in sorted(episodes)]).tolist()
     assert counted(state[camera]) == state["state"][:, 0].tolist() == due
     assert camera in cameras
-    assert all(camera in file for file in decoded)
-
-
-def test_each_frame_is_decoded_once_and_no_thread_is_left(written, decoded):
-    load_dataset(written, transitions=True)
-    assert len(decoded) == 2 * len(ALL)
-    assert "trajectories-camera" not in [thread.name for thread in threading.enumerate()]
+    assert len(decoded) < len(due) + 4  # from the keyframe before
 
 
 def test_without_cameras_no_video_is_needed(root):
@@ -138,58 +85,11 @@ def test_without_cameras_no_video_is_needed(root):
     assert list(load_dataset(root, cameras=[])["state"]) == ["state"]
 
 
-def test_resizing_averages_fine_stripes_rather_than_picks_some(root):
-    stripes = np.zeros((*robots.SHAPE, 3), np.uint8)
-    stripes[:, ::6] = 240
-    robots.write_video(root / VIDEO, [stripes] * 7)
-    state = load_dataset(root, episodes=[3], size=(4, 8))["state"]
-    assert state["images.top"].shape == (7, 3, 4, 8)
-    assert abs(state["images.top"][..., 1:-1] - 40.0).max() < 4
-    assert counted(state["images.wrist"]) == FRAMES[3].tolist()
-
-
 def test_pictures_can_be_jpeg_on_disk(written, tmp_path):
     traces = load_dataset(written, jpeg=80, directory=tmp_path)
     assert traces.compressed == {("state", f"images.{x}"): tj.JPEG(80) for x in ("top", "wrist")}
     assert counted(traces["state"]["images.top"]) == ALL
     assert any(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize(("use_log", "middle"), [(True, 3000), (False, 4000)])
-def test_a_depth_video_gives_millimetres(root, use_log, middle):
-    """Shifted, the depths run from 2 to 8 metres, whose geometric mean is 4."""
-    codes = [np.full(robots.SHAPE, code, np.uint16) for code in [0, 2048, *[4095] * 5]]
-    robots.write_video(root / VIDEO, codes, "libx265", "gray12le")
-    info = {"is_depth_map": True, "video.depth_min": 1, "video.depth_max": 7, "video.shift": 1}
-    info["video.use_log"] = use_log
-    edit_info(root, lambda x: x["features"]["observation.images.top"].update(info=info))
-    depth = load_dataset(root, episodes=[3], jpeg=90)["state"]["images.top"]
-    assert (depth.shape, depth.dtype) == ((7, 1, *robots.SHAPE), np.float32)
-    assert depth[:3, 0, 0, 0].tolist() == [1000, middle + 1, 7000]
-
-
-@pytest.mark.parametrize(("unit", "depth"), [("mm", np.uint16(1500)), ("m", np.float32(1.5))])
-def test_depth_pictures_give_millimetres(tmp_path, unit, depth):
-    root, name = write_lerobot(tmp_path, kind="image"), "observation.images.top"
-    cell = robots.encoded(np.full(robots.SHAPE, depth), "TIFF")
-    edit_rows(root / DATA, lambda rows: [row.update({name: cell}) for row in rows])
-    info = {"is_depth_map": True, "depth_unit": unit}
-    edit_info(root, lambda x: x["features"][name].update(info=info))
-    found = load_dataset(root, episodes=[3], size=(2, 3))["state"]["images.top"]
-    np.testing.assert_allclose(found, np.full((7, 1, 2, 3), 1500, "f4"), 1e-6, strict=True)
-
-
-@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
-def test_a_video_one_frame_short_repeats_its_last_and_not_the_next_episodes(tmp_path, version):
-    root = write_lerobot(tmp_path, version, lost=[14])
-    with pytest.warns(UserWarning, match=r"episode 1 of .*\.mp4: .* one frame short"):
-        traces = load_dataset(root)
-    assert counted(traces["state"]["images.top"]) == [*range(14), 13, *range(15, 27)]
-
-
-def test_a_video_two_frames_short_is_refused(tmp_path):
-    with pytest.raises(tj.SchemaError, match=r"episode 1 of .*\.mp4: .* 7 frames for 9 rows"):
-        load_dataset(write_lerobot(tmp_path, lost=[13, 14]))
 
 
 def cut(path):
@@ -210,13 +110,10 @@ def point(path):
     path.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
 
 
-def garble(path):
-    """Its packets are all there, but one makes no sense."""
-    with av.open(path) as file:
-        packet = [packet for packet in file.demux() if packet.size][-2]
-    data = bytearray(path.read_bytes())
-    data[packet.pos : packet.pos + packet.size] = b"\xff" * packet.size
-    path.write_bytes(data)
+def flip_a_checked_byte(path):
+    plain = {"compression": None, "use_dictionary": False, "write_statistics": False}
+    pq.write_table(pq.read_table(path), path, write_page_checksum=True, **plain)
+    path.write_bytes(path.read_bytes().replace(np.float64(26.5).tobytes(), bytes(8)))
 
 
 def rows(change):
@@ -237,6 +134,8 @@ DAMAGE = [
     (DATA, point, "Git LFS"),
     (DATA, rows(list.pop), "6 rows, but the metadata says 7"),
     (DATA, rows(list.reverse), "order"),
+    (DATA, rows(lambda rows: rows.append(rows[-1] | {"episode_index": 4})), "rows of episode 4"),
+    (DATA, flip_a_checked_byte, "checksum"),
     (DATA, rows(lambda rows: rows[-1].update(task_index=5)), "task_index 5"),
     (DATA, rows(lambda rows: rows[-1].update(action=[1.0])), r"'action' has rows of the lengths"),
     (DATA, rows(lambda rows: rows[-1].update(action=None)), "'action' has empty"),
@@ -256,21 +155,6 @@ def test_damage_names_the_file_and_the_episode_and_stores_nothing(root, file, da
     assert_same(into[:], before)
 
 
-@pytest.mark.filterwarnings("ignore:.*do not fit")
-def test_damage_that_only_decoding_finds_overwrites_nothing_and_teaches_nothing(root):
-    small = load_dataset(root, tj.CircularTraces(9), episodes=[0])
-    before, normalize = small[:], tj.Normalize("action")
-    learning = tj.Trajectory(tj.CircularTraces(99), tj.BatchSampler(batch_size=1), None, normalize)
-    load_dataset(root, learning, episodes=[0])
-    learnt = normalize({"action": np.ones((1, 2), "f4")})
-    garble(root / VIDEO)
-    for into in (small, learning):
-        with pytest.raises(tj.SchemaError, match="episode 3"):
-            load_dataset(root, into)
-    assert_same(small[:], before)
-    assert_same(normalize({"action": np.ones((1, 2), "f4")}), learnt)
-
-
 def test_a_damaged_picture_is_named(tmp_path):
     root, cell = write_lerobot(tmp_path, kind="image"), {"bytes": b"\x89PNG", "path": None}
     edit_rows(root / DATA, lambda rows: rows[-1].update({"observation.images.top": cell}))
@@ -285,6 +169,9 @@ def test_a_damaged_picture_is_named(tmp_path):
         ({"codebase_version": "v1.6"}, "info.json: its version is 'v1.6'"),
         ({"fps": 0}, "info.json: fps must"),
         ({"total_episodes": 5}, "has 4 episodes, but info.json has 5"),
+        ({"total_frames": 28}, "has 27 frames, but info.json has 28"),
+        ({"total_tasks": 1}, "has 2 tasks, but info.json has 1"),
+        ({"storage_format": "lance"}, "info.json: this is a Lance dataset"),
         ({"features": {"action": {}}}, "info.json: 'dtype' is missing"),
         ({"data_path": f"../copy/{DATA}"}, "inside the dataset's folder"),
         ({"data_path": "data\\..\\..\\file"}, "inside the dataset's folder"),
@@ -305,8 +192,8 @@ def test_features_that_no_trace_can_hold(root):
     with pytest.warns(UserWarning, match="'speech' is left out"):
         assert len(load_dataset(root)) == len(ALL)
     edit_info(root, lambda x: x["features"].update(reward=x["features"]["action"]))
-    with pytest.raises(tj.SchemaError, match="and another are both 'reward'"):
-        load_dataset(root)
+    with pytest.raises(tj.SchemaError, match=r"and another are both 'reward'.*features="):
+        load_dataset(root, features=["reward", "next.reward"])
 
 
 def test_files_may_be_links_into_a_cache(written, tmp_path):
@@ -349,6 +236,9 @@ def test_an_id_of_the_hub_gets_the_command_that_downloads_it():
         ({"episodes": [True, False]}, "episodes= has True"),
         ({"episodes": []}, "no step"),
         ({"cameras": ["top"]}, r"cameras= has 'top', but .* has \['images.top', 'images.wrist'\]"),
+        ({"features": ["force"]}, r"features= has 'force', but .* has .*'observation.state'"),
+        ({"terminated": "done"}, r"terminated= has 'done', but .* has .*'next.done'"),
+        ({"terminated": True}, "terminated must name a feature"),
         ({"size": 8}, "size must"),
         ({"size": (8, 0)}, "size must"),
         ({"jpeg": 101}, "quality must"),
@@ -360,74 +250,112 @@ def test_a_bad_argument_is_named(written, arguments, message):
         load_dataset(written, **arguments)
 
 
-@pytest.fixture(scope="module")
-def large(tmp_path_factory):
-    """Its pictures take 42 MB."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(robots, "SHAPE", (512, 512))
-        return write_lerobot(tmp_path_factory.mktemp("large"))
+@pytest.mark.parametrize(
+    ("field", "value", "message"),
+    [
+        ("length", 0, "5 rows, but the metadata says 0"),
+        ("length", 6, "5 rows, but the metadata says 6"),
+        ("data/file_index", 7, "is missing"),
+        ("dataset_from_index", 14, r"runs over \(15, 20\), but dataset_from_index"),
+        ("dataset_to_index", 21, r"runs over \(15, 20\), but dataset_from_index"),
+        ("tasks", ["Wave."], "its task is .*, but it is listed with"),
+        ("videos/observation.images.top/file_index", 1, "0 frames for 5 rows"),
+        ("videos/observation.images.top/from_timestamp", 1.4, "overlaps another episode's"),
+        ("videos/observation.images.top/from_timestamp", 1.6, "4 frames for 5 rows"),
+        ("videos/observation.images.top/from_timestamp", np.nan, "from_timestamp must"),
+        ("videos/observation.images.top/to_timestamp", 1.8, "3 frames for 5 rows"),
+        ("videos/observation.images.wrist/to_timestamp", 1.5, "overlaps another episode's"),
+    ],
+)
+def test_metadata_that_contradicts_the_files_is_refused(root, field, value, message):
+    edit_rows(root / EPISODES, lambda rows: rows[2].update({field: value}))
+    with pytest.raises((tj.SchemaError, FileNotFoundError), match=rf"episode 2 of .*: .*{message}"):
+        load_dataset(root, episodes=[2])
 
 
-def test_what_cannot_fit_is_refused_before_decoding(large, tmp_path, decoded, monkeypatch):
-    monkeypatch.setattr(memory, "available", lambda: 20_000_000)
-    for into in (None, tj.CircularTraces(None)):
-        with pytest.raises(MemoryError, match=r"steps needs 4.,...,... .*jpeg=.*size=.*directory="):
-            load_dataset(large, into)
-    assert not decoded
-    for cure in ({"jpeg": 90}, {"size": (64, 64)}, {"directory": tmp_path}):
-        assert counted(load_dataset(large, **cure)[-2:].state["images.top"]) == ALL[-2:]
+def test_an_episode_may_be_listed_under_the_data_file_before_its_own(root, written):
+    """As LeRobot 0.4's converter lists the first episode of each file."""
+    edit_rows(root / EPISODES, lambda rows: rows[2].update({"data/file_index": 0}))
+    assert_same(load_dataset(root)[:], load_dataset(written)[:])
 
 
-def test_pictures_are_resized_as_they_come(large):
-    load_dataset(large, size=(8, 8), episodes=[2])
-    tracemalloc.start()
-    load_dataset(large, size=(8, 8))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 9 * 512 * 512 * 3  # one episode of one camera
+def test_a_name_that_no_trace_can_have_gets_an_underscore(root):
+    names = ["discount", "weight", "truncated", "terminated", "key", "next_state"]
+    edit_features(root, **dict.fromkeys(names, ("float32", float)))
+    traces = load_dataset(root, cameras=[])
+    assert [traces[f"{name}_"].tolist() for name in names] == [ALL] * len(names)
+    assert np.flatnonzero(traces["truncated"]).tolist() == [14, 19, 26]
 
 
-def test_given_traces_decide_what_is_read_and_how(written, decoded):
-    state = {"state": tj.Trace(2, "float64")}
-    into = tj.CircularPrioritizedTraces(99, {"state": state, "action": tj.Trace(2)})
-    into.push(state={"state": [7, 7]}, action=[0, 0], next_state={"state": [0, 0]})
-    with pytest.warns(UserWarning, match="do nothing with into="):
-        assert load_dataset(written, into, jpeg=90) is into
-    assert into.episodes().steps.tolist() == [1, 6, 8, 4, 6]
-    assert not decoded
+def test_a_task_column_is_the_task(root):
+    edit_features(root, task=("string", lambda frame: "x" * 5 * frame))
+    assert load_dataset(root, cameras=[])["task"].tolist() == ["x" * 5 * frame for frame in ALL]
+
+
+@pytest.mark.parametrize("missing", [["frame_index"], ["frame_index", "index", "timestamp"]])
+def test_groots_datasets_lack_a_frame_index_and_call_vectors_objects(root, written, missing):
+    edit_features(root, **dict.fromkeys(missing))
+    edit_info(root, lambda info: info["features"]["action"].update(dtype="object"))
+    traces = load_dataset(root)
+    assert traces["action"].tolist() == load_dataset(written, cameras=[])["action"].tolist()
+    assert counted(traces["state"]["images.top"]) == ALL
+
+
+@pytest.mark.parametrize("names", [["observation.state", "task_index"], ["task", "state"]])
+def test_features_chooses_what_is_read_beside_the_cameras(written, names):
+    traces = load_dataset(written, features=[*names, "frame_index"], cameras=["images.top"])
+    assert list(traces.schema) == ["state", "frame_index", "task"]
+    assert list(traces.schema["state"]) == ["state", "images.top"]
+    assert traces["frame_index"].tolist() == [t for length in LENGTHS for t in range(length)]
+    assert np.flatnonzero(traces["terminated"]).tolist() == [5]
+
+
+def test_with_openpis_names_each_camera_has_a_next_picture(tmp_path):
+    root = write_lerobot(tmp_path, "v2.1")
+    edit_features(root, state=("float32", float), **{"observation.state": None})
+    for old, new in ("top", "image"), ("wrist", "wrist_image"):
+        old = f"observation.images.{old}"
+        (root / "videos" / old).rename(root / "videos" / new)
+        edit_info(root, lambda x: x["features"].update({new: x["features"].pop(old)}))  # noqa: B023
+    batch = load_dataset(root, transitions=True)[:]
+    due = [1, 2, 3, 4, 5, 5, *range(7, 15), *range(16, 20), *range(21, 27)]
+    assert counted(batch.next_image) == counted(batch.next_wrist_image) == due
+    assert batch.next_state.tolist() == due
+
+
+def marks(*frames):
+    return "bool", lambda frame: frame in frames
+
+
+ALONE = {"next.truncated": None}  # which leaves `next.done`, on frames 5 and 14
 
 
 @pytest.mark.parametrize(
-    ("schema", "message"),
+    ("features", "terminated", "due"),
     [
-        ({"action": tj.Trace(2, "int64")}, "episode 0 of .* holds int64, but got 0.5"),
-        ({"task": tj.Trace((), "U20")}, "episode 0 of .* up to 20 characters"),
-        ({"state": {"images.top": tj.Trace((3, 8, 8), "uint8")}}, r"episode 0 of .*mp4: .* size="),
-        ({"force": tj.Trace()}, "episode 0 of .* differ in 'force'"),
+        ({"next.success": marks(14)}, None, [5]),
+        (ALONE | {"next.success": marks(13, 14, 19)}, None, [14]),
+        (ALONE | {"is_terminal": marks(19)}, None, [19]),
+        (ALONE | {"next.done": None}, None, []),
+        (ALONE, "next.done", [5, 14]),
+        (ALONE, False, []),
+        ({"fell": ("float32", lambda frame: -0.5 * (frame in (8, 26)))}, "fell", [8, 26]),
     ],
 )
-def test_traces_that_cannot_hold_it_are_refused(written, schema, message, decoded):
-    with pytest.raises(tj.SchemaError, match=message):
-        load_dataset(written, tj.CircularTraces(99, schema, transitions=False))
-    assert not decoded
+def test_only_a_true_terminal_state_stops_the_bootstrap(root, features, terminated, due):
+    edit_features(root, **features)
+    steps = load_dataset(root, cameras=[], terminated=terminated, transitions=True)[:]
+    frames = steps.state["state"][:, 0]
+    assert frames[steps.terminated].tolist() == due
+    assert frames.tolist() == [x for x in ALL if x in due or x not in (5, 14, 19, 26)]
+    plain = load_dataset(root, cameras=[], terminated=terminated).episodes()
+    assert plain.steps.tolist() == list(LENGTHS)
+    assert plain.terminated.tolist() == [frames[-1] in due for frames in FRAMES]
 
 
-@pytest.mark.parametrize("transitions", [False, True])
-@pytest.mark.parametrize(("num_envs", "stream"), [(None, None), (3, None), (2, 1)])
-def test_too_small_traces_get_a_warning_with_the_least_capacity(
-    written, num_envs, stream, transitions
-):
-    def load(capacity):
-        traces = tj.CircularTraces(capacity, num_envs=num_envs, transitions=transitions)
-        load_dataset(written, traces.stream(0), cameras=[], episodes=[2])
-        load_dataset(written, traces if stream is None else traces.stream(stream), cameras=[])
-        return len(traces)
-
-    streams, steps = num_envs or 1, 28 if transitions else 32
-    with pytest.warns(UserWarning, match="do not fit") as caught:
-        load(6 * streams)
-    enough = int(re.search(r"capacity of (\d+)", str(caught[0].message))[1])
-    with warnings.catch_warnings(action="error"):
-        assert load(enough) == steps
-    with pytest.warns(UserWarning, match="do not fit"):
-        assert load(enough - streams) < steps
+def test_done_alone_may_be_a_time_limit_so_only_plain_steps_take_it(root):
+    edit_features(root, **ALONE)
+    for arguments in {"transitions": True}, {"into": tj.CircularTraces(99)}:
+        with pytest.raises(tj.SchemaError, match=r"time limit.*terminated="):
+            load_dataset(root, **arguments)
+    assert np.flatnonzero(load_dataset(root, cameras=[])["terminated"]).tolist() == [5, 14]

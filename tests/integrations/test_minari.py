@@ -107,12 +107,11 @@ def test_episodes_without_a_flag_stay_apart_even_if_one_begins_where_the_other_e
     assert not traces["truncated"].any()
 
 
-def test_steps_that_do_not_fit_get_a_warning_with_a_capacity_that_holds_them(recwarn):
-    dataset = create(episode([1, 2, 3]), episode([5, 6, 7]))
-    with pytest.warns(UserWarning, match="4 steps do not fit .* capacity 4,.* capacity of 5 "):
-        assert len(load_dataset(dataset, tj.CircularTraces(4))) == 3
-    recwarn.clear()
-    assert (len(load_dataset(dataset, tj.CircularTraces(5))), len(recwarn)) == (4, 0)
+def test_steps_that_do_not_fit_are_refused_with_a_capacity_that_holds_them():
+    dataset, traces = create(episode([1, 2, 3]), episode([5, 6, 7])), tj.CircularTraces(4)
+    with pytest.raises(ValueError, match=r"4 steps do not fit .* capacity 4,.* capacity of 5 "):
+        load_dataset(dataset, traces)
+    assert (len(traces), len(load_dataset(dataset, tj.CircularTraces(5)))) == (0, 4)
 
 
 def test_a_dtype_holds_every_episode():
@@ -134,7 +133,7 @@ def test_a_filtered_dataset_is_added_to_given_traces_as_episodes_of_its_own():
     [
         ({"observations": np.zeros(2)}, r"2 rewards need 3 observations.*\(2,\)"),
         ({"actions": np.zeros(3, int)}, r"2 rewards need 2 actions.*\(3,\)"),
-        ({"observations": np.zeros((3, 2))}, "the episodes before have"),
+        ({"observations": np.zeros((3, 2))}, "'state' takes shape"),
         ({"truncations": np.array([0, 2])}, "'truncated' holds bool"),
     ],
 )

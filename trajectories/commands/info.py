@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from .._util.trees import label, leaves
 from ..batch import Batch
 from ..checkpoints import container
+from ..integrations._datasets import outline
 from ..plotting import plot
 from ..traces.circular import CircularTraces, store_of
 from ..traces.prioritized import traces_over
@@ -172,10 +173,8 @@ def read(path: Path) -> tuple[CircularTraces, dict[str, Any], dict[Any, Trace]]:
     if path.is_dir() or path.suffix.lower() in (".hdf5", ".h5"):
         name = "LeRobot" if path.is_dir() else "robomimic"
         module = importlib.import_module(f"..integrations.{name.lower()}", __package__)
-        from ..traces.datasets import outline  # which needs the extra, as that does
-
-        with module.opened(path) as episodes:
-            traces, cameras = outline(episodes)
+        with module.opened(path) as source:
+            traces, cameras = outline(source)
         nbytes = sum(file.stat().st_size for file in [path, *path.rglob("*")] if file.is_file())
         decoded = traces.nbytes + len(traces) * sum(x.nbytes for x in cameras.values())
         about = {"holds": f"a {name} dataset", "bytes": nbytes, "decoded_bytes": decoded}

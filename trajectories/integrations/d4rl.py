@@ -1,31 +1,27 @@
 """Reading datasets of flat arrays, as D4RL has them. HDF5 files need the `d4rl` extra."""
 
 import contextlib
-import itertools
 import math
 import os
 import zipfile
 from collections.abc import Iterator, Mapping
-from functools import partial
 from typing import IO, Any
 
 import numpy as np
 from numpy.lib import format as npy
 
+from .. import SchemaError, Trace
 from .._util.arrays import differs
 from .._util.extras import needs
-from .._util.trees import Path, indexed, label, leaves, map_leaves, walk
-from ..errors import NotEnoughData, SchemaError
-from ..traces.circular import CircularTraces, store_of
-from ..traces.fitting import traces_of, warn_unless_they_fit
-from ..traces.storage.schema import Trace
-from ..traces.stream import owner_of
-from ..traces.writing.values import convert, numbers
+from .._util.trees import Path, label, leaves
+from ..traces import backstage
+from . import _datasets as datasets
 
 __all__ = ["load_dataset"]
 
 _NEEDED = ("observations", "actions", "rewards", "terminals", "timeouts")
-_PIECE_BYTES = 1 << 24
+_TRACES = {"observations": "state", "actions": "action", "rewards": "reward"}
+_TRACES |= {"next_observations": "next_state"}
 _NO_TIMEOUTS = """
 If 'terminals' has every end of an episode, and each is a true one, add timeouts that are all False.
 If episodes also end at a time limit, add timeouts that are True on those steps."""
@@ -34,8 +30,6 @@ If 'terminals' marks each episode's last observation, as in OGBench, those steps
     data = dict(data)  # or dict(np.load(path))
     data["timeouts"], data["terminals"] = data["terminals"], np.zeros_like(data["terminals"])
     data.setdefault("rewards", np.zeros(len(data["terminals"]), np.float32))"""
-
-Arrays = dict[str, Any]
 
 
 def load_dataset(source: str | os.PathLike[str] | Mapping[str, Any], into: Any = None) -> Any:
@@ -52,54 +46,27 @@ def load_dataset(source: str | os.PathLike[str] | Mapping[str, Any], into: Any =
     Args:
         source: the path of an HDF5 or npz file, or a mapping of arrays. Other arrays are ignored.
         into: traces or a trajectory without `num_envs`, or one stream of either. By default, new
-            traces that hold exactly the dataset, in its own dtypes. Too small ones get a warning.
-            With `transitions=False` they get every row as a step.
+            traces that hold exactly the dataset, in its own dtypes. With `transitions=False` they
+            get every row as a step.
 
     Returns:
         `into`, or the new traces.
 
     Raises:
         SchemaError: if an array is missing, short or malformed, or does not fit `into`.
+        ValueError: if `into` is too small. It gives the capacity that would do.
     """
-    trial = None if into is None else _trial_for(into)
-    transitions = trial is None or trial.transitions
-    with _opened(source) as found:
-        arrays, count, flagged, unfinished = _choose(found), 0, 0, False
-        for steps in _steps(arrays, transitions):
-            trial = _trial_like(steps) if trial is None else trial
-            store_of(trial).trust_boundaries()  # the real traces will say so
-            trial.extend(**steps)
-            ends = steps["terminated"] | steps["truncated"]
-            count, flagged = count + len(ends), flagged + int(ends.sum())
-            unfinished = not ends[-1] if len(ends) else unfinished
-        if trial is None or count == 0:
-            raise NotEnoughData("the dataset has no step with a next state.")
-
-        if into is None:
-            into = CircularTraces(count + flagged + trial.cuts + 1, trial.schema)
-        warn_unless_they_fit(into, count, [count + flagged + trial.cuts + unfinished])
-        into.end_episode()
-        for steps in _steps(arrays, transitions):
-            into.extend(**steps)
-        into.end_episode()
-    return into
-
-
-def _trial_for(into: Any) -> CircularTraces:
-    """Small traces that refuse whatever `into` would."""
-    owner, traces = owner_of(into), traces_of(into)
-    one_stream = isinstance(traces, CircularTraces) and (owner is not into or not traces.num_envs)
-    if not one_stream or not hasattr(into, "extend"):
+    if into is not None and backstage.target_of(into).num_envs:
         raise TypeError(
             "into must be traces or a Trajectory without num_envs, or a .stream(index) of either, "
             f"but got {into!r}."
         )
-    return CircularTraces(1, traces.schema, shifted=traces.shifted, transitions=traces.transitions)
-
-
-def _trial_like(steps: Arrays) -> CircularTraces:
-    stored = {name: steps[name] for name in ("state", "action", "reward")}
-    return CircularTraces(1, map_leaves(lambda x: Trace(x.shape[1:], x.dtype), stored))
+    transitions = into is None or backstage.traces_of(into).transitions
+    with _opened(source) as found:
+        name = "the dataset" if found is source else str(source)
+        with datasets.blaming(name):
+            rows = _rows(name, _choose(found), transitions)
+        return datasets.load(lambda _: [rows], into, transitions=transitions)
 
 
 @contextlib.contextmanager
@@ -116,7 +83,7 @@ def _opened(source: Any) -> Iterator[Mapping[str, Any]]:
             members = {name.removesuffix(".npy"): name for name in archive.namelist()}
             yield {
                 name: _Npy(name, stack.enter_context(archive.open(members[name])))
-                for name in members.keys() & {*_NEEDED, "next_observations"}
+                for name in members.keys() & {*_NEEDED, *_TRACES}
             }
             return
         with needs("d4rl"):
@@ -151,23 +118,21 @@ class _Npy:
         return np.frombuffer(data, self.dtype)
 
 
-def _choose(found: Mapping[str, Any]) -> Arrays:
+def _choose(found: Mapping[str, Any]) -> dict[Path, Any]:
     """The arrays that are read, with their lengths checked."""
     names = [name for name in (*_NEEDED, "next_observations") if name in found]
     for name in _NEEDED:
         if name not in names and not (name == "timeouts" and "next_observations" in names):
-            bare = name in ("rewards", "timeouts") and "timeouts" not in names
-            raise SchemaError(
-                f"array {name!r} is missing. Of those that are read, got {names}."
-                + _NO_TIMEOUTS * (name == "timeouts")
-                + _ONLY_ENDS * (bare and "terminals" in names)
-            )
+            message = f"array {name!r} is missing. Of those that are read, got {names}."
+            if name == "timeouts":
+                message += _NO_TIMEOUTS
+            if name in ("rewards", "timeouts") and "terminals" in names and "timeouts" not in names:
+                message += _ONLY_ENDS
+            raise SchemaError(message)
 
-    def sliceable(path: Path, value: Any) -> Any:
-        return value if hasattr(value, "shape") else numbers(value, path)
-
-    arrays = {name: walk(sliceable, found[name], (name,)) for name in names}
-    shapes = {path: tuple(array.shape) for path, array in leaves(arrays)}
+    given = leaves({name: found[name] for name in names})
+    arrays = {path: x if hasattr(x, "shape") else backstage.numbers(x, path) for path, x in given}
+    shapes = {path: tuple(array.shape) for path, array in arrays.items()}
     longest = max(shapes, key=lambda path: shapes[path][:1])
     for path, shape in shapes.items():
         if not shape or shape[0] != shapes[longest][0]:
@@ -175,10 +140,8 @@ def _choose(found: Mapping[str, Any]) -> Arrays:
                 f"array {label(path)} has shape {shape}, but {label(longest)} has shape "
                 f"{shapes[longest]}. Each needs one row a step."
             )
-    now, then = (
-        {path[1:]: shape for path, shape in shapes.items() if path[0] == name}
-        for name in ("observations", "next_observations")
-    )
+    now = {path[1:]: shape for path, shape in shapes.items() if path[0] == "observations"}
+    then = {path[1:]: shape for path, shape in shapes.items() if path[0] == "next_observations"}
     if then and then != now:
         raise SchemaError(
             f"array 'next_observations' needs the parts and shapes of 'observations', "
@@ -187,54 +150,22 @@ def _choose(found: Mapping[str, Any]) -> Arrays:
     return arrays
 
 
-def _pieces(arrays: Arrays) -> Iterator[Arrays]:
-    shapes = [array.shape for _, array in leaves(arrays)]
-    length = max(_PIECE_BYTES // sum(4 * math.prod(shape[1:]) for shape in shapes), 1)
-
-    def read(rows: slice, path: Path, array: Any) -> Any:
-        values = numbers(array[rows], path)
-        if path[0] in ("terminals", "timeouts"):
-            return convert(values, Trace((), "bool"), path, (len(values),))
-        return values[:, 0] if path == ("rewards",) and values.shape[1:] == (1,) else values
-
-    for low in range(0, shapes[0][0], length):
-        yield walk(partial(read, slice(low, low + length)), arrays)
-
-
-def _steps(arrays: Arrays, transitions: bool) -> Iterator[Arrays]:
-    """The arguments of one `extend` for each piece."""
-    for piece, later in itertools.pairwise(itertools.chain(_pieces(arrays), [None])):
-        assert piece is not None
-        # For each row, the one after it. The very last has only itself.
-        edge = indexed(piece, slice(-1, None)) if later is None else indexed(later, slice(1))
-        after = _combine(lambda rows, last: np.concatenate([rows[1:], last]), piece, edge)
-        last = np.arange(len(piece["terminals"])) == len(piece["terminals"]) - (later is None)
-        steps = {"state": piece["observations"], "action": piece["actions"]}
-        steps |= {"reward": piece["rewards"], "terminated": piece["terminals"]}
-        if "next_observations" not in piece:
-            plain = steps | {"truncated": piece["timeouts"]}
-            yield _with_next_rows(steps, piece, after, last) if transitions else plain
-            continue
-        truncated = piece.get("timeouts", False)
-        if not (transitions and "timeouts" in piece):  # or else the traces see the jumps themselves
-            jumps = differs(piece["next_observations"], after["observations"])
-            truncated = truncated | (jumps & ~piece["terminals"] & ~last)
-        twin = {"next_state": piece["next_observations"]} if transitions else {}
-        yield steps | twin | {"truncated": truncated}
-
-
-def _with_next_rows(steps: Arrays, piece: Arrays, after: Arrays, last: Any) -> Arrays:
-    terminal, timeout = piece["terminals"], piece["timeouts"]
-
-    def next_state(following: Any, own: Any) -> Any:
-        following[terminal] = own[terminal]
-        return following
-
-    steps["next_state"] = _combine(next_state, after["observations"], piece["observations"])
-    steps["truncated"] = np.where(terminal, timeout, after["timeouts"] & ~after["terminals"])
-    return indexed(steps, terminal | ~(timeout | last))
-
-
-def _combine(function: Any, one: Any, other: Any) -> Any:
-    others = dict(leaves(other))
-    return walk(lambda path, array: function(array, others[path]), one)
+def _rows(source: str, arrays: dict[Path, Any], transitions: bool) -> datasets.Episode:
+    """The whole dataset, with the flags that part it."""
+    count, flags = arrays["terminals",].shape[0], {}
+    for path in arrays.keys() & {("terminals",), ("timeouts",)}:
+        flags[path[0]] = backstage.exact_copy(arrays[path][:], Trace((), "bool"), path, (count,))
+    jumps = np.zeros(count, bool)
+    for path in (path for path in arrays if path[0] == "next_observations"):
+        later, now = arrays[path], arrays["observations", *path[1:]]
+        span = 1 + datasets.PIECE_BYTES // (16 * math.prod(now.shape[1:]))
+        for low in range(0, count - 1, span):
+            high = min(low + span, count - 1)
+            following = backstage.numbers(now[low + 1 : high + 1], path)
+            jumps[low:high] |= differs(backstage.numbers(later[low:high], path), following)
+    terminated, truncated = flags["terminals"], flags.get("timeouts", np.zeros(count, bool))
+    if not (transitions and "timeouts" in flags):  # or else the traces report the jumps themselves
+        truncated = truncated | (jumps & ~terminated)
+    last = terminated | truncated | jumps | (np.arange(count) == count - 1)
+    named = {(_TRACES[x[0]], *x[1:]): arrays[x] for x in arrays if x[0] in _TRACES}
+    return datasets.Episode(source, named, {}, terminated, truncated, last)

@@ -1,6 +1,5 @@
 """Reading and writing Minari datasets. It needs the `minari` extra."""
 
-import contextlib
 import copy
 import functools
 import operator
@@ -10,16 +9,19 @@ from typing import Any
 
 import numpy as np
 
+from .. import (
+    CircularTraces,
+    EpisodesSampler,
+    MultiStepSampler,
+    NotEnoughData,
+    SchemaError,
+    Trace,
+    to_numpy,
+)
 from .._util.extras import needs
-from .._util.trees import Path, label, leaves, map_leaves, walk
-from ..errors import NotEnoughData, SchemaError
-from ..samplers.episodes import EpisodesSampler
-from ..samplers.windows import MultiStepSampler
-from ..traces.circular import CircularTraces, store_of
-from ..traces.fitting import warn_unless_they_fit
-from ..traces.storage.schema import FLAGS, Trace, check_transitions
-from ..traces.writing.values import convert, numbers
-from ..transforms import to_numpy
+from .._util.trees import Path, label, leaves, map_leaves
+from ..traces import backstage
+from . import _datasets as datasets
 
 with needs("minari"):
     import minari
@@ -50,41 +52,20 @@ def load_dataset(
     Args:
         dataset: a dataset, or the id of a local one. Nothing is downloaded.
         traces: where to add the steps. By default, new traces that hold exactly the dataset, in
-            its own dtypes. Too small ones get a warning. With `transitions=False` they leave out
-            each episode's final observation.
+            its own dtypes. With `transitions=False` they leave out each final observation.
 
     Raises:
         SchemaError: if an episode is malformed or does not fit `traces`. It names the episode.
+        ValueError: if `traces` are too small. It gives the capacity that would do.
     """
     if not isinstance(dataset, str | minari.MinariDataset):
         raise TypeError(f"dataset must be a MinariDataset or its id, but got {dataset!r}.")
-    if traces is not None and (not isinstance(traces, CircularTraces) or traces.num_envs):
-        raise TypeError(f"traces must be CircularTraces without num_envs, but got {traces!r}.")
-    if isinstance(dataset, str):
-        dataset = minari.load_dataset(_checked_id(dataset))
-
-    schema, steps, episodes = None, 0, 0
-    for episode in filter(len, dataset):
-        with _blaming(f"episode {episode.id} of {dataset.id!r}"):
-            fields = _fields(episode, dataset)
-            schema = _widened(schema, fields)
-            if traces is not None:
-                layout: Any = {"shifted": traces.shifted, "transitions": traces.transitions}
-                _store(CircularTraces(1, traces.schema or _inferred(schema), **layout), fields)
-        steps, episodes = steps + len(episode), episodes + 1
-    if schema is None:
-        raise NotEnoughData(f"dataset {dataset.id!r} has no steps.")
-
-    if traces is None:
-        declared = {name: schema[name] for name in ("state", "action", "reward")}
-        traces = CircularTraces(steps + episodes, declared)
-    warn_unless_they_fit(traces, steps, [steps + episodes])
-    with (store := store_of(traces)).lock:
-        store.declare(_inferred(schema))
-        traces.end_episode()
-        for episode in filter(len, dataset):
-            _store(traces, _fields(episode, dataset))
-    return traces
+    opened = minari.load_dataset(_checked_id(dataset)) if isinstance(dataset, str) else dataset
+    return datasets.load(
+        lambda _: (_episode(episode, opened) for episode in opened if len(episode)),
+        traces,
+        transitions=traces is None,
+    )
 
 
 def save_dataset(traces: CircularTraces, dataset_id: str, **options: Any) -> minari.MinariDataset:
@@ -103,7 +84,11 @@ def save_dataset(traces: CircularTraces, dataset_id: str, **options: Any) -> min
     """
     if not isinstance(traces, CircularTraces):
         raise TypeError(f"traces must be CircularTraces, but got {traces!r}.")
-    check_transitions(traces.shifted, "a Minari dataset, for each episode's final observation,")
+    if not traces.transitions:
+        raise SchemaError(
+            "a Minari dataset needs each episode's final observation, but these traces have "
+            "transitions=False."
+        )
     if len(traces) == 0:
         raise NotEnoughData("no step is stored yet.")
     folder = get_dataset_path(_checked_id(dataset_id))
@@ -112,7 +97,7 @@ def save_dataset(traces: CircularTraces, dataset_id: str, **options: Any) -> min
     options.setdefault("jpeg_encoding", False)
     try:
         dataset = minari.create_dataset_from_buffers(dataset_id, [], **options)
-        with store_of(traces).lock:
+        with traces.lock:
             _check_space(traces, "state", dataset.observation_space)
             _check_space(traces, "action", dataset.action_space)
             dataset.storage.update_episodes(_episodes(traces))
@@ -130,65 +115,35 @@ def _checked_id(dataset_id: str) -> str:
     return dataset_id
 
 
-@contextlib.contextmanager
-def _blaming(source: str) -> Iterator[None]:
-    try:
-        yield
-    except SchemaError as error:
-        raise SchemaError(f"{source}: {error}") from None
-
-
-def _fields(episode: minari.EpisodeData, dataset: minari.MinariDataset) -> dict[str, Any]:
-    """An episode's arrays by trace name, with their lengths checked."""
+def _episode(episode: minari.EpisodeData, dataset: minari.MinariDataset) -> datasets.Episode:
     spaces: Any = {"state": dataset.observation_space, "action": dataset.action_space}
-
-    def checked(path: Path, leaf: Any) -> Any:
-        if isinstance(leaf, list) and leaf and isinstance(leaf[0], str):
-            space = functools.reduce(operator.getitem, path, spaces)
-            width = max(getattr(space, "max_length", 0), *map(len, leaf), 1)
-            array = convert(leaf, Trace((), f"U{width}"), path, (len(leaf),))
-        else:
-            array = numbers(leaf, path)
-        expected = len(episode) + (path[0] == "state")
-        if array.shape[:1] != (expected,):
-            raise SchemaError(
-                f"{len(episode)} rewards need {expected} {_FIELDS[str(path[0])]}, but trace "
-                f"{label(path)} has shape {array.shape}."
-            )
-        return convert(array, Trace((), "bool"), path, (expected,)) if path[0] in FLAGS else array
-
-    return walk(checked, {name: getattr(episode, field) for name, field in _FIELDS.items()})
-
-
-def _inferred(schema: Any) -> dict[str, Any]:
-    """For traces that have no schema yet: what a first push would fix, with text as well."""
-    return {"state": schema["state"], "action": schema["action"], "reward": Trace()}
-
-
-def _widened(schema: Any, fields: dict[str, Any]) -> Any:
-    """The schema that holds both. Minari stores each episode in the dtypes that it came in."""
-    found = map_leaves(lambda array: Trace(array.shape[1:], array.dtype), fields)
-    if schema is None:
-        return found
-    if _shapes(found) != _shapes(schema):
-        raise SchemaError(f"it has {found}, but the episodes before have {schema}.")
-    before = dict(leaves(schema))
-    dtypes = (np.result_type(trace.dtype, before[path].dtype) for path, trace in leaves(found))
-    return map_leaves(lambda trace: Trace(trace.shape, next(dtypes)), found)
+    length, arrays = len(episode), {}
+    with datasets.blaming(source := f"episode {episode.id} of {dataset.id!r}"):
+        for path, leaf in leaves({name: getattr(episode, x) for name, x in _FIELDS.items()}):
+            if isinstance(leaf, list) and leaf and isinstance(leaf[0], str):
+                space = functools.reduce(operator.getitem, path, spaces)
+                trace = Trace((), f"U{max(getattr(space, 'max_length', 0), *map(len, leaf), 1)}")
+                arrays[path] = backstage.exact_copy(leaf, trace, path, (len(leaf),))
+            else:
+                arrays[path] = backstage.numbers(leaf, path)
+            expected = length + (path[0] == "state")
+            if arrays[path].shape[:1] != (expected,):
+                raise SchemaError(
+                    f"{length} rewards need {expected} {_FIELDS[str(path[0])]}, but trace "
+                    f"{label(path)} has shape {arrays[path].shape}."
+                )
+        terminated, truncated = (
+            backstage.exact_copy(arrays.pop(path), Trace((), "bool"), path, (length,))
+            for path in [("terminated",), ("truncated",)]
+        )
+    last = np.arange(length) == length - 1
+    return datasets.Episode(source, arrays, {}, terminated, truncated, last, final=True)
 
 
 def _shapes(tree: Any) -> dict[Path, Any]:
     """The shape of each trace or value, and whether it is text."""
     arrays = [(path, x if isinstance(x, Trace) else np.asarray(x)) for path, x in leaves(tree)]
     return {path: (array.shape, array.dtype.kind == "U") for path, array in arrays}
-
-
-def _store(traces: CircularTraces, fields: dict[str, Any]) -> None:
-    steps = fields | {"state": map_leaves(lambda array: array[:-1], fields["state"])}
-    if traces.transitions:
-        steps["next_state"] = map_leaves(lambda array: array[1:], fields["state"])
-    traces.extend(**steps)
-    traces.end_episode()
 
 
 def _check_space(traces: CircularTraces, name: str, space: Any) -> None:

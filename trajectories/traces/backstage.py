@@ -5,21 +5,26 @@ anything else with `push`, `end_episode`, `schema` and `num_envs`.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._util.trees import Path
+from ..errors import SchemaError
+from ..kernels import planes, threads
+from ..kernels.native.jit import entry
 from .circular import CircularTraces, store_of, writer_of
 from .storage import memory
-from .storage.schema import Trace, check_transitions
-from .stream import Stream, owner_of
+from .storage.schema import FLAGS, Trace, check_name, check_transitions
+from .stream import Stream
+from .stream import owner_of as owner_of
 from .writing.inference import infer
 from .writing.priorities import parse_priority
 from .writing.tensors import as_tensor, joined
-from .writing.values import Lead, Mask, conform, convert, numbers
+from .writing.values import Lead, Mask, conform, convert
+from .writing.values import numbers as numbers
 
 
 class Target(NamedTuple):
@@ -35,7 +40,7 @@ class Target(NamedTuple):
 
 def target_of(into: Any) -> Target:
     """`into` as it is now. Anything that is no `into` raises `TypeError`."""
-    traces, owner = _traces_of(into), owner_of(into)
+    traces, owner = traces_of(into), owner_of(into)
     if not (hasattr(into, "push") and hasattr(traces, "schema")):
         raise TypeError(
             f"into must be traces, a Trajectory, a stream of either or a client, but got {into!r}."
@@ -50,7 +55,7 @@ def target_of(into: Any) -> Target:
     )
 
 
-def _traces_of(into: Any) -> Any:
+def traces_of(into: Any) -> Any:
     """The traces behind `into`, or else itself."""
     owner = owner_of(into)
     return getattr(owner, "traces", owner)
@@ -59,7 +64,7 @@ def _traces_of(into: Any) -> Any:
 def declare(into: Any, known: dict[str, Any], values: Mapping[str, Any], lead: Lead) -> None:
     """Fix the schema, unless it is fixed: the `known` traces, and those that `values` imply."""
     inferred = infer({"state": np.zeros(lead), **values}, ("state",), lead).traces
-    store_of(_traces_of(into)).declare(known | {name: inferred[name] for name in values})
+    store_of(traces_of(into)).declare(known | {name: inferred[name] for name in values})
 
 
 def exact_copy(
@@ -90,14 +95,14 @@ def exact_copy(
 
 def check_priority(into: Any, priority: Any, lead: Lead, where: Mask) -> Any:
     """A copy of a push's `priority=`, or as far as is known here the error that the push gives."""
-    if isinstance(traces := _traces_of(into), CircularTraces):
+    if isinstance(traces := traces_of(into), CircularTraces):
         return parse_priority(store_of(traces).priorities, priority, lead, where)
     return exact_copy(priority, Trace((), "float64"), ("priority",), lead, where)
 
 
 def join_stacks(into: Any, where: Mask) -> None:
     """Let the stacks of the next episodes in `where` reach back into those that have just ended."""
-    traces, owner = _traces_of(into), owner_of(into)
+    traces, owner = traces_of(into), owner_of(into)
     if not (isinstance(owner, CircularTraces) or hasattr(owner, "controller")):
         raise ValueError(
             "this environment keeps its stack from one episode to the next, which a client "
@@ -148,3 +153,52 @@ def directory_of(traces: CircularTraces) -> Any:
 def expect_kill() -> None:
     """From now on, let the system remove this process's row files, since it cannot at its end."""
     memory.ends_by_kill = True
+
+
+def is_reserved(name: str) -> bool:
+    """Whether a trace of one's own cannot have this name."""
+    try:
+        check_name(name)
+    except SchemaError:
+        return True
+    return name in (*FLAGS, "next_state")
+
+
+def rows_given(traces: CircularTraces) -> NDArray[np.int64]:
+    """How many rows each stream has taken since it was empty, overwritten ones too."""
+    streams = store_of(traces).ring.index.streams
+    return streams["end"] - streams["start"]
+
+
+def require_memory(traces: CircularTraces, schema: Any, rows: int, purpose: str, cure: str) -> None:
+    """Raise now unless they can take so many rows of their own schema, or else of this one."""
+    store = store_of(traces)
+    store.check_writable()
+    stored = (store.schema or store.schema_of(schema)).leaves
+    if not store.directory and not (traces.capacity and store.schema):
+        # The ratio is hopeful, so that what might fit is not refused.
+        nbytes = sum(leaf.width // (30 if leaf.compressed else 1) for leaf in stored)
+        memory.require(nbytes * min(rows, traces.capacity or rows), purpose, cure)
+
+
+def fix_schema(traces: CircularTraces, schema: Mapping[str, Any]) -> None:
+    """Give them exactly this schema, unless they have one."""
+    store_of(traces).declare(schema)
+
+
+def share(jobs: Sequence[Callable[[], None]]) -> None:
+    """Make these long calls, on several threads."""
+
+    def work(low: int, high: int) -> None:
+        for job in jobs[low:high]:
+            job()
+
+    if len(jobs) > 1:
+        threads.share(work, len(jobs), len(jobs) * threads.WORTHWHILE)
+    else:
+        work(0, len(jobs))
+
+
+def to_planes(picture: NDArray[np.uint8], out: NDArray[np.uint8]) -> None:
+    """Copy a picture of shape (H, W, 3) into a contiguous array of shape (3, H, W)."""
+    entry(planes.to_planes)(picture.ravel(), out.reshape(-1))

@@ -1,9 +1,70 @@
 """Reading LeRobot's datasets, without LeRobot. It needs the `lerobot` extra."""
 
+import contextlib
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
 from ..._util.extras import needs
+from .._datasets import Source, load
 
 with needs("lerobot"):
-    from .reader import load_dataset
-    from .reader import opened as opened
+    from .episodes import Folder
 
 __all__ = ["load_dataset"]
+
+
+def load_dataset(
+    root: str | os.PathLike[str],
+    into: Any = None,
+    *,
+    episodes: Iterable[int] | None = None,
+    cameras: Iterable[str] | None = None,
+    features: Iterable[str] | None = None,
+    terminated: str | bool | None = None,
+    size: tuple[int, int] | None = None,
+    jpeg: int | None = None,
+    directory: str | os.PathLike[str] | None = None,
+    transitions: bool = False,
+) -> Any:
+    """A local folder of version 2.0, 2.1 or 3.0, as traces.
+
+    `observation.X` is `state["X"]`, `task_index` is `task`, as text, and `next.reward` is `reward`.
+    Other features keep their names, with an underscore after one that a trace cannot have, such as
+    `discount`. Pictures are uint8 and depth is float32 millimetres, both channels first.
+
+    Args:
+        root: the folder that holds `meta`. Nothing is downloaded.
+        into: traces, a trajectory or a stream of either, which then decide `jpeg`, `directory` and
+            `transitions`. If they have a schema, only its traces are read. By default, new traces
+            that hold exactly the dataset.
+        episodes: the `episode_index` of those to read.
+        cameras: the keys of `state` to decode, such as "images.wrist".
+        features: those to read beside the cameras, by the dataset's names or the traces'.
+        terminated: the feature that is not zero on terminal steps, or False for none. By default
+            `next.done` less `next.truncated`, else `next.done` with `next.success`, else
+            `is_terminal`. `next.done` alone may be a time limit, so only plain steps take it.
+        size: the height and width for every camera. Colour pictures are resized with antialiasing.
+            Those with one channel, or with "mask" or "segment" in their name, take nearest pixels.
+        jpeg: the quality at which to store colour pictures as JPEG. It needs the `jpeg` extra.
+        directory: keep the steps on disk there, not in RAM.
+        transitions: whether steps have a `next_state`, by the rule of `add_episode`. A camera `X`
+            outside `state` has a `next_X` too. Otherwise every frame is a step.
+
+    Returns:
+        `into`, or the new traces.
+
+    Raises:
+        FileNotFoundError: if the folder or a file is missing.
+        SchemaError: if a file is damaged, or disagrees with the metadata or with `into`. It names
+            the file and the episode, and `into` has no step more or less than before.
+        ValueError: if `into` is too small. It gives the capacity that would do.
+        MemoryError: before any video is decoded, if the dataset cannot fit.
+    """
+    folder = Folder(root, episodes, cameras, features, terminated)
+    return load(folder.episodes, into, size, jpeg, directory, transitions)
+
+
+@contextlib.contextmanager
+def opened(root: Any) -> Iterator[Source]:
+    yield Folder(root).episodes
