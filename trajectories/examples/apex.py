@@ -1,8 +1,8 @@
 """Ape-X on CartPole, over a private Ray cluster: `python -m trajectories.examples.apex`."""
 
-import argparse
 import copy
 import tempfile
+from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser
 from typing import Any
 
 import gymnasium as gym
@@ -55,7 +55,7 @@ class Actor:
                 priority=target - values[action],
             )
             self.state = self.env.reset()[0] if terminated or truncated else next_state
-        self.client.flush()
+        self.client.flush()  # now, since the learner's first round needs these steps
 
 
 class Learner:
@@ -135,9 +135,7 @@ def train(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
+    parser = ArgumentParser(description=__doc__, formatter_class=ArgumentDefaultsHelpFormatter)
     parser.add_argument("--actors", type=int, default=2, help="processes that play")
     parser.add_argument("--shards", type=int, default=2, help="processes that store steps")
     parser.add_argument("--rounds", type=int, default=60, help="the most rounds to train for")

@@ -4,14 +4,14 @@ It has prioritized replay, 3-step returns, double Q-learning and a dueling netwo
 ε-greedily and learns mean values: Rainbow's noisy layers and distributions are left out.
 """
 
-import argparse
 import copy
+from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser
 from typing import Any
 
 import ale_py
 import numpy as np
 import torch
-from torch import nn
+from torch import nn, optim
 from tqdm import tqdm
 
 import trajectories as tj
@@ -57,9 +57,7 @@ class Agent:
     def __init__(self, actions: int, device: torch.device, transform: tj.Transform) -> None:
         self.q = Network(actions).to(device)
         self.target = copy.deepcopy(self.q)
-        self.optimizer = torch.optim.Adam(
-            self.q.parameters(), LEARNING_RATE, eps=1.5e-4, fused=True
-        )
+        self.optimizer = optim.Adam(self.q.parameters(), LEARNING_RATE, eps=1.5e-4, fused=True)
         self.transform = transform
         self.updates = 0
 
@@ -72,9 +70,8 @@ class Agent:
         """One update. Returns each sample's error."""
         with torch.no_grad():
             best = self.q(batch.next_state).argmax(-1, keepdim=True)
-            target = (
-                batch.reward + batch.discount * self.target(batch.next_state).gather(1, best)[:, 0]
-            )
+            future = self.target(batch.next_state).gather(1, best)[:, 0]
+            target = batch.reward + batch.discount * future
         value = self.q(batch.state).gather(1, batch.action[:, None])[:, 0]
         tj.check_same_shape(value, target)
         self.optimizer.zero_grad()
@@ -117,9 +114,7 @@ def train(agent: Agent, envs: Any, trajectory: tj.Trajectory, steps: int, seed: 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
+    parser = ArgumentParser(description=__doc__, formatter_class=ArgumentDefaultsHelpFormatter)
     parser.add_argument("--game", default="pong", help="a ROM of ale-py, such as ms_pacman")
     parser.add_argument("--steps", type=int, default=2_000_000, help="of all environments together")
     parser.add_argument("--envs", type=int, default=8, help="environments side by side")
@@ -138,13 +133,11 @@ def main() -> None:
             raise ValueError(f"--game must be a ROM of ale-py, such as pong, but got {args.game}.")
         to_device = tj.ToDevice(args.device)
         transform = tj.Compose(to_device, tj.ScaleImage())  # frames reach the device as bytes
+        traces = tj.CircularPrioritizedTraces(
+            args.capacity, alpha=ALPHA, num_envs=args.envs, compressed=() if args.raw else "state"
+        )
         trajectory = tj.Trajectory(
-            tj.CircularPrioritizedTraces(
-                args.capacity,
-                alpha=ALPHA,
-                num_envs=args.envs,
-                compressed=() if args.raw else "state",
-            ),
+            traces,
             tj.NStepBatchSampler(
                 n=N, gamma=GAMMA, batch_size=BATCH_SIZE, stack=STACK, padding="zero", seed=args.seed
             ),

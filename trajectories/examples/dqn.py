@@ -1,7 +1,7 @@
 """An n-step double DQN on Gymnasium's CartPole: `python -m trajectories.examples.dqn`."""
 
-import argparse
 import copy
+from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser
 from pathlib import Path
 from typing import Any
 
@@ -49,10 +49,9 @@ class Agent:
     def learn(self, batch: tj.Batch) -> None:
         with torch.no_grad():
             best = self.q(batch.next_state).argmax(-1, keepdim=True)
+            future = self.target(batch.next_state).gather(1, best)[:, 0]
             # `discount` already knows how long each window is, and whether to bootstrap.
-            target = (
-                batch.reward + batch.discount * self.target(batch.next_state).gather(1, best)[:, 0]
-            )
+            target = batch.reward + batch.discount * future
         value = self.q(batch.state).gather(1, batch.action[:, None])[:, 0]
         tj.check_same_shape(value, target)
         self.optimizer.zero_grad()
@@ -124,9 +123,7 @@ def save_curve(episodes: dict[int, float], evaluations: dict[int, float], path: 
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
+    parser = ArgumentParser(description=__doc__, formatter_class=ArgumentDefaultsHelpFormatter)
     parser.add_argument("--env", default="CartPole-v1", help="vector states, discrete actions")
     parser.add_argument("--steps", type=int, default=50_000, help="the most steps to train for")
     parser.add_argument("--seed", type=int, default=0, help="of every random stream")

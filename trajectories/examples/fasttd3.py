@@ -1,8 +1,8 @@
 """TD3 as in FastTD3, all on one device: `python -m trajectories.examples.fasttd3`."""
 
-import argparse
 import copy
 import math
+from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser
 
 import torch
 from torch import Tensor, nn
@@ -144,9 +144,7 @@ def evaluate(agent: Agent, normalize: tj.Normalize, envs: SwingUp) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
+    parser = ArgumentParser(description=__doc__, formatter_class=ArgumentDefaultsHelpFormatter)
     parser.add_argument("--steps", type=int, default=2_000, help="steps of every environment")
     parser.add_argument("--envs", type=int, default=128, help="environments side by side")
     parser.add_argument("--batch-size", type=int, default=512, help="steps in a batch")

@@ -4,8 +4,8 @@ As in R2D2 (Kapturowski et al., 2019), every step is stored with the memory that
 then. A sampled sequence starts from that memory, and a burn-in brings it up to date.
 """
 
-import argparse
 import copy
+from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser
 from typing import Any
 
 import numpy as np
@@ -157,9 +157,7 @@ def train(agent: Agent, trajectory: tj.Trajectory, steps: int, rng: np.random.Ge
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
+    parser = ArgumentParser(description=__doc__, formatter_class=ArgumentDefaultsHelpFormatter)
     parser.add_argument("--steps", type=int, default=16_000, help="of all mazes together")
     parser.add_argument("--no-memory", action="store_true", help="forget after every step")
     parser.add_argument("--seed", type=int, default=0, help="of every random stream")

@@ -1,7 +1,7 @@
 """Retrace Q-learning on Gymnasium's CartPole: `python -m trajectories.examples.retrace`."""
 
-import argparse
 import copy
+from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser
 from typing import Any
 
 import gymnasium as gym
@@ -127,9 +127,7 @@ def train(agent: Agent, trajectory: tj.Trajectory, steps: int, seed: int) -> Non
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
+    parser = ArgumentParser(description=__doc__, formatter_class=ArgumentDefaultsHelpFormatter)
     parser.add_argument("--steps", type=int, default=30_000, help="the most steps to train for")
     parser.add_argument("--seed", type=int, default=0, help="of every random stream")
     parser.add_argument("--n", type=int, default=8, help="steps in a window")

@@ -1,13 +1,13 @@
 """Soft actor-critic on Gymnasium's Pendulum: `python -m trajectories.examples.sac`."""
 
-import argparse
 import copy
+from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch
-from torch import nn
+from torch import nn, optim
 from tqdm import tqdm
 
 import trajectories as tj
@@ -67,10 +67,8 @@ class Agent:
         self.target = copy.deepcopy(self.critic)
         self.log_alpha = torch.zeros((), device=device, requires_grad=True)
         self.policy = [*self.actor.parameters(), self.log_alpha]
-        self.actor_optimizer = torch.optim.Adam(self.policy, LEARNING_RATE, fused=True)
-        self.critic_optimizer = torch.optim.Adam(
-            self.critic.parameters(), LEARNING_RATE, fused=True
-        )
+        self.actor_optimizer = optim.Adam(self.policy, LEARNING_RATE, fused=True)
+        self.critic_optimizer = optim.Adam(self.critic.parameters(), LEARNING_RATE, fused=True)
         self.device = device
 
     @torch.no_grad()
@@ -105,11 +103,10 @@ def evaluate(agent: Agent, episodes: int, seed: int) -> float:
     """The mean return without noise over fresh episodes, played side by side."""
     envs = gym.make_vec(ENV, episodes)
     states, _ = envs.reset(seed=seed)
-    returns, playing = np.zeros(episodes), np.ones(episodes, bool)
-    while playing.any():
-        states, rewards, terminated, truncated, _ = envs.step(agent.act(states, noise=0))
-        returns += rewards * playing
-        playing &= ~(terminated | truncated)
+    returns, truncated = np.zeros(episodes), np.zeros(episodes, bool)
+    while not truncated.any():  # all run out of time together
+        states, rewards, _, truncated, _ = envs.step(agent.act(states, noise=0))
+        returns += rewards
     return float(returns.mean())
 
 
@@ -125,9 +122,7 @@ def train(agent: Agent, trajectory: tj.Trajectory, steps: int, seed: int) -> Non
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
+    parser = ArgumentParser(description=__doc__, formatter_class=ArgumentDefaultsHelpFormatter)
     parser.add_argument("--steps", type=int, default=8_000, help="steps to train for")
     parser.add_argument("--seed", type=int, default=0, help="of every random stream")
     parser.add_argument("--n", type=int, default=1, help="steps in a return")

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from ... import SchemaError, Trace
 from ..._util import checks
-from ..._util.arrays import indexable, is_tensor, library, like, put_rows
-from ..._util.trees import Path, children, label, leaves, rebuild
+from ..._util.arrays import indexable, is_tensor, library, like
+from ..._util.trees import Path, children, label, leaves, part_at
 from ...traces import backstage
 from .stacks import Mask, Stacks
 from .transformed import check_not_twice
@@ -94,12 +94,11 @@ class Recorder:
         """
         if not isinstance(finals, list):
             return filled_from(self.observe(finals, where), shown, ~where)
-        result, node, path = self.observe(shown), self._observation, ("state",)
-        if finals:
-            lists = _side_by_side(finals, node, path)
-            batched = backstage.exact_copy(lists, node, path, (len(finals),), None, self.device)
-            for (_, rows), (_, given) in zip(leaves(result), leaves(batched), strict=True):
-                put_rows(rows, np.flatnonzero(where), given)
+        result = self.observe(shown)
+        for stream, final in zip(np.flatnonzero(where).tolist(), finals, strict=True):
+            copy = backstage.exact_copy(final, self._observation, ("state",), (), None, self.device)
+            for path, rows in leaves(result):
+                rows[stream] = part_at(copy, path)
         return result
 
     def begin(self, before: Any, observation: Any, where: Mask) -> None:
@@ -191,17 +190,3 @@ def _check_declared(declared: Mapping[str, Any], implied: Mapping[str, Any]) -> 
             raise SchemaError(
                 f"trace {name!r} is {declared[name]}, but the environment gives {node}."
             )
-
-
-def _side_by_side(values: list[Any], node: Any, path: Path) -> Any:
-    """Values with the structure of `node`, as one such structure of lists."""
-    if isinstance(node, Trace):
-        return values
-    try:
-        parts = {key: [value[key] for value in values] for key in children(node)}
-    except (LookupError, TypeError):
-        raise SchemaError(
-            f"trace {label(path)} takes the parts {list(children(node))}, but a final observation "
-            "lacks some."
-        ) from None
-    return rebuild(node, {k: _side_by_side(x, node[k], (*path, k)) for k, x in parts.items()})

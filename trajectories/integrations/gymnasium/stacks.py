@@ -32,10 +32,8 @@ class Stacks(Stacking):
         super().__init__(observation, frame, depths.pop()[0], len(lead))
         self._lead = lead
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("frame", "depth", "_lead")}
-
     def __setstate__(self, state: dict[str, Any]) -> None:
+        """Older pickles have no more than `frame`, `depth` and `_lead`."""
         vars(self).update(state)
         super().__init__(self.stack_of(self.frame), self.frame, self.depth, len(self._lead))
 

@@ -25,6 +25,9 @@ class Client(KnownAttributes):
     a push waits if that is full too, as it does while its shard restarts. It also flushes itself
     half a second after a push, when a `with` block ends, and when it is deleted, as at the end of
     its task or actor. Hand it to one of those at a time: each copy begins new episodes.
+
+    An actor that is killed, or that refers to itself, is not deleted while Ray can still send. End
+    its work with `flush()`, or it loses the steps of its last half second.
     """
 
     _timer: threading.Timer | None = None  # from a push until the next flush
@@ -33,6 +36,7 @@ class Client(KnownAttributes):
         self._arguments = shard, streams, blueprint, chunk
         self._write = shard.write.options(max_task_retries=-1)
         self._streams, self._chunk = streams, chunk
+        # Room for a chunk of one-step episodes, and for the step before them.
         plain = {"capacity": 2 * (chunk + 1) * len(streams), "compressed": (), "directory": None}
         self._traces = build(blueprint | plain)
         self._sent = np.full(len(streams), -1)  # each stream's last key that was sent
@@ -85,7 +89,7 @@ class Client(KnownAttributes):
                 if self._timer is not None:
                     self.flush()
             except Exception as error:  # there is no caller to raise it to
-                warn(f"a client could not send its last steps: {error}", ShardWarning)
+                warn(f"a client has steps that flush() could not send: {error}", ShardWarning)
 
     def __del__(self) -> None:
         """Ray deletes an actor while calls still work. By the time of `atexit` they do not."""

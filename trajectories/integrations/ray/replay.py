@@ -52,6 +52,7 @@ class ShardedReplay(KnownAttributes):
             earlier run, the shards begin from them.
         prefetch: how many batches a background thread fetches in one round of calls. Up to twice
             as many miss the newest steps and priorities. With 0, `sample` fetches its own.
+            With `ends="inside"` a round takes longer the more episodes a shard has, so raise it.
     """
 
     def __init__(

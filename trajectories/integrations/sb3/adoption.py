@@ -13,8 +13,7 @@ from ..._util.arrays import differs
 from ..._util.trees import indexed, leaves
 from ...traces import backstage
 from .buffer import ReplayBuffer, fit_stacks, resized, steps_wanted
-from .slots import keys_by_stream, steps_at
-from .stacks import VecStacks, observation_of, stacks_of
+from .layout import VecStacks, keys_by_stream, observation_of, stacks_of, steps_at
 
 _PIECE_BYTES = 1 << 24
 _CARRIED = ("handle_timeout_termination", "stack", "compressed")

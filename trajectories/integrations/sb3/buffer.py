@@ -17,8 +17,7 @@ from ..._util.arrays import differs
 from ..._util.trees import leaves, map_leaves, part_at
 from ...errors import NotEnoughData, SchemaError, warn
 from ...traces import backstage
-from .slots import Slots, as_dones, frozen, steps_at
-from .stacks import VecStacks, observation_of, stacks_of
+from .layout import Slots, VecStacks, as_dones, frozen, observation_of, stacks_of, steps_at
 
 _ADOPT = "trajectories.integrations.sb3.adopt"
 _REBUILT = {
