@@ -114,6 +114,13 @@ def test_the_integrations_reach_behind_the_traces_through_one_module():
     assert inner <= {"trajectories.traces.backstage"}
 
 
+@pytest.mark.parametrize("path", sorted(PACKAGE.glob("examples/[a-z]*.py")), ids=lambda x: x.stem)
+def test_an_example_imports_only_public_names(path):
+    public = {f"{x}.{name}" for x in PUBLIC for name in importlib.import_module(x).__all__}
+    ours = {name for name in imports(path, ROOT) if name.startswith("trajectories")}
+    assert ours - public == {"trajectories"}
+
+
 def test_an_actor_pushes_samples_and_saves_without_torch(tmp_path):
     code = """
 import sys, trajectories as tj

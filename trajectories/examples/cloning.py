@@ -1,20 +1,16 @@
 """Behaviour cloning on a LeRobot dataset: `python -m trajectories.examples.cloning FOLDER`."""
 
-import argparse
+from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser
 from typing import Any
 
 import numpy as np
 import torch
+from matplotlib.figure import Figure
 from torch import nn
+from tqdm import tqdm
 
 import trajectories as tj
-from trajectories._util.extras import needs
-
-with needs("examples,lerobot"):
-    from matplotlib.figure import Figure
-    from tqdm import tqdm
-
-    from trajectories.integrations.lerobot import load_dataset
+from trajectories.integrations.lerobot import load_dataset
 
 SIZE = (48, 48)  # of every camera
 HISTORY = (-1, 0)  # the observations that the policy sees
@@ -70,9 +66,7 @@ def split(traces: tj.CircularTraces, seed: int) -> list[tj.CircularTraces]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
+    parser = ArgumentParser(description=__doc__, formatter_class=ArgumentDefaultsHelpFormatter)
     parser.add_argument("folder", help="a LeRobot dataset")
     parser.add_argument("--epochs", type=int, default=20, help="passes over the training steps")
     parser.add_argument("--chunk", type=int, default=8, help="actions to predict at once")

@@ -5,8 +5,8 @@ bit, and every step costs 1 until all the bits match a goal. With 20 bits, chanc
 gets there, but every episode shows how to reach the patterns that it did pass through.
 """
 
-import argparse
 import copy
+from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser
 from typing import Any
 
 import numpy as np
@@ -148,9 +148,7 @@ def train(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
+    parser = ArgumentParser(description=__doc__, formatter_class=ArgumentDefaultsHelpFormatter)
     parser.add_argument("--bits", type=int, default=20, help="in a goal")
     parser.add_argument("--steps", type=int, default=50_000, help="of all games together")
     parser.add_argument("--no-hindsight", action="store_true", help="replay goals as they were")

@@ -141,7 +141,8 @@ class ShardedReplay(KnownAttributes):
             return self._sampler.gather(self._traces, [])
         try:
             if not self._ready:
-                fetching, self._next = self._next or self._start_fetch(), None
+                fetching = self._next or self._start_fetch()
+                self._next = None
                 self._ready.extend(fetching.result())
                 if self._prefetch:
                     self._next = self._start_fetch()

@@ -101,7 +101,8 @@ def _as_traces(old: Any, new: ReplayBuffer) -> CircularTraces:
     """The steps of `old`, with its environments, in the form that `new` stores."""
     ours = isinstance(old, ReplayBuffer)
     length = max(_PIECE_BYTES // sum(x.nbytes for _, x in leaves(observation_of(old))), 1)
-    pieces, stacks = _our_pieces if ours else _pieces, stacks_of(new)
+    pieces = _our_pieces if ours else _pieces
+    stacks = stacks_of(new)
     if stacks and (first := next(pieces(old, 0, length), None)):
         stacks = fit_stacks(new, first["state"], first["next_state"])
     rows = old.traces.capacity if ours else old.buffer_size * old.n_envs

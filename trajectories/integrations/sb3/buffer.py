@@ -200,7 +200,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self.n_steps, self.gamma = wanted, model.gamma
 
     def _note_cut(self) -> None:
-        self._cuts, model = self._traces.cuts, _calling_model("collect_rollouts")
+        self._cuts = self._traces.cuts
+        model = _calling_model("collect_rollouts")
         if model and model.num_timesteps - model._num_timesteps_at_start == model.n_envs:  # noqa: SLF001
             return  # each `learn()` begins with a reset
         traces, rows = self._traces, self.buffer_size

@@ -30,7 +30,7 @@ class VecStacks(Stacking):
 
     def check_steps(self, before: Any, after: Any, done: Flags) -> None:
         """Each step must add one frame. `VecNormalize` rounds and clips an episode's last stack."""
-        if np.count_nonzero(self.jumps(before, after) > done):
+        if np.count_nonzero(self.jumps(before, after) & ~done):
             raise SchemaError(
                 f"stack={self.depth} needs each observation of trace 'state' to be the one before, "
                 f"moved on by one frame of {self.frame}, but this one is not. Use "
