@@ -33,6 +33,7 @@ nav:
   - integrations.md
   - robots.md
   - examples.md
+  - checking.md
   - performance.md
   - architecture.md
   - api.md

@@ -10,18 +10,20 @@ import trajectories as tj
 from trajectories.__main__ import main
 from trajectories.commands import bench, harness
 
-MINE = """
-class Uniform:
-    def __init__(self, work):
-        self.work, self.steps = work, []
+from .helpers import ROOT
 
-    def push(self, step):
+MINE = """
+class MyBuffer:
+    def __init__(self, capacity):
+        self.capacity, self.steps = capacity, []
+
+    def add(self, **step):
         assert (step["state"].shape, step["state"].dtype) == ((3, 2), "uint8")
         self.steps.append(step)
 
-    def sample(self):
-        assert len(self.steps) >= self.work.capacity == 400
-        return self.steps[: self.work.batch_size]
+    def sample(self, size):
+        assert len(self.steps) >= self.capacity == 400
+        return self.steps[:size]
 """
 
 
@@ -54,7 +56,8 @@ def test_every_sampler_and_plain_numpy_are_timed(run, flags):
 
 
 def test_a_file_of_the_users_gets_the_shapes_and_a_row(run, tmp_path):
-    (tmp_path / "mine.py").write_text(MINE)
+    page = (ROOT / "docs/checking.md").read_text(encoding="utf-8")
+    (tmp_path / "mine.py").write_text(MINE + page.split("```python")[-1].split("```")[0])
     table = run("--capacity 400 --state 3x2 --dtype uint8 --against mine.py").splitlines()
     assert table[4].startswith("| Uniform | mine.py |")
     assert sum("mine.py" in line for line in table) == 1

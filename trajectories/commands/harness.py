@@ -152,8 +152,10 @@ def in_turns(timers: Mapping[str, Timer], rounds: int, seconds: float) -> dict[s
     """The median microseconds a call of each, over rounds in which each runs for `seconds`."""
     calls = {}
     for name, seconds_a_call in timers.items():
-        quickest = min(seconds_a_call(1) for _ in range(2))  # the first may compile
-        calls[name] = math.ceil(seconds / seconds_a_call(5)) if quickest < seconds else 1
+        quickest = min(seconds_a_call(1) for _ in range(2))  # any one call may compile
+        if quickest < seconds:
+            quickest = min(seconds_a_call(3) for _ in range(2))
+        calls[name] = math.ceil(seconds / quickest)
     gc.collect()
     times: dict[str, list[float]] = {name: [] for name in timers}
     for _ in range(rounds):
