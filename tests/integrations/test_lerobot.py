@@ -171,6 +171,10 @@ def test_a_damaged_picture_is_named(tmp_path):
         ({"total_episodes": 5}, "has 4 episodes, but info.json has 5"),
         ({"total_frames": 28}, "has 27 frames, but info.json has 28"),
         ({"total_tasks": 1}, "has 2 tasks, but info.json has 1"),
+        (
+            {"features": {"top": {"dtype": "Video", "shape": [1]}}},
+            "no trace holds 'top', of 'Video'",
+        ),
         ({"storage_format": "lance"}, "info.json: this is a Lance dataset"),
         ({"features": {"action": {}}}, "info.json: 'dtype' is missing"),
         ({"data_path": f"../copy/{DATA}"}, "inside the dataset's folder"),
@@ -218,6 +222,11 @@ def test_tasks_may_be_a_nameless_index_of_pandas(root):
     assert tuple(load_dataset(root, cameras=[])["task"][:2]) == robots.TASKS
 
 
+def test_a_task_may_be_reworded_in_the_table_of_tasks_alone(root):
+    edit_rows(root / "meta/tasks.parquet", lambda rows: rows[0].update(task="Wave."))
+    assert load_dataset(root, cameras=[])["task"][1] == "Wave."
+
+
 def test_a_task_that_is_no_text_is_refused(root):
     edit_rows(root / "meta/tasks.parquet", lambda rows: rows[0].update(task=None))
     with pytest.raises(tj.SchemaError, match=r"tasks\.parquet: a task must be text, but got None"):
@@ -258,7 +267,7 @@ def test_a_bad_argument_is_named(written, arguments, message):
         ("data/file_index", 7, "is missing"),
         ("dataset_from_index", 14, r"runs over \(15, 20\), but dataset_from_index"),
         ("dataset_to_index", 21, r"runs over \(15, 20\), but dataset_from_index"),
-        ("tasks", ["Wave."], "its task is .*, but it is listed with"),
+        ("tasks", [robots.TASKS[0]], "its task is .*, but it is listed with"),
         ("videos/observation.images.top/file_index", 1, "0 frames for 5 rows"),
         ("videos/observation.images.top/from_timestamp", 1.4, "overlaps another episode's"),
         ("videos/observation.images.top/from_timestamp", 1.6, "4 frames for 5 rows"),

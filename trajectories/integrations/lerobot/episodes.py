@@ -37,7 +37,8 @@ _KEPT_BYTES = 1 << 27
 
 class _File(NamedTuple):
     rows: dict[int, slice]  # of each episode that was chosen
-    columns: dict[str, Any]  # arrays, or Arrow's cells for pictures
+    places: NDArray[np.int64]  # of those rows in the file
+    columns: dict[str, NDArray[Any]]
     terminal: NDArray[np.bool_]
 
 
@@ -58,7 +59,7 @@ class Folder:
         others = [name for name, x in meta.features.items() if x["dtype"] not in ("video", "image")]
         keys = {_path_of(name)[-1]: name for name in meta.features if name not in others}
         seen = [keys[key] for key in chosen("cameras", cameras, keys, root)]
-        names = self._choose(features, others)
+        names = self._choose(features, list(others))
         self._paths = {name: _path_of(name) for name in (*names, *seen)}
 
         self._is_ambiguous, self._terminal = False, {}
@@ -70,10 +71,19 @@ class Folder:
 
         with blaming(meta.root / "meta/info.json"):
             datasets.check_paths(self._paths)
+            for name in names:
+                if (dtype := meta.features[name]["dtype"]) not in (
+                    *np.sctypeDict,
+                    "string",
+                    "object",
+                ):
+                    raise SchemaError(
+                        f"no trace holds {name!r}, of {dtype!r}. Choose with features=."
+                    )
             self._cameras = {name: Camera(name, meta) for name in seen}
         self._columns = {*names, *self._terminal, *(x for x in _PLACES if x in others)}
         self._files: dict[pathlib.Path, _File] = {}
-        self._kept_bytes = 0
+        self._kept_bytes, self._texts = 0, set(meta.tasks.values())
 
     def _choose(self, asked: Any, there: list[str]) -> list[str]:
         features = self._meta.features
@@ -81,13 +91,11 @@ class Folder:
             there = [name for name in there if name != "task_index"]
         if asked is not None:
             return datasets.chosen_features(asked, {x: _path_of(x) for x in there}, self._meta.root)
-        names = []
-        for name in (name for name in there if name not in _IMPLIED):
-            if (dtype := features[name]["dtype"]) in (*np.sctypeDict, "string", "object"):
-                names.append(name)
-            else:
-                warn(f"feature {name!r} is left out: no trace holds {dtype!r}.", UserWarning)
-        return names
+        for name in [name for name in there if features[name]["dtype"] in ("language", "audio")]:
+            there.remove(name)
+            message = f"feature {name!r} is left out: no trace holds {features[name]['dtype']!r}."
+            warn(message, UserWarning)
+        return [name for name in there if name not in _IMPLIED]
 
     def episodes(self, transitions: bool) -> Iterator[Episode]:
         """Each with its files checked, and no video decoded yet."""
@@ -109,8 +117,9 @@ class Folder:
                     continue
                 if "task_index" in self._paths:
                     columns["task_index"] = self._tasks(columns["task_index"].tolist(), entry)
+            times = columns.get("timestamp", np.arange(entry.length) / meta.fps)
             pictures = {
-                self._paths[name]: camera.pictures(index, source, columns)
+                self._paths[name]: camera.pictures(index, path, file.places[rows], times)
                 for name, camera in self._cameras.items()
             }
             arrays = {x: columns[name] for name, x in self._paths.items() if x not in pictures}
@@ -130,12 +139,13 @@ class Folder:
     def _file(self, path: pathlib.Path, index: int) -> _File:
         if path in self._files:
             return self._files[path]
-        stills = {name for name, x in self._cameras.items() if not x.is_video}
         with blaming(f"episode {index} of {path}"):
-            table = read_table(path, (self._columns | stills).__contains__)
-            for name in (self._columns | stills) - set(table.column_names):
+            table = read_table(path, self._columns.__contains__)
+            for name in self._columns - set(table.column_names):
                 raise SchemaError(f"info.json has the feature {name!r}, but this file does not.")
-            table, rows = self._sorted(table)
+            places, rows = self._sorted(table["episode_index"].to_numpy())
+            if not np.array_equal(places, np.arange(len(table))):
+                table = table.take(places)
         try:
             columns, terminal = self._parsed(table)
         except ValueError:  # which is said again, of the first episode that has the fault
@@ -146,25 +156,20 @@ class Folder:
         if self._kept_bytes > _KEPT_BYTES:
             self._files.popitem()
         self._kept_bytes += table.nbytes
-        self._files[path] = _File(rows, columns | {name: table[name] for name in stills}, terminal)
+        self._files[path] = _File(rows, places, columns, terminal)
         return self._files[path]
 
-    def _sorted(self, table: Any) -> tuple[Any, dict[int, slice]]:
+    def _sorted(self, owners: NDArray[Any]) -> tuple[NDArray[np.int64], dict[int, slice]]:
         """The rows of the chosen episodes, one episode after another, and where each lies."""
-        owners = table["episode_index"].to_numpy()
-        order, rows, taken = np.argsort(owners, kind="stable"), {}, []
-        indices, lows = np.unique(owners[order], return_index=True)
-        low = 0
-        for index, part in zip(indices.tolist(), np.split(order, lows[1:]), strict=False):
+        indices, counts = np.unique(owners, return_counts=True)
+        rows, low = {}, 0
+        for index, count in zip(indices.tolist(), counts.tolist(), strict=True):
             if index not in self._meta.episodes:
-                raise SchemaError(
-                    f"the file has rows of episode {index}, which the metadata lacks."
-                )
+                raise SchemaError(f"the file has rows of episode {index}, which is not listed.")
             if index in self._indices:
-                rows[index], low = slice(low, low + len(part)), low + len(part)
-                taken.append(part)
-        order = np.concatenate([order[:0], *taken])
-        return table if np.array_equal(order, np.arange(len(table))) else table.take(order), rows
+                rows[index], low = slice(low, low + count), low + count
+        order = np.argsort(owners, kind="stable")
+        return order[np.repeat([index in rows for index in indices.tolist()], counts)], rows
 
     def _parsed(self, table: Any) -> tuple[dict[str, NDArray[Any]], NDArray[np.bool_]]:
         """Its arrays, and which rows are terminal."""
@@ -184,7 +189,8 @@ class Folder:
                 raise SchemaError(
                     f"it has the task_index {index}, which the metadata does not list."
                 )
-            if entry.tasks and tasks[index] not in entry.tasks:
+            # One that the table of tasks lacks was only reworded there.
+            if entry.tasks and tasks[index] not in entry.tasks and self._texts >= set(entry.tasks):
                 raise SchemaError(
                     f"its task is {tasks[index]!r}, but it is listed with {entry.tasks}."
                 )
