@@ -6,7 +6,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from .extending import move
+from .extending import move, prefetch
 from .jit import entry
 
 Images = Annotated[NDArray[np.uint8], numba.types.Array(numba.uint8, 5, "C", readonly=True)]
@@ -34,6 +34,8 @@ def copy_windows(images: Images, windows: Windows, corners: Corners, low: int, h
                 row = frame * height + min(max(top + y, 0), height - 1)
                 to, at = (frame * rows + y) * columns + first, row * width + left + first
                 move(target, to * pixel, source, at * pixel, (end - first) * pixel)
+                prefetch(source, (at + height * width) * pixel)  # the same row of the next frame
+                prefetch(target, (to + rows * columns) * pixel)
         lines = windows[sample].reshape(frames * rows, columns * pixel)
         for byte in range(first * pixel - 1, -1, -1):
             for y in range(len(lines)):

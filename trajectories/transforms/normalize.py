@@ -182,16 +182,14 @@ class Normalize(Learner):
         arrays: dict[Path, Array] = {}
 
         def note(array: Array, origin: Origin) -> Array:
-            if origin.path != origin.named:
-                return array
-            arrays[origin.path] = array
-            if lesson.sampled and origin.offsets is None:
-                arrays[origin.path] = _valid_steps(array, origin)
-            if (partner := self._partner(origin.path)) != origin.path and partner not in arrays:
-                self._map_named(note, origin.batch, naming.routes((partner,), None), EVALUATION)
+            if origin.path == origin.named:
+                padded = lesson.sampled and origin.offsets is None
+                arrays[origin.path] = _valid_steps(array, origin) if padded else array
             return array
 
         self._map(note, steps, EVALUATION)
+        if self._partners and (unnamed := set(map(self._partner, arrays)) - set(arrays)):
+            self._map_named(note, steps, naming.routes(tuple(unnamed), None), EVALUATION)
         for path, array in arrays.items():
             if not array.shape:
                 raise ValueError(f"trace {label(path)} has no axis of steps to learn from.")
