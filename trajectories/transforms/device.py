@@ -1,7 +1,6 @@
 """The device stage: everything becomes a tensor on one device."""
 
 import functools
-import sys
 from collections.abc import Callable
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, overload
@@ -17,7 +16,7 @@ from ..batch import Batch
 from ..ragged import Ragged
 from ..traces.storage.memory import round_up
 from .base import Mode, Stage, Transform
-from .values import check_dtype_on, dtype_name, map_arrays, shareable
+from .values import as_tensor, check_dtype_on, dtype_name, map_arrays
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -153,9 +152,8 @@ def on_host(stages: list[Stage]) -> list[Stage]:
 
 
 def _move(device: Any, array: Array) -> Any:
-    if isinstance(array, np.ndarray):
-        array = sys.modules["torch"].from_numpy(shareable(array))
-    return array if array.device == device else narrowed(array, device).to(device)
+    tensor = as_tensor(array) if isinstance(array, np.ndarray) else array
+    return tensor if tensor.device == device else narrowed(tensor, device).to(device)
 
 
 def _send(tree: Any, device: Any) -> tuple[Any, list["Tensor"]]:
@@ -185,16 +183,13 @@ def _send(tree: Any, device: Any) -> tuple[Any, list["Tensor"]]:
 
 def _pack(arrays: list[NDArray[Any]]) -> list[NDArray[Any]]:
     """Copies of `arrays` in one new block."""
-    import torch
-
     if not arrays:
         return []
     *offsets, nbytes = accumulate((round_up(x.nbytes) for x in arrays), initial=0)
     room, copies = allocate(nbytes), []
-    for array, offset in zip(map(shareable, arrays), offsets, strict=True):
-        copy = np.ndarray(array.shape, array.dtype, room, offset)
-        copies.append(copy)
-        torch.from_numpy(copy).copy_(torch.from_numpy(array))  # on torch's threads, if it is large
+    for array, offset in zip(arrays, offsets, strict=True):
+        copies.append(np.ndarray(array.shape, array.dtype.name, room, offset))
+        as_tensor(copies[-1]).copy_(as_tensor(array))  # on torch's threads, if it is large
     return copies
 
 

@@ -271,20 +271,11 @@ class Normalize(Learner):
             return known[path]
         return merged(*(known[x] for x in sorted([path, partner])))
 
-    def _centre_and_scale(self, values: Array, origin: Origin) -> Any:
+    def _centre_and_scale(self, values: Array, origin: Origin) -> tuple[Array, Array]:
         """In the library, the dtype and the device of `values`. Twins share one copy."""
         key = origin.named, values.dtype, getattr(values, "device", None)
-        if key not in origin.shared:
-            known = self._moments
-            partner = self._partner(origin.named) if origin.mode < STEPS else origin.named
-            for path in origin.named, partner:
-                if path not in known:
-                    raise ValueError(
-                        f"{self} has learnt nothing of trace {label(path)}. It learns, unless "
-                        "frozen, as a Trajectory's transform or a stage of it, but not inside a "
-                        "function. Or teach it with update(steps) or load_state_dict(state)."
-                    )
-            moments = self._pooled(known, origin.named)
+        if (both := origin.shared.get(key)) is None:
+            moments = self._learnt(origin)
             if self._mode == "standard":
                 centre, spread, eps = moments[1], moments[2], self._eps
             else:
@@ -292,11 +283,22 @@ class Normalize(Learner):
                 centre, spread, eps = moments[3] + half, half * half, 0.0
             calls = library(moments)
             both = stack([centre, calls.where(spread > 0, calls.sqrt(spread + eps), 1)])
-            origin.shared[key] = like(cast(both, dtype_of(values)), values)
-        both = origin.shared[key]
+            both = origin.shared[key] = like(cast(both, dtype_of(values)), values)
         if both.ndim > 1 and values.shape[1 - both.ndim :] != both.shape[1:]:
             raise _other_shape(both, values, origin.path)
         return both[0], both[1]
+
+    def _learnt(self, origin: Origin) -> Moments:
+        known = self._moments
+        partner = self._partner(origin.named) if origin.mode < STEPS else origin.named
+        for path in origin.named, partner:
+            if path not in known:
+                raise ValueError(
+                    f"{self} has learnt nothing of trace {label(path)}. It learns, unless "
+                    "frozen, as a Trajectory's transform or a stage of it, but not inside a "
+                    "function. Or teach it with update(steps) or load_state_dict(state)."
+                )
+        return self._pooled(known, origin.named)
 
     def _change(self, array: Array, origin: Origin) -> Array:
         given, values = dtype_of(array), _as_floats(array)

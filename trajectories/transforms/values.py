@@ -2,6 +2,7 @@
 
 import functools
 import reprlib
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -44,7 +45,7 @@ def to_torch(x: Any, dtype: Any = None, device: Any = None) -> Any:
             array = plain_array(value, narrow=dtype is None)
             if array is None:
                 return _other("to_torch", value, x)
-            value = torch.from_numpy(shareable(array))
+            value = as_tensor(array)
         if device is not None and dtype is None:
             value = narrowed(value, device)
         return value.to(device=device, dtype=dtype)
@@ -132,7 +133,7 @@ def map_arrays(function: Callable[[Array], Array], tree: Any) -> Any:
     def visit(leaf: Any) -> Any:
         if isinstance(leaf, (np.ndarray, np.generic)):
             array = np.asarray(leaf)
-            result = function(array) if leaf.dtype.char in _NUMERIC else array
+            result = function(array) if array.dtype.char in _NUMERIC else array
             return leaf if result is array else result  # an untouched scalar stays one
         return function(leaf) if is_tensor(leaf) else leaf
 
@@ -152,16 +153,13 @@ def plain_array(value: Any, narrow: bool = True) -> NDArray[Any] | None:
     return array
 
 
-def shareable(array: NDArray[Any]) -> NDArray[Any]:
-    """`array`, or a copy if its memory is read-only or laid out as torch cannot use it."""
-    flags, dtype = array.flags, array.dtype
-    if flags.behaved and dtype.isnative and dtype.char != "Q":
-        for stride in array.strides:
-            if stride < 0 or stride % dtype.itemsize:
-                break
-        else:
-            return array
-    return array.astype(dtype.name, order="C")
+def as_tensor(array: NDArray[Any]) -> Any:
+    """A tensor in the memory of `array`, unless that is read-only or torch cannot use it."""
+    torch = sys.modules["torch"]
+    try:
+        return torch.from_numpy(array if array.flags.behaved else array.copy())
+    except (TypeError, ValueError):  # a negative stride, or another spelling or order of bytes
+        return torch.from_numpy(array.astype(array.dtype.name, order="C"))
 
 
 def dtype_name(dtype: Any) -> str:
@@ -196,7 +194,7 @@ def widest_float(array: Array) -> str:
 
 def cast(array: Array, dtype: str) -> Array:
     """`array` with the dtype of that name. It is not copied if it has that already."""
-    if is_tensor(array):
+    if not isinstance(array, (np.ndarray, np.generic)):
         return array.to(getattr(library(array), dtype))
     if dtype == "bfloat16":
         raise TypeError("numpy has no bfloat16. Put this transform after ToDevice.")
