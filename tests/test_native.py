@@ -8,17 +8,17 @@ import numba
 import numpy as np
 import pytest
 import torch
-from trajectories._util.imports import when_imported
-from trajectories.kernels.padding import longest
 
 import trajectories as tj
 from trajectories._util import padding
+from trajectories._util.imports import when_imported
 from trajectories.kernels import native, threads
 from trajectories.kernels.native import internals, layouts, locks, references, tensors
 from trajectories.kernels.native.intake import tensors_are_readable
 from trajectories.kernels.native.jit import entry
 from trajectories.kernels.native.probes import PROBES
 from trajectories.kernels.native.structs import Struct
+from trajectories.kernels.padding import longest
 from trajectories.kernels.tables import Ints
 from trajectories.traces.reading import outputs
 from trajectories.transforms import pytrees
