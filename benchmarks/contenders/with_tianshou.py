@@ -11,8 +11,8 @@ from tianshou.algorithm.algorithm_base import Algorithm
 from trajectories.commands.bench import ALPHA, BETA
 from trajectories.commands.harness import Steps, Work, one_by_one
 
-#: It adds one environment at a time, so of many it is filled with only so many steps each.
-VECTOR_STEPS = 20
+#: It adds one environment at a time, so of very many it takes only so many steps in all.
+VECTOR_STEPS = 20 * 4096
 
 
 def as_batch(steps: Steps) -> data.Batch:
@@ -42,7 +42,7 @@ class Uniform:
 
     def extend(self, steps: Steps) -> None:
         if self.work.num_envs:
-            for step in one_by_one(steps)[:VECTOR_STEPS]:
+            for step in one_by_one(steps)[: VECTOR_STEPS // self.work.num_envs]:
                 self.push(step)
             return
         steps = steps | {name: steps[name].astype(self.dtype) for name in ("state", "next_state")}
@@ -70,6 +70,8 @@ class Uniform:
 
 class NStep(Uniform):
     def __init__(self, work: Work) -> None:
+        if work.steps["reward"].size > VECTOR_STEPS:
+            raise NotImplementedError("it would hold only parts of so many episodes.")
         super().__init__(work)
         self.zeros = torch.zeros(work.batch_size, 1)
 
