@@ -4,7 +4,6 @@ import pytest
 
 import trajectories as tj
 from trajectories.__main__ import main
-from trajectories.kernels.native import layouts, references
 
 
 @pytest.fixture(autouse=True)
@@ -18,11 +17,10 @@ def failures(capsys):
     return [line[8:] for line in capsys.readouterr().out.splitlines() if line[:6] == "FAILED"]
 
 
-def test_check_passes_and_says_which_way_round_it_takes(monkeypatch, capsys):
-    monkeypatch.setattr(references.views_are_counted, "outcome", False)
+def test_check_passes_and_names_the_versions(capsys):
     main()
     printed = capsys.readouterr().out
-    for words in f"trajectories {tj.__version__}", "torch 2", "so each batch takes fresh", "GB/s":
+    for words in f"trajectories {tj.__version__}", "torch 2", "GB/s":
         assert words in printed
 
 
@@ -42,11 +40,6 @@ def test_check_fails_if_memory_is_reused_too_soon(monkeypatch, capsys):
 
     monkeypatch.setattr(tj.NStepBatchSampler, "sample", sample)
     assert failures(capsys)[0] == """batches: ValueError("state image differs from numpy's")"""
-
-
-def test_check_fails_on_a_probe_with_no_way_round(monkeypatch, capsys):
-    monkeypatch.setattr(layouts.machine_is_usual, "outcome", False)
-    assert layouts.machine_is_usual.assumption in failures(capsys)
 
 
 def test_check_names_a_device_that_is_not_there():

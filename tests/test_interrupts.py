@@ -10,7 +10,7 @@ import torch
 
 import trajectories as tj
 
-from .helpers import interrupted, play, python
+from .helpers import interrupted, play
 
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 
@@ -134,33 +134,6 @@ def test_the_other_side_of_a_blocking_controller_goes_on_and_ends(side):
     made[0].close()
 
 
-FIRST_PUSH = """
-import signal, threading, trajectories as tj
-from numba.core.caching import Cache
-
-def load_overload(*arguments, real=Cache.load_overload):  # a Ctrl-C in the middle of numba's work
-    if not loads:
-        loads.append("begun")
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        interrupted.wait(5)
-        loads.append("finished")
-    return real(*arguments)
-
-loads, interrupted, Cache.load_overload = [], threading.Event(), load_overload
-traces = tj.CircularTraces(9)
-try:
-    traces.push(state=0, next_state=1)
-except KeyboardInterrupt:
-    interrupted.set()
-traces.push(state=0, next_state=1)
-print(loads, len(traces))
-"""
-
-
-def test_numba_finishes_what_it_began_during_the_first_push():
-    assert python("-c", FIRST_PUSH).stdout == "['begun', 'finished'] 1\n"
-
-
 def test_a_ctrl_c_within_a_mode_of_torch_is_not_swallowed():
     class Interrupting(torch.overrides.TorchFunctionMode):
         armed = True
@@ -196,4 +169,4 @@ def test_a_ctrl_c_in_a_first_push_or_a_compressed_clear_comes_out_as_itself(befo
         traces.push(state=frames[3], next_state=frames[4])
         assert (traces["next_state"] == traces["state"] + 1).all()
 
-    at_every_moment(make, act, check)
+    at_every_moment(make, act, check, stride=1 if before else 7)

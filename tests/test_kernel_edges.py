@@ -1,5 +1,6 @@
 """Edges of the kernels that random examples meet too seldom. `make mutants` finds such gaps."""
 
+import contextlib
 import pickle
 import warnings
 
@@ -26,7 +27,7 @@ def warnings_of(traces, steps, many):
 
 @pytest.mark.parametrize("many", [False, True])
 @pytest.mark.parametrize(
-    ("end", "state", "reward", "warns"),
+    ("end", "state", "reward", "refused"),
     [
         ("terminated", 2, 0, True),
         ("terminated", 2, 5, False),  # an environment may begin where it ended
@@ -36,12 +37,12 @@ def warnings_of(traces, steps, many):
         (None, 2, 0, False),
     ],
 )
-def test_only_a_step_that_looks_like_a_reset_is_warned_of(end, state, reward, warns, many):
+def test_only_a_step_that_looks_like_a_reset_is_refused(end, state, reward, refused, many):
     steps = {"state": [[1], [state]], "next_state": [[2], [3]]}
     steps |= {end: [[True], [False]]} if end else {}
     steps |= {} if reward is None else {"reward": [[1], [reward]]}
-    messages = warnings_of(tj.CircularTraces(9, num_envs=1), steps, many)
-    assert ["autoreset" in message for message in messages] == [True] * warns
+    with pytest.raises(tj.SchemaError, match="autoreset") if refused else contextlib.nullcontext():
+        assert warnings_of(tj.CircularTraces(9, num_envs=1), steps, many) == []
 
 
 def test_plain_steps_never_look_like_a_reset():

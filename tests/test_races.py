@@ -99,11 +99,3 @@ def test_a_push_holds_what_it_found_until_it_is_stored_and_no_longer():
         traces.push(state=latest, action=action, next_state={"picture": 0})
     after = sys.getrefcount(latest["image"])
     assert after == before
-
-
-def test_tensors_are_parsed_in_python_if_their_probe_fails(monkeypatch):
-    monkeypatch.setattr("trajectories.kernels.native.intake.tensors_are_readable", lambda: False)
-    traces, states = tj.CircularTraces(9), torch.arange(10.0).reshape(5, 2)
-    for t in range(4):
-        traces.push(state=states[t], next_state=states[t + 1])
-    assert traces["state"].tolist() == states[:4].tolist()

@@ -3,7 +3,9 @@
 import copy
 import itertools
 import tempfile
+import threading
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,12 +15,13 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import trajectories as tj
+from trajectories.checkpoints import container
 from trajectories.traces.circular import store_of, writer_of
 from trajectories.traces.prioritized import traces_over
 from trajectories.traces.saving import checkpoint
 
 from . import model
-from .helpers import assert_same
+from .helpers import assert_same, everything
 from .model import stacked, tree_map, zeros_like
 
 ALPHA, BETA, EPS, GAMMA = 0.5, 0.7, 0.01, 0.5
@@ -65,7 +68,7 @@ SEQUENCES = recipes(
     n=st.sampled_from(NS),
     burn_in=st.integers(0, 4),
     ends=st.sampled_from(["cross", "cross", "inside", "pad"]),
-    once=st.sampled_from([[], ["reward"], ["reward", "next_state"]]),
+    once=st.sampled_from([[], ["reward"], ["state", "next_state", "next_hint"]]),
 )
 OTHERS = st.one_of(
     recipes(tj.BatchSampler),
@@ -103,7 +106,7 @@ def strided(value):
 class Machine(RuleBasedStateMachine):
     """Beside samplers made for one check, a few last: they must keep up with every change."""
 
-    device = None
+    device = saving = None
 
     @initialize(
         layout=LAYOUTS,
@@ -203,8 +206,17 @@ class Machine(RuleBasedStateMachine):
 
     @rule(moves=MOVES, use_where=st.booleans(), priority=st.none() | PRIORITIES)
     def push(self, moves, use_where, priority):
+        self.write(self.trajectory.push, self.play(moves, use_where, priority))
+
+    def write(self, method, steps):
+        """Here episodes may begin where the last one ended, which looks like an autoreset."""
         with warnings.catch_warnings(action="ignore", category=tj.BoundaryWarning):
-            self.trajectory.push(**self.spelled(self.play(moves, use_where, priority)))
+            try:
+                method(**self.spelled(steps))
+            except tj.SchemaError as error:
+                if "autoreset" not in str(error) or "where" in steps:
+                    raise
+                method(**self.spelled(steps), where=np.ones_like(steps["terminated"]))
 
     @rule(
         times=st.lists(MOVES, min_size=1, max_size=14),
@@ -212,9 +224,8 @@ class Machine(RuleBasedStateMachine):
         priority=st.none() | PRIORITIES,
     )
     def extend(self, times, use_where, priority):
-        with warnings.catch_warnings(action="ignore", category=tj.BoundaryWarning):
-            steps = stacked([self.play(moves, use_where, priority) for moves in times])
-            self.trajectory.extend(**self.spelled(steps))
+        steps = stacked([self.play(moves, use_where, priority) for moves in times])
+        self.write(self.trajectory.extend, steps)
 
     @rule(
         stream=st.integers(0, 2),
@@ -269,7 +280,7 @@ class Machine(RuleBasedStateMachine):
         for length in lives:
             self.write_one_stream(stream, ["go"] * (length - 1) + ["terminated"], None, False)
             self.latest[stream] = next(self.numbers)
-            writer_of(self.traces).of_stream(stream).join_stacks(None)
+            writer_of(self.traces).of(stream).join_stacks(None)
             self.model.join_stacks(stream)
 
     @precondition(lambda self: self.seen)
@@ -366,12 +377,39 @@ class Machine(RuleBasedStateMachine):
     @precondition(lambda self: self.model.pushed % 2 == 0)  # it ends what samplers have kept
     @rule()
     def save_and_load(self):
+        self.finish_saving()
         with tempfile.TemporaryDirectory() as folder:
             self.trajectory.save(f"{folder}/replay")
             self.trajectory = tj.load(f"{folder}/replay", mmap=True)
             for sampler in self.lasting:
                 self.check(sampler)
             self.trajectory, self.epochs = tj.load(f"{folder}/replay", device=self.device), []
+
+    @precondition(lambda self: self.saving is None and self.seen)
+    @rule()
+    def begin_saving(self):
+        """Its thread stands still until `finish_saving`, whatever the other rules do."""
+
+        def held(path, real=container.creating):
+            begun.set()
+            go_on.wait()
+            return real(path)
+
+        begun, go_on, folder = threading.Event(), threading.Event(), tempfile.TemporaryDirectory()
+        with mock.patch.object(container, "creating", held):
+            future = self.traces.save(f"{folder.name}/replay", wait=False)
+            begun.wait()
+        self.saving = go_on, future, folder, contents(self.traces)  # the model vouches for those
+
+    @precondition(lambda self: self.saving and self.model.pushed % 3 == 0)
+    @rule()
+    def finish_saving(self):
+        if self.saving:
+            (go_on, future, folder, expected), self.saving = self.saving, None
+            go_on.set()
+            future.result()
+            with folder:
+                assert_same(contents(tj.load(f"{folder.name}/replay")), expected)
 
     @precondition(lambda self: self.prioritized and self.seen)
     @rule(updates=st.lists(st.tuples(st.integers(0, 30), PRIORITIES), max_size=6))
@@ -475,6 +513,7 @@ class Machine(RuleBasedStateMachine):
         assert {name: x.tolist() for name, x in self.traces.episodes().items()} == expected
 
     def teardown(self):
+        self.finish_saving()
         if not hasattr(self, "model"):
             return
         for sampler in self.lasting:
@@ -529,7 +568,8 @@ class Machine(RuleBasedStateMachine):
         sample["first"] = np.array([x is not None and x[1] == 0 for x in places])
         sample["step_key"] = self.keys_of(places)
         sample["steps"] = sample["valid"][sampler.burn_in :].sum()
-        return sample | {name: first[name] for name in sampler.once}
+        last = next(filter(None, reversed(steps)))
+        return sample | {x: (last if x.startswith("next_") else first)[x] for x in sampler.once}
 
     def masses(self, starts):
         return np.array(
@@ -603,6 +643,12 @@ class DeviceMachine(Machine):
             ours, theirs = (copy.deepcopy(sampler).sample(x) for x in (self.traces, host))
             assert isinstance(ours.key, torch.Tensor)
             assert_same(ours, theirs)
+
+
+def contents(traces):
+    priorities = traces["priority"] if isinstance(traces, tj.CircularPrioritizedTraces) else ()
+    stacks = everything(tj.BatchSampler(batch_size=1, stack=3), traces)
+    return tj.to_numpy((traces[:], stacks, traces.episodes(), priorities, traces.cuts))
 
 
 def none_of(array):

@@ -9,7 +9,7 @@ import pytest
 from numba.core.compiler_lock import global_compiler_lock
 
 import trajectories as tj
-from trajectories.kernels.threads import aside
+from trajectories.kernels import jit, threads
 
 from .helpers import assert_same, play, python
 
@@ -147,14 +147,14 @@ def test_a_forked_child_may_close_a_prefetching_trajectory_of_mapped_rows(tmp_pa
 
 def test_a_child_that_is_forked_while_a_kernel_is_compiled_can_compile_its_own(pool):
     def compile_slowly():
-        with global_compiler_lock:
+        with jit.BUILDING, global_compiler_lock:
             begun.set()
             time.sleep(0.3)
 
     begun = threading.Event()
-    busy = pool.submit(aside, compile_slowly)
+    busy = pool.submit(compile_slowly)
     begun.wait()
-    assert in_a_fork(aside, global_compiler_lock(int)) == 0
+    assert in_a_fork(global_compiler_lock(int)) == 0
     busy.result()
 
 
@@ -298,3 +298,12 @@ def test_a_subclass_may_have_a_lock_of_its_own():
     traces.lock = threading.Lock()
     with traces.lock:
         assert play(traces, [1, 2])["state"].tolist() == [1]
+
+
+def test_shared_work_is_done_exactly_once():
+    """With the GIL any way to hand out pieces passes, so this also runs on free-threaded Python."""
+    has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
+    for _ in range(20 if has_gil else 2000):
+        done = []
+        threads.share(lambda low, high: done.append(low), 999, 999 * threads.WORTHWHILE)  # noqa: B023
+        assert sorted(done) == list(range(999))

@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from .commands import bench, check, info
+from .commands import bench, check, compile, info
 from .errors import NotEnoughData
 
 
@@ -27,6 +27,9 @@ def main() -> None:
         metavar="IMAGE",
         help="draw the streams and the returns, by default to the checkpoint's name plus .png",
     )
+
+    command = commands.add_parser("compile", help="build every kernel, so that no call has to")
+    command.set_defaults(run=compile.run)
 
     command = commands.add_parser("check", help="hold this installation's results to plain numpy")
     command.set_defaults(run=check.run)

@@ -5,13 +5,11 @@ from collections import namedtuple
 from types import ModuleType
 from typing import Any
 
-from ._util.extras import needs
 from .samplers.windows import BatchSampler, MultiStepSampler, NStepBatchSampler
 from .traces.storage.schema import Trace
 from .transforms.cast import Cast
 
 _MOVED: dict[str, Any] = {
-    "extras": needs,  # which copies of the examples import
     "samplers.multistep": MultiStepSampler,
     "samplers.nstep": NStepBatchSampler,
     "samplers.single": BatchSampler,

@@ -6,7 +6,7 @@ from ._util.devices import find_device
 from .checkpoints import container, records
 from .samplers.base import Sampler
 from .traces.prioritized import traces_over
-from .traces.saving import checkpoint, reopening
+from .traces.saving import checkpoint, mapped
 from .trajectory import Trajectory
 from .transforms import Transform
 
@@ -32,7 +32,8 @@ def load(
             here. It gets the saved state.
         traces_only: of a trajectory, load only the traces.
         mmap: sample the file in place, read-only, rather than copy its rows to memory. Worker
-            processes map it too. Never write into that file; `save` to its path is safe.
+            processes map it too. Once something writes into that file, every call raises
+            `CheckpointError`. A `save` to its path is safe.
         directory: keep the rows in a mapped file there, as `CircularTraces` does.
         device: keep them on that torch device, as it does. The file does not say where they were.
         progress: show a progress bar, which needs the `progress` extra.
@@ -59,7 +60,7 @@ def load(
                 raise records.NeedsPart("traces alone take no sampler or transform.")
             traces = traces_over(checkpoint.read(reader, mmap, directory, progress, device))
             if mmap:
-                reopening.remember(traces, reader)
+                mapped.remember(traces, reader)
             if saved is None:
                 return traces
             return Trajectory(traces, sampler, controller, transform, prefetch=saved["prefetch"])  # type: ignore[arg-type]

@@ -11,7 +11,6 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from ._util.locks import Refusal, is_held
 from .controllers import AsyncInsertSampleRatioController
 from .errors import NotEnoughData, TrajectoryClosed
 from .kernels.threads import Job, Worker
@@ -57,18 +56,17 @@ class Gate:
 
     def close(self) -> None:
         self._closed = True
-        if not isinstance(self._store.lock, Refusal):  # as in a forked child, where none can wait
-            self.wake()
+        self.wake()
 
     def wake(self) -> None:
-        with self._store.lock:
+        with self._store.mutex:
             while self._sleepers:
                 self._sleepers.pop().release()
 
     def _when(self, ready: Callable[[], bool], act: Callable[[], None], awaited: str) -> bool:
         """Wait until `ready`, then `act` in the same moment. Returns False if it closed first."""
         timeout, began = self._controller.timeout, time.monotonic()
-        if is_held(self._store.lock):
+        if self._store.is_held():
             raise RuntimeError(
                 f"this may have to wait for {awaited} on another thread, which cannot come while "
                 "this thread holds traces.lock."

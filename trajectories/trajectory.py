@@ -2,14 +2,15 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from functools import partial
-from typing import Any, Generic, Never, Protocol, Self, overload
+from typing import Any, Generic, Literal, Never, Protocol, Self, overload
 
 from ._util import checks
 from ._util.generics import TypeVar
-from ._util.locks import is_held
 from ._util.parts import KnownAttributes
-from .checkpoints import container, records
+from .checkpoints import records
+from .checkpoints.container import PathLike
 from .controllers import AsyncInsertSampleRatioController, Controller, InsertSampleRatioController
 from .errors import NotEnoughData, warn
 from .pacing import Gate, Prefetcher
@@ -17,7 +18,7 @@ from .samplers.base import Sampler, WindowSampler, check_sampler, drafts
 from .samplers.epochs import Epoch
 from .traces.circular import HOW_TO_SAMPLE, CircularTraces, check_traces
 from .traces.prioritized import CircularPrioritizedTraces
-from .traces.saving import checkpoint
+from .traces.saving import background
 from .traces.stream import Stream
 from .traces.writing.writer import Writer
 from .transforms.base import ArrayTransform, Transform, check_stage
@@ -87,7 +88,7 @@ class Trajectory(KnownAttributes, Generic[Traces_co, Batch_co]):
         if not isinstance(controller, Controller):
             raise TypeError(f"controller must be one of the controllers, but got {controller!r}.")
         self._store, self._traces, self._controller = check_traces(traces), traces, controller
-        self._writer = Writer(self._store, traces.num_envs, tally=controller.tally)
+        self._writer = Writer(self._store, tally=controller.tally)
         self._transform: Any = None
         self.sampler, self.transform = sampler, transform
         self._prefetch = checks.integer("prefetch", prefetch, least=0, most=1024)
@@ -144,11 +145,13 @@ class Trajectory(KnownAttributes, Generic[Traces_co, Batch_co]):
         self.stream(self._store.deal()[0]).add_episode(terminated=terminated, **columns)
 
     def _add(self, writer: Writer, step: Any, where: Any, priority: Any, many: bool) -> None:
-        if (teacher := self._teacher) and teacher.has_learners():
-            return teacher.add(writer, self._gate and self._gate.push, step, where, priority, many)
+        teacher = self._teacher
+        if teacher is not None and not teacher.has_learners():
+            teacher = None
         if self._gate is None:
-            return writer.add(step, where, priority, many)
-        return self._gate.push(writer.add, step, where, priority, many)
+            writer.add(step, where, priority, many, teacher)
+        else:
+            self._gate.push(writer.add, step, where, priority, many, teacher)
 
     def end_episode(self, where: Any = None) -> None:
         """`CircularTraces.end_episode`, counted by the controller."""
@@ -159,7 +162,7 @@ class Trajectory(KnownAttributes, Generic[Traces_co, Batch_co]):
         if self._gate is not None:
             self._gate.wake()
 
-    def stream(self, index: int) -> Stream:
+    def stream(self, index: int | range) -> Stream:
         """`CircularTraces.stream`, counted by the controller."""
         return Stream(self, index, self._writer, self._add, self._end_episode)
 
@@ -210,7 +213,7 @@ class Trajectory(KnownAttributes, Generic[Traces_co, Batch_co]):
         try:
             for number in range(count):
                 finish = None
-                if self._ahead and not is_held(store.lock):
+                if self._ahead and not store.is_held():
                     if version is None or version[0] != store.removals:
                         version = store.removals, itertools.count(number)
                     finish = prefetcher.take(partial(begin, version[1]), version)
@@ -222,7 +225,7 @@ class Trajectory(KnownAttributes, Generic[Traces_co, Batch_co]):
                         continue
                 yield number, finish()
         finally:
-            prefetcher.close(wait=not is_held(store.lock))
+            prefetcher.close(wait=not store.is_held())
 
     def _taught(self, batch: Any) -> Any:
         """`batch`, once the transform has learnt from the stored steps, if it had not yet."""
@@ -264,7 +267,7 @@ class Trajectory(KnownAttributes, Generic[Traces_co, Batch_co]):
                             count()
                 if not counted:
                     return
-                if self._prefetcher is None or is_held(store.lock):
+                if self._prefetcher is None or store.is_held():
                     batch = self.sample()
                 else:
                     version = store.removals, self._sampler, self._transform
@@ -288,16 +291,23 @@ class Trajectory(KnownAttributes, Generic[Traces_co, Batch_co]):
         if self._traces.full and self._store.first_time("starved"):
             warn(f"the traces are full, but give no batch: {error}", UserWarning)
 
-    def save(self, path: container.PathLike, *, progress: bool = False) -> None:
+    @overload
+    def save(self, path: PathLike, *, progress: bool = ..., wait: Literal[True] = ...) -> None: ...
+    @overload
+    def save(
+        self, path: PathLike, *, progress: bool = ..., wait: Literal[False]
+    ) -> Future[None]: ...
+    def save(self, path: PathLike, *, progress: bool = False, wait: bool = True) -> Any:
         """`CircularTraces.save`, with the state of the sampler, controller and transform too."""
-        with container.creating(path) as file, self._store.lock:
-            described = {
-                "sampler": records.sampler_records(self.sampler),
-                "controller": records.controller_record(self._controller),
-                "transform": records.transform_record(self._transform),
-                "prefetch": self._prefetch,
-            }
-            checkpoint.write(file, self._store, described, progress)
+        return background.save(self._store, path, self._described, progress, wait)
+
+    def _described(self) -> dict[str, Any]:
+        return {
+            "sampler": records.sampler_records(self.sampler),
+            "controller": records.controller_record(self._controller),
+            "transform": records.transform_record(self._transform),
+            "prefetch": self._prefetch,
+        }
 
     def __getstate__(self) -> dict[str, Any]:
         """Threads, and what was prefetched, stay behind."""
@@ -323,7 +333,7 @@ class Trajectory(KnownAttributes, Generic[Traces_co, Batch_co]):
             self._gate.close()
         if self._prefetcher is not None:
             # A signal handler may have interrupted a push, whose lock the thread then waits for.
-            self._prefetcher.close(wait=not is_held(self._store.lock))
+            self._prefetcher.close(wait=not self._store.is_held())
 
     def __enter__(self) -> Self:
         return self

@@ -2,6 +2,7 @@ import copy
 import itertools
 import os
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -130,8 +131,8 @@ def test_counters_and_marks_that_lie_are_refused_unless_pushes_could_have_made_t
 
 def test_each_cause_is_named(path, sound):
     header, tensors = take_apart(sound)
-    header["__metadata__"]["version"] = "4"
-    assert "version '4'" in refusal(path, put_together(header, tensors))
+    header["__metadata__"]["version"] = "5"
+    assert "version '5'" in refusal(path, put_together(header, tensors))
     assert "cut short" in refusal(path, sound[:-1])
     assert "cut short" in refusal(path, sound[:100])
     assert "checksum" in refusal(path, sound[:-99] + b"x" + sound[-98:])
@@ -148,11 +149,29 @@ def test_what_is_no_file_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("mmap", [False, True])
-def test_a_letter_beyond_unicode_is_refused(path, mmap, tmp_path):
-    traces = tj.CircularTraces(3, {"state": tj.Trace(), "task": tj.Trace((), "U2")})
-    traces.push(state=0, next_state=1, task="ab")
-    traces.save(tmp_path / "text")
-    header, tensors = take_apart((tmp_path / "text").read_bytes())
-    tensors['["task"]'] = np.uint32([97, 0x110000, 0, 0]).tobytes()
+def test_a_letter_beyond_unicode_in_an_older_format_is_refused(path, mmap):
+    header, tensors = take_apart((Path(__file__).parent / "format_3.safetensors").read_bytes())
+    tensors['["task"]'] = np.uint32(0x110000).tobytes() + tensors['["task"]'][4:]
     path.touch()
     assert "'task' has a letter" in refusal(path, put_together(header, tensors), mmap)
+
+
+@pytest.mark.parametrize(
+    ("name", "damaged"),
+    [
+        ('["task"]', np.int32([2, 0]).tobytes()),
+        ('["task"]', np.int32([-1, 0]).tobytes()),
+        ('texts["task"]', b'["","abc"]'),
+        ('texts["task"]', b'["", null]'),
+        ('texts["task"]', b'["", 1234]'),
+        ('texts["task"]', b'["",   ""]'),
+        ('texts["task"]', b'{"": "ab"}'),
+    ],
+)
+@pytest.mark.parametrize("mmap", [False, True])
+def test_a_number_of_no_text_and_texts_that_do_not_fit_are_refused(path, mmap, name, damaged):
+    traces = tj.CircularTraces(3, {"state": tj.Trace(), "task": tj.Trace((), "U2")})
+    traces.push(state=0, next_state=1, task="ab")
+    header, tensors = take_apart(traces.__getstate__()["_checkpoint"])
+    path.touch()
+    assert "'task'" in refusal(path, put_together(header, tensors | {name: damaged}), mmap)

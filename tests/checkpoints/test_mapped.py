@@ -59,12 +59,12 @@ def test_a_worker_sees_what_has_changed_since_loading(path):
     mapped, sampler = tj.load(path, mmap=True), tj.BatchSampler(batch_size=64, seed=0)
     keys = sampler.eligible(mapped)
     mapped.update_priorities(keys, keys + 10)
-    mapped.beta, mapped.note = 0.9, "mine"
+    mapped.beta, vars(mapped)["note"] = 0.9, "as a subclass may have"
     mapped.end_episode()
     theirs = to_a_worker(mapped)
     assert_same_traces(theirs, mapped)
     assert_same(copy.copy(sampler).sample(theirs), sampler.sample(mapped))
-    assert theirs.note == "mine"
+    assert theirs.note == mapped.note
     mapped.clear()
     assert len(to_a_worker(mapped)) == 0
 

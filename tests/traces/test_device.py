@@ -111,7 +111,7 @@ def test_pushes_and_extends_store_and_warn_as_on_the_host(device, capacity, spel
                 traces.push(**at(spelled, time))
             traces.extend(**at(spelled, slice(20, 20)))
             traces.extend(**at(spelled, slice(20, 25)))
-            traces.extend(**at(spelled, slice(25, 30)) | {"where": None})
+            traces.extend(**at(spelled, slice(25, 30)) | {"where": np.ones((5, 3), bool)})
         results.append((traces, [str(x.message) for x in caught]))
     (host, expected), (ours, messages) = results
     assert_alike(ours, host)

@@ -267,23 +267,46 @@ def test_a_difference_in_any_one_byte_cuts(width):
     assert traces.cuts == width
 
 
-@pytest.mark.parametrize(
-    ("change", "warns"),
-    [
-        ({}, True),
-        ({"reward": [1], "terminated": [1]}, False),
-        ({"state": [7]}, False),
-        ({"where": [True]}, False),
-    ],
-)
-def test_a_vector_environments_reset_step_is_stored_with_a_warning(change, warns):
+def ended(**options):
+    traces = tj.CircularTraces(99, num_envs=2, **options)
+    traces.push(state=[1, 1], reward=[1, 1], next_state=[2, 2], terminated=[True, False])
+    return traces
+
+
+RESET = {"state": [2, 2], "reward": [0, 1], "next_state": [5, 3]}
+
+
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_an_autoreset_step_is_refused_and_changes_nothing(device):
+    traces = ended(device=device)
+    before = pickle.dumps(traces)
+    with pytest.raises(tj.SchemaError, match=r"next-step.*where=.*same-step.*final_obs.*Record"):
+        traces.push(**RESET)
+    assert pickle.dumps(traces) == before
+    traces.push(**RESET, where=[False, True])
+    assert traces["state"].tolist() == [1, 1, 2]
+
+
+def test_an_autoreset_step_inside_an_extend_is_refused_and_fixes_no_schema():
     traces = tj.CircularTraces(9, num_envs=1)
-    traces.push(state=[1], reward=[1], next_state=[2], terminated=[True])
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        for _ in range(2):
-            traces.push(**{"state": [2], "reward": [0], "next_state": [2]} | change, truncated=[1])
-    assert ["Record" in str(warning.message) for warning in caught] == [True] * warns
-    assert len(traces) == 3
+    with pytest.raises(tj.SchemaError, match="autoreset"):
+        traces.extend(state=[[1], [2]], next_state=[[2], [3]], truncated=[[True], [False]])
+    assert (traces.schema, len(traces)) == (None, 0)
+
+
+@pytest.mark.parametrize("change", [{"reward": [1, 1]}, {"state": [7, 2]}, {"where": [True] * 2}])
+def test_a_step_that_cannot_be_an_autoreset_or_is_vouched_for_is_stored(change):
+    (traces := ended()).push(**RESET | change)
+    assert len(traces) == 4
+
+
+def test_a_grid_world_may_begin_where_it_ended_once_it_has_begun_elsewhere():
+    (traces := ended()).push(**RESET | {"state": [7, 2]}, terminated=[True, False])
+    traces.clear()
+    traces = pickle.loads(pickle.dumps(traces))
+    for _ in range(3):
+        traces.push(state=[5, 3], reward=[0, 0], next_state=[5, 3], truncated=[True, True])
+    assert len(traces) == 6
 
 
 def test_unbounded_traces_keep_everything_however_unevenly_they_grow():
@@ -307,10 +330,18 @@ def test_with_a_schema_extend_takes_transposed_transitions():
     assert traces["action"].tolist() == [0, 1, 2]
 
 
-def test_a_done_flag_in_place_of_terminated_warns():
-    with pytest.warns(tj.BoundaryWarning, match="'done' is an ordinary trace"):
-        tj.CircularTraces(9).push(state=0, next_state=1, done=False)
-    tj.CircularTraces(9).push(state=0, next_state=1, done=False, terminated=False)
+def test_a_done_flag_is_an_ordinary_trace_only_beside_terminated():
+    (traces := tj.CircularTraces(9)).push(state=0, next_state=1, done=True, terminated=False)
+    assert traces["done"].tolist() == [True]
+
+
+@pytest.mark.parametrize(
+    ("first", "dtype"),
+    [(1.7e9 + 0.25, "f8"), ([0.5, -(2.0**24)], "f8"), (2.0**24 - 1, "f4"), (float("inf"), "f4")],
+)
+def test_a_first_python_float_too_large_for_float32_makes_a_float64_trace(first, dtype):
+    (traces := tj.CircularTraces(9)).push(state=0, next_state=1, time=first)
+    assert_same(traces["time"], np.array([first], dtype))
 
 
 def test_values_of_every_width_are_stored_and_read():

@@ -126,10 +126,13 @@ def test_transposed_rows_give_what_pushing_them_gives(observe, column, declared)
     assert_same(traces[:], expected[:])
 
 
-def test_a_tuple_that_could_be_time_or_structure_stays_a_structure_and_warns():
-    traces, pair = tj.CircularTraces(9), (np.int64([1, 2]), np.int64([3, 4]))
-    with pytest.warns(UserWarning, match="'state' is a tuple of 2 that could run over time"):
-        traces.extend(state=pair, next_state=tuple(x + 1 for x in pair), reward=(5, 6))
+def test_a_tuple_that_could_be_time_or_structure_is_refused_without_a_schema():
+    pair = np.int64([1, 2]), np.int64([3, 4])
+    steps = {"state": pair, "next_state": tuple(x + 1 for x in pair), "reward": (5, 6)}
+    with pytest.raises(tj.SchemaError, match="'state' is a tuple of 2 that could run over time"):
+        tj.CircularTraces(9).extend(**steps)
+    traces = tj.CircularTraces(9, {"state": (Trace(), Trace()), "reward": Trace()})
+    traces.extend(**steps)
     assert traces[0].state == (1, 3)
 
 
@@ -223,28 +226,28 @@ def test_a_vector_reward_is_told_to_declare_itself(num_envs):
     "name",
     ["terminals", "Done", "is_terminal", "terminations", "not_done", "timeouts", "truncations"],
 )
-@pytest.mark.parametrize("declared", [False, True])
-def test_any_usual_name_of_an_end_flag_warns_once(name, declared):
-    traces = tj.CircularTraces(9, {"state": Trace(), name: Trace((), "?")} if declared else None)
-    with pytest.warns(tj.BoundaryWarning, match=f"'{name}' is an ordinary trace"):
-        traces.extend(state=[0], next_state=[1], **{name: [True]})
-    traces.push(state=1, next_state=2, **{name: True})
-    assert len(traces) == 2
+def test_any_usual_name_of_an_end_flag_is_refused_unless_declared(name):
+    steps = {"state": [0], "next_state": [1], name: [True]}
+    with pytest.raises(tj.SchemaError, match=f"'{name}' would be an ordinary trace.*schema"):
+        (traces := tj.CircularTraces(9)).extend(**steps)
+    assert traces.schema is None
+    (traces := tj.CircularTraces(9, {"state": Trace(), name: Trace((), "?")})).extend(**steps)
+    assert traces[name].tolist() == [True]
 
 
-def test_a_truncated_step_that_ends_on_a_reset_observation_warns_once_of_both_causes():
+def test_a_truncated_step_that_ends_on_a_reset_observation_is_noticed_at_the_next():
     traces = tj.CircularTraces(9, num_envs=1)
-    traces.push(state=[0], reward=[1], next_state=[1])
     traces.push(state=[1], reward=[1], next_state=[50], truncated=[True])
-    with pytest.warns(tj.BoundaryWarning, match="next-step.*where=.*same-step.*final_obs"):
-        traces.push(state=[50], reward=[1], next_state=[51], truncated=[True])
-    traces.push(state=[51], reward=[1], next_state=[52])
+    with pytest.raises(tj.SchemaError, match=r"same-step.*final_obs"):
+        traces.push(state=[50], reward=[1], next_state=[51])
 
 
-def test_a_vector_environment_of_one_without_num_envs_warns():
+def test_a_vector_environment_of_one_needs_num_envs_or_a_schema():
     step = {"state": np.zeros((1, 4)), "reward": np.ones(1), "next_state": np.ones((1, 4))}
-    with pytest.warns(UserWarning, match="num_envs=1"):
+    with pytest.raises(tj.SchemaError, match=r"num_envs=1.*schema"):
         tj.CircularTraces(9).push(**step)
+    (traces := tj.CircularTraces(9, {"state": Trace((1, 4)), "reward": Trace()})).push(**step)
+    assert traces["state"].shape == (1, 1, 4)
 
 
 TEXT = {"state": {"x": Trace(), "task": Trace((), "U6")}, "said": Trace(2, "U3")}

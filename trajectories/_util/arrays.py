@@ -95,9 +95,12 @@ def on_device(array: Array, device: Any) -> Any:
 
 
 def indexable(tensor: Any) -> Any:
-    """A view that torch's indexing takes, which lacks the unsigned dtypes of over a byte."""
+    """A view that torch moves as it is.
+
+    Its indexing lacks the unsigned dtypes of over a byte, and under autocast it refuses float16.
+    """
     torch = sys.modules["torch"]
-    if tensor.dtype in (torch.uint16, torch.uint32, torch.uint64):
+    if tensor.dtype in (torch.uint16, torch.uint32, torch.uint64, torch.float16):
         return tensor.view({2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize])
     return tensor
 
@@ -109,12 +112,14 @@ def take_rows(array: Array, rows: NDArray[np.intp]) -> Array:
     return indexable(array).index_select(0, like(rows, array)).view(array.dtype)
 
 
-def put_rows(array: Array, rows: NDArray[np.intp], values: Array) -> None:
+def put_rows(array: Array, rows: Array, values: Array) -> None:
     """`array[rows] = values` likewise, for distinct rows and values of its own kind."""
-    if is_tensor(array):
-        indexable(array).index_copy_(0, like(rows, array), indexable(values))
-    else:
+    if not is_tensor(array):
         array[rows] = values
+    elif array.device.type == "mps":  # whose `index_copy_` is missing, or visits every row
+        indexable(array)[like(rows, array)] = indexable(values)
+    else:
+        indexable(array).index_copy_(0, like(rows, array), indexable(values))
 
 
 def is_text(value: Any) -> bool:
@@ -131,10 +136,11 @@ def is_plain(value: Any) -> bool:
 
 def tensors_differ(one: Any, other: Any, lead: tuple[int, ...]) -> Any:
     """`differs` over the axes after `lead`, as a tensor. It does not wait for their device."""
-    torch, one, other = library(one), indexable(one), indexable(other)
-    unequal = one != other
+    torch = library(one)
     if one.is_floating_point():
-        unequal &= (one == one) | (other == other)
+        unequal = (one != other) & ((one == one) | (other == other))
+    else:
+        unequal = indexable(one) != indexable(other)
     if unequal.numel() == 0:
         return unequal.new_zeros(lead)
     return unequal.reshape(*lead, -1).view(torch.uint8).amax(-1).view(torch.bool)  # `any` is slower

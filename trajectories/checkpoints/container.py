@@ -25,7 +25,7 @@ from . import atomic
 
 PathLike = str | os.PathLike[str]
 
-VERSION = 3
+VERSION = 4
 MAX_HEADER = 1 << 26
 
 _MAGIC = b'{"__metadata__":{"format":"trajectories",'
@@ -70,6 +70,12 @@ def _take_long_lists(manifest: Any) -> tuple[Any, dict[str, NDArray[Any]]]:
     return walk(take, manifest, opens=opens), lists
 
 
+def stamp_of(descriptor: int) -> tuple[int, int]:
+    """What changes when a file is written to. Its size is first."""
+    status = os.fstat(descriptor)
+    return status.st_size, status.st_mtime_ns
+
+
 def is_checkpoint(file: BinaryIO) -> bool:
     return file.read(_LENGTH_BYTES + len(_MAGIC))[_LENGTH_BYTES:] == _MAGIC
 
@@ -93,7 +99,7 @@ def reading(path: PathLike) -> Iterator["FileReader"]:
     if source.exists() and not source.is_file():  # opening a pipe would wait for ever
         raise CheckpointError(f"cannot load {source}: a checkpoint is a plain file.")
     with open(source, "rb") as file, blaming(path):
-        yield FileReader(file)
+        yield FileReader(file, stamp_of(file.fileno()))
 
 
 @contextlib.contextmanager
@@ -181,7 +187,8 @@ class FileWriter(_Cursors):
 class FileReader(_Cursors):
     """Reads the tensors as they were written. Nothing is trusted until `verify` has returned."""
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: BinaryIO, stamp: Any = None) -> None:
+        self.stamp = stamp  # of the file, before any of it was read
         size = file.seek(0, os.SEEK_END)
         file.seek(0)
         if not is_checkpoint(file):
@@ -204,6 +211,7 @@ class FileReader(_Cursors):
                 f"it has format version {metadata['version']!r:.40}, but this release reads only "
                 f"up to {VERSION}. Upgrade trajectories."
             )
+        self.version = int(metadata["version"])
         super().__init__(file, header, self._entries)
         if self.nbytes != size:
             raise ValueError(f"it is cut short or damaged: {size:,} bytes, not {self.nbytes:,}.")
@@ -233,6 +241,11 @@ class FileReader(_Cursors):
     def length(self, name: str) -> int:
         """What the header claims for a tensor's first axis."""
         return self._entries[name]["shape"][0]
+
+    def bytes_of(self, name: str) -> slice:
+        """Where in the file a tensor lies."""
+        begin, end = self._entries[name]["data_offsets"]
+        return slice(self.offsets[name], self.offsets[name] + end - begin)
 
     def expect(self, tensors: Mapping[str, Tensor]) -> None:
         """Check that the header lists exactly these tensors, where they would have been written."""

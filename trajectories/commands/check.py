@@ -1,6 +1,8 @@
 """`python -m trajectories check` holds this installation's results to plain numpy."""
 
+import importlib
 import pickle
+import platform
 import sys
 import time
 from collections.abc import Callable
@@ -10,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from ..controllers import InsertSampleRatioController
-from ..kernels.native.probes import PROBES, versions
 from ..samplers.windows import BatchSampler, NStepBatchSampler
 from ..traces.circular import CircularTraces
 from ..traces.prioritized import CircularPrioritizedTraces
@@ -101,6 +102,15 @@ def _transfer_rate(to_device: ToDevice) -> str:
     return f": {nbytes / best / 1e9:.1f} GB/s"
 
 
+def versions() -> str:
+    names = "trajectories", "numpy", "numba", "llvmlite", "torch"
+    libraries = ", ".join(f"{x} {importlib.import_module(x).__version__}" for x in names)
+    python = f"{platform.python_implementation()} {platform.python_version()}"
+    if "t" in getattr(sys, "abiflags", ""):
+        python += " (free-threaded)"
+    return f"{libraries} and {python} on {platform.system()} {platform.machine()}"
+
+
 def run(device: str) -> None:
     import torch
 
@@ -109,10 +119,6 @@ def run(device: str) -> None:
     where = to_device.device
     print(f"device {where}", torch.cuda.get_device_name(where) if where.type == "cuda" else "")
     failures = 0
-    for probe in PROBES:
-        verdict = "ok" if probe() else "no" if probe.otherwise else "FAILED"
-        print(f"{verdict:8}{probe.assumption}" + f", so {probe.otherwise}" * (verdict == "no"))
-        failures += verdict == "FAILED"
     tensor = partial(torch.tensor, device=where)
     trials: dict[str, Callable[[], Any]] = {
         "pushes of arrays": partial(_pushes, np.asarray),

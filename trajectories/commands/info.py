@@ -79,7 +79,10 @@ def describe_episodes(traces: CircularTraces, episodes: Batch) -> dict[str, NDAr
 def compression(traces: CircularTraces) -> float | None:
     """How many times as many bytes the compressed traces would take raw, if there are any."""
     store = store_of(traces)
-    columns, rows = [x for x in store.ring.kinds if x.leaf.compressed], used(store.ring.index).sum()
+    columns, rows = (
+        [x for x in store.ring.columns if x.leaf.compressed],
+        used(store.ring.index.streams).sum(),
+    )
     if not (columns and len(traces)):
         return None
     return float(

@@ -1,12 +1,12 @@
 """Checking that a ring which came from a file is one that pushes could have made."""
 
-from .native.jit import inline, kernel
+from .jit import entry, kernel
 from .ring import Stream, oldest, row_of
 from .tables import CLOSED, DROPPED, FIRST, GAP, JOINED, JOINING, STEP, Index
 from .tree import MOST_MASS
 
 
-@inline
+@kernel
 def _is_sound(index: Index, stream: Stream) -> bool:
     first = oldest(stream)
     if stream.end - first < 2:
@@ -37,7 +37,7 @@ def _is_sound(index: Index, stream: Stream) -> bool:
     return not after_step and before == stream.episodes and ends_well
 
 
-@kernel
+@entry
 def first_unsound(index: Index) -> int:
     """The first stream whose marks, masses and counters disagree, or -1."""
     for owner in range(len(index.streams)):

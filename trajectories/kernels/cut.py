@@ -1,6 +1,6 @@
 """From starts to rows: the kernels of the plans. A row of -1 is a place that holds zeros.
 
-Those that cut all take the same arguments, and fill a struct of their own.
+Those that cut all take the same arguments, and fill a bundle of their own.
 """
 
 from typing import Annotated, Any
@@ -8,9 +8,8 @@ from typing import Annotated, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .native.jit import kernel
-from .native.raw import at, prefetch_line
-from .native.structs import Struct
+from .extending import Bundle, prefetch
+from .jit import entry
 from .ring import (
     episode_span,
     following,
@@ -29,7 +28,7 @@ from .tables import FIRST, Bytes, Index, Ints, Singles, Windows, rows_of, table
 _AHEAD = np.uint64(16)  # windows whose marks are being fetched
 
 
-class Transitions(Struct):
+class Transitions(Bundle):
     key: Ints
     start: Ints  # the row of each window's first step
     last: Ints  # that of its last
@@ -37,12 +36,12 @@ class Transitions(Struct):
     steps: Ints
 
 
-@kernel
+@entry
 def cut_transitions(index: Index, windows: Windows, count: int, n: int, out: Transitions) -> None:
     """Cut each window after `n` steps or at its episode's end."""
     for i in range(np.uint64(count)):
         if i + _AHEAD < count:
-            prefetch_line(at(index.marks, max(windows.start[i + _AHEAD], 0), 1))
+            prefetch(index.marks, windows.start[i + _AHEAD])
         owner, row = windows.owner[i], windows.start[i]
         stream, length = index.streams[np.uint64(owner)], steps_ahead(index, owner, row, n)
         last = row + length - 1
@@ -51,7 +50,7 @@ def cut_transitions(index: Index, windows: Windows, count: int, n: int, out: Tra
         out.last[i], out.after[i] = last, following(stream, last) if row >= 0 else -1
 
 
-@kernel
+@entry
 def measure(index: Index, windows: Windows, count: int, n: int) -> int:
     """Give each window that length, and return the steps in all."""
     total = 0
@@ -61,7 +60,7 @@ def measure(index: Index, windows: Windows, count: int, n: int) -> int:
     return total
 
 
-class Unrolled(Struct):
+class Unrolled(Bundle):
     key: Ints
     steps: Ints
     offsets: Ints
@@ -69,7 +68,7 @@ class Unrolled(Struct):
     after: Ints
 
 
-@kernel
+@entry
 def unroll(index: Index, windows: Windows, count: int, n: int, out: Unrolled) -> None:
     """The windows have been measured."""
     step = 0
@@ -82,14 +81,15 @@ def unroll(index: Index, windows: Windows, count: int, n: int, out: Unrolled) ->
         out.key[i], out.steps[i], out.offsets[i + 1] = windows.key[i], windows.length[i], step
 
 
-class Places(Struct):
+class Places(Bundle):
     n: int
     burn_in: int
     cross: bool
     key: Ints
     steps: Ints
     earliest: Ints  # the row of each sequence's first valid place
-    after_earliest: Ints
+    latest: Ints  # that of its last
+    after_latest: Ints
     # These have an entry for each place of each sequence.
     start: Ints
     after: Ints
@@ -98,7 +98,7 @@ class Places(Struct):
     first: Bytes
 
 
-@kernel
+@entry
 def lay_out(index: Index, windows: Windows, count: int, n: int, out: Places) -> None:
     """Sequences of `burn_in` places before each start, and `n` from it on."""
     length = out.burn_in + out.n
@@ -108,28 +108,26 @@ def lay_out(index: Index, windows: Windows, count: int, n: int, out: Places) -> 
         while empty and step_before(index, stream, position, out.cross) >= 0:
             position, empty = step_before(index, stream, position, out.cross), empty - 1
         row = out.earliest[i] = row_of(stream, position)
-        out.key[i], out.after_earliest[i] = windows.key[i], following(stream, row)
         for place in range(length):
             to, valid = np.uint64(i * length + place), place >= empty and position >= 0
             out.start[to] = out.after[to] = out.step_key[to] = -1
             out.valid[to], out.first[to] = valid, False
             if valid:
                 row = out.start[to] = row_of(stream, position)
-                out.after[to], out.step_key[to] = (
-                    following(stream, row),
-                    key_of(index, owner, position),
-                )
+                out.after[to] = following(stream, row)
+                out.step_key[to] = key_of(index, owner, position)
                 out.first[to] = mark_at(index, stream, position) & FIRST != 0
                 steps += place >= out.burn_in
                 position = step_after(index, stream, position, out.cross)
-        out.steps[i] = steps
+        out.key[i], out.steps[i] = windows.key[i], steps
+        out.latest[i], out.after_latest[i] = row, following(stream, row)
 
 
 #: One trace's offsets: where they begin in `distances`, and how many. A twin's rows are 1 later.
 GROUP = table("first", "length", "later")
 
 
-class Offsets(Struct):
+class Offsets(Bundle):
     groups: Annotated[NDArray[Any], rows_of(GROUP)]
     distances: Ints
     zero_padding: bool
@@ -141,7 +139,7 @@ class Offsets(Struct):
     valid: Bytes
 
 
-@kernel
+@entry
 def reach_out(index: Index, windows: Windows, count: int, n: int, out: Offsets) -> None:
     """The steps at these distances from each start, or else the nearest of its episode."""
     for i in range(count):  # apart, so that the cache misses overlap
@@ -162,7 +160,7 @@ def reach_out(index: Index, windows: Windows, count: int, n: int, out: Offsets) 
                 out.rows[to] = -1 if is_blank else row_of(stream, nearest + group.later)
 
 
-class Stacks(Struct):
+class Stacks(Bundle):
     stack: int
     zero_padding: bool
     each: int  # how many of `newest` a sample has
@@ -170,7 +168,7 @@ class Stacks(Struct):
     frames: Ints  # for each of those, the rows of its stack, oldest first
 
 
-@kernel
+@entry
 def stack_up(index: Index, count: int, out: Stacks) -> None:
     """Before an episode's first frame come copies of it, or zeros."""
     for i in range(count * out.each):
@@ -186,7 +184,7 @@ def stack_up(index: Index, count: int, out: Stacks) -> None:
             row = row if is_padding else following(stream, row)
 
 
-@kernel
+@entry
 def weigh(index: Index, windows: Windows, count: int, beta: float, weights: Singles) -> None:
     smallest = np.inf
     for i in range(count):

@@ -5,8 +5,8 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .native.jit import inline
-from .native.structs import Struct
+from .extending import Bundle
+from .jit import kernel
 from .ring import (
     Stream,
     episode_span,
@@ -38,7 +38,7 @@ class Rule(NamedTuple):
     newest: int = 0  # it must be among so many of the newest steps, shared among the streams, or 0
 
 
-class Candidates(Struct):
+class Candidates(Bundle):
     """A `Rule`, and the run of each stream's rows that may meet it."""
 
     stack: int
@@ -46,16 +46,15 @@ class Candidates(Struct):
     ahead: int
     cross: bool
     before: int
-    newest: Ints  # one number, which may change: then `counted` must too
+    newest: int  # whoever changes it must also reset `counted`
     recent: Annotated[NDArray[Any], rows_of(RECENT)]  # for each stream, if that is not 0
     totals: Ints  # the running total of the runs' lengths. Each ends with its stream's newest step
     counted: Ints  # the index's count of changes when those were made, and of RESETS
 
 
 def candidates_for(rule: Rule, streams: int) -> Candidates:
-    fields: Any = rule._asdict() | {"newest": np.array([rule.newest], np.int64)}
     return Candidates(
-        **fields,
+        **rule._asdict(),
         recent=np.zeros(streams if rule.newest else 0, RECENT),
         totals=np.zeros(streams, np.int64),
         counted=np.full(2, -1, np.int64),
@@ -67,10 +66,10 @@ def too_rare(done: int, spent: int) -> bool:
     return spent >= _EVIDENCE and spent >= _RARE * done
 
 
-too_rare_inline = inline(too_rare)  # the same, for kernels
+too_rare_kernel = kernel(too_rare)  # the same, for kernels
 
 
-@inline
+@kernel
 def steps_of(index: Index, stream: Stream, stack: int) -> int:
     """How many have their stack: the rows from the first of them on, less one for each episode."""
     low = first_eligible(index, stream, stack, 0)
@@ -80,7 +79,7 @@ def steps_of(index: Index, stream: Stream, stack: int) -> int:
     return stream.end - low - episodes - stream.dropped
 
 
-@inline
+@kernel
 def _newest_from(index: Index, stream: Stream, wanted: int, recent: Any, fresh: bool) -> int:
     """The position of the oldest of a stream's newest steps. It moves on from the last answer."""
     low, high, steps = recent.low, recent.high, recent.steps
@@ -104,10 +103,11 @@ def _newest_from(index: Index, stream: Stream, wanted: int, recent: Any, fresh: 
     return low
 
 
-@inline
+@kernel
 def count_candidates(index: Index, rule: Candidates) -> int:
     """Bring the runs up to date, and return their rows in all."""
-    looks_back, newest = rule.stack + rule.back > 1, -(-rule.newest[0] // len(index.streams))
+    looks_back = rule.stack + rule.back > 1
+    newest = -(-rule.newest // len(index.streams))
     changes = index.changes[WRITES if looks_back or newest else RESIZES]
     if rule.counted[0] != changes:
         total = 0
@@ -125,13 +125,14 @@ def count_candidates(index: Index, rule: Candidates) -> int:
     return rule.totals[-1]
 
 
-@inline
+@kernel
 def first_candidate(index: Index, rule: Candidates, owner: int) -> int:
     """The position where a stream's run begins, by the last count."""
-    return index.streams[owner].end - 1 - rule.totals[owner] + (owner and rule.totals[owner - 1])
+    before = rule.totals[owner - 1] if owner else 0
+    return index.streams[owner].end - 1 - (rule.totals[owner] - before)
 
 
-@inline
+@kernel
 def has_history(index: Index, rule: Candidates, stream: Stream, position: int) -> bool:
     """Whether a step has lost nothing that is read with it. It needs no count."""
     if position - oldest(stream) >= rule.stack - 1 + rule.back:
@@ -139,26 +140,26 @@ def has_history(index: Index, rule: Candidates, stream: Stream, position: int) -
     return position >= first_eligible(index, stream, rule.stack, rule.back)
 
 
-@inline
+@kernel
 def _can_cross(index: Index, rule: Candidates, stream: Stream, position: int) -> bool:
     """Every other row or more is a step, so there is nothing to count but near an end or a gap."""
     later, earlier = position, position
-    may_end = stream.dropped or stream.end - position < 2 * rule.ahead
-    for _ in range(rule.ahead - 1 if may_end else 0):
-        later = step_after(index, stream, later, True)
-        if later < 0:
-            return False
+    if stream.dropped or stream.end - position < 2 * rule.ahead:
+        for _ in range(rule.ahead - 1):
+            later = step_after(index, stream, later, rule.cross)
+            if later < 0:
+                return False
     if position - oldest(stream) >= 2 * rule.back + rule.stack:
         return True
     whole = first_eligible(index, stream, rule.stack, 0)
     for _ in range(rule.back):
-        earlier = step_before(index, stream, earlier, True)
+        earlier = step_before(index, stream, earlier, rule.cross)
         if earlier < whole:
             return earlier < 0
     return True
 
 
-@inline
+@kernel
 def fits(index: Index, rule: Candidates, owner: int, position: int) -> bool:
     """Whether a row of a stream's run is a start."""
     stream = index.streams[owner]

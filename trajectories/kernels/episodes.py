@@ -1,7 +1,7 @@
 """Finding whole episodes, and dropping them."""
 
-from .eligible import too_rare_inline
-from .native.jit import inline, kernel
+from .eligible import too_rare_kernel
+from .jit import entry, kernel
 from .random import below
 from .ring import (
     episode_span,
@@ -31,7 +31,7 @@ from .tables import (
 from .tree import refresh
 
 
-@kernel
+@entry
 def index_episodes(index: Index) -> None:
     """Fill `index.firsts`, and count the dropped steps, for rows that were copied in."""
     for owner in range(len(index.streams)):
@@ -43,7 +43,7 @@ def index_episodes(index: Index) -> None:
                 index.firsts[first_slot(stream, owner, index.episodes[row])] = position
 
 
-@inline
+@kernel
 def _admitted(index: Index, owner: int, stack: int, partial: bool) -> tuple[int, int, int]:
     """The oldest eligible position, the number of the first admitted episode, and how many are.
 
@@ -61,7 +61,7 @@ def _admitted(index: Index, owner: int, stack: int, partial: bool) -> tuple[int,
     return low, first, max(last - first + 1, 0)
 
 
-@kernel
+@entry
 def count_episodes(index: Index, stack: int, partial: bool, totals: Ints) -> None:
     """The running total of the streams' admitted episodes."""
     total = 0
@@ -70,7 +70,7 @@ def count_episodes(index: Index, stack: int, partial: bool, totals: Ints) -> Non
         totals[owner] = total
 
 
-@inline
+@kernel
 def _first_key(index: Index, stack: int, partial: bool, totals: Ints, number: int) -> int:
     """That of an admitted episode, counted stream after stream, or -1 if it was dropped."""
     owner = stream_at(totals, number)
@@ -81,7 +81,7 @@ def _first_key(index: Index, stack: int, partial: bool, totals: Ints, number: in
     return -1 if is_gone else key_of(index, owner, position)
 
 
-@kernel
+@entry
 def list_episodes(index: Index, stack: int, partial: bool, totals: Ints, keys: Ints) -> int:
     """Write the first key of each admitted episode, and return how many there are."""
     done = 0
@@ -91,19 +91,19 @@ def list_episodes(index: Index, stack: int, partial: bool, totals: Ints, keys: I
     return done
 
 
-@kernel
+@entry
 def draw_episodes(
     index: Index, stack: int, partial: bool, totals: Ints, random: Random, keys: Ints
 ) -> int:
     """Likewise, at random. It gives up if nearly all were dropped."""
     done, spent = 0, 0
-    while totals[-1] and done < len(keys) and not too_rare_inline(done, spent):
+    while totals[-1] and done < len(keys) and not too_rare_kernel(done, spent):
         keys[done] = _first_key(index, stack, partial, totals, below(random, totals[-1]))
         done, spent = done + (keys[done] >= 0), spent + 1
     return done
 
 
-@kernel
+@entry
 def mark_admitted(index: Index, stack: int, partial: bool, keys: Ints) -> None:
     """Turn into -1 each key at which no admitted episode begins."""
     for i in range(len(keys)):
@@ -117,18 +117,16 @@ def mark_admitted(index: Index, stack: int, partial: bool, keys: Ints) -> None:
         keys[i] = keys[i] if begins else -1
 
 
-@kernel
-def drop(index: Index, firsts: Ints, rows: Ints) -> None:
-    """Drop the episodes whose first stored steps have these keys, and list their rows."""
-    done = 0
+@entry
+def drop(index: Index, firsts: Ints) -> None:
+    """Drop the episodes whose first stored steps have these keys."""
     for i in range(len(firsts)):
         owner, first = split_key(index, firsts[i])
         stream = index.streams[owner]
         last = episode_span(index, owner, index.episodes[row_of(stream, first)])[1]
         for position in range(first, last + 2):
-            row = rows[done] = row_of(stream, position)
+            row = row_of(stream, position)
             index.marks[row] = DROPPED | (index.marks[row] & FIRST) if position <= last else GAP
-            done += 1
             if len(index.levels):
                 index.sums[row] = 0.0
                 refresh(index, row, row)

@@ -11,7 +11,7 @@ import numpy as np
 from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
-from numba.core.typeconv import Conversion
+from numba.core.typeconv.castgraph import Conversion
 from numba.core.typing.templates import AttributeTemplate
 
 _WORD = ir.IntType(64)
@@ -44,12 +44,14 @@ class Bundle:
 
     numba spends 0.2 µs on each array that it is passed, and a push needs dozens. So a bundle keeps
     its fields alive, and notes in a table where they are. Hold it, and pass a kernel its `handle`.
+    A field of type `Any` is for Python alone.
     """
 
     numba_type: ClassVar[_BundleType]
 
     def __init_subclass__(cls) -> None:
-        fields = {name: numba_type(kind) for name, kind in inspect.get_annotations(cls).items()}
+        annotations = inspect.get_annotations(cls).items()
+        fields = {name: numba_type(kind) for name, kind in annotations if kind is not Any}
         cls.numba_type = _BundleType(f"{cls.__module__}.{cls.__name__}", fields)
 
     def __init__(self, **fields: Any) -> None:
@@ -59,8 +61,11 @@ class Bundle:
         vars(self).update(fields, handle=table.ctypes.data, _table=table)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        place, words = list(self.numba_type.fields).index(name), self._words(name, value)
-        vars(self)[name], self._table[place] = value, words
+        if name in self.numba_type.fields:
+            place, words = list(self.numba_type.fields).index(name), self._words(name, value)
+            vars(self)[name], self._table[place] = value, words
+        else:
+            vars(self)[name] = value
 
     def but(self, **changes: Any) -> Self:
         """A copy with other values in some fields."""
@@ -71,10 +76,10 @@ class Bundle:
         if isinstance(value, Bundles):
             return value.handles.ctypes.data, len(value)
         if isinstance(value, np.ndarray):
-            is_flat = value.ndim == 1 and value.flags.c_contiguous
-            if is_flat and _from_dtype(value.dtype) == getattr(kind, "dtype", None):
+            is_flat = value.ndim == 1 and value.flags.c_contiguous and value.dtype.isnative
+            if is_flat and _from_dtype(value.dtype) is getattr(kind, "dtype", None):
                 return value.ctypes.data, len(value)
-        elif getattr(value, "numba_type", numba.int64) == kind:
+        elif getattr(value, "numba_type", numba.int64) is kind:
             return getattr(value, "handle", value), 0
         raise TypeError(f"{name!r} of {type(self).__name__} must be {kind}, but is {value!r}.")
 
@@ -130,8 +135,8 @@ def _pointer(context: Any, builder: Any, kind: Any, array: Any, index: Any, coun
     """To `count` items from `index` on. With NUMBA_BOUNDSCHECK=1, they must be in the array."""
     fields = context.make_array(kind)(context, builder, array)
     if count is not None and context.enable_boundscheck:
-        ends = [index, builder.sub(builder.add(index, count), _WORD(1))]
-        outside = builder.or_(*(builder.icmp_unsigned(">=", x, fields.nitems) for x in ends))
+        ends = [index, builder.add(index, count)]
+        outside = builder.or_(*(builder.icmp_unsigned(">", x, fields.nitems) for x in ends))
         with builder.if_then(outside):
             context.call_conv.return_user_exc(builder, IndexError, ("a copy is out of bounds",))
     return builder.gep(fields.data, [index])
@@ -176,7 +181,7 @@ def _prefetch(typing_context: Any, array: Any, index: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         byte, i32 = cgutils.voidptr_t, ir.IntType(32)
-        pointer = builder.bitcast(_pointer(context, builder, array, *args, count=None), byte)
+        pointer = builder.bitcast(_pointer(context, builder, array, args[0], args[1], None), byte)
         kind = ir.FunctionType(ir.VoidType(), [byte, i32, i32, i32])
         to_read, to_keep, data = i32(0), i32(3), i32(1)
         function = builder.module.declare_intrinsic("llvm.prefetch", [byte], kind)

@@ -1,86 +1,58 @@
-"""Copying planned rows out of the ring, into one output block.
-
-A kernel of this kind takes the samples `low` to `high`, so that threads may share a batch.
-"""
-
-from typing import Annotated, Any
+"""Copying planned rows out of the ring, into one block of output memory."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-from .native.jit import inline, kernel
-from .native.raw import at, copy, int64, load, memcpy, prefetch
-from .native.structs import Struct
-from .tables import Bytes, Ring, rows_of, table
-
-#: A column, the address of its rows, how many `each` sample has, and its place in the block.
-OUTPUT = table("column", "rows", "each", "target")
-
-#: An array that the plan has made: its address, its bytes, and its place in the block.
-MADE = table("source", "nbytes", "target")
+from .extending import Bundle, Bundles, move
+from .jit import entry
+from .tables import Bytes, Ints, Ring
+from .values import blank, copy, prefetch_run
 
 
-class Outputs(Struct):
-    """What one kernel gathers."""
+class Gathered(Bundle):
+    """An array of a batch that holds rows of a column."""
 
-    leaves: Annotated[NDArray[Any], rows_of(OUTPUT)]
-    made: Annotated[NDArray[Any], rows_of(MADE)]
+    column: int
+    rows: Ints  # -1 for zeros
+    each: int  # how many of them a sample has
+    target: int  # where it begins in the block
+
+
+class Made(Bundle):
+    """An array of a batch that the plan has made."""
+
+    source: Bytes
+    target: int
+
+
+class Outputs(Bundle):
+    gathered: Bundles[Gathered]
+    made: Bundles[Made]
     chunk: int  # how many samples are copied while the next so many are fetched
 
 
-@inline
-def row_at(leaf: Any, i: int) -> int:
-    return load(leaf.rows + 8 * i, np.int64)
+@entry
+def gather(ring: Ring, outputs: Outputs, low: int, high: int, block: Bytes) -> None:
+    """The samples from `low` to `high`, so that threads may share a batch.
 
-
-@inline
-def blank(out: Bytes, begin: int, width: int) -> None:
-    for byte in range(np.uint64(begin), np.uint64(begin + width)):
-        out[byte] = 0
-
-
-@inline
-def _copy_chunk(
-    ring: Ring, leaf: Any, width: int, low: int, high: int, limit: int, out: Bytes
-) -> None:
-    """Each copy fetches a row of the next chunk, so the two overlap."""
-    column, target, rows = ring.columns[leaf.column], leaf.target, leaf.rows
-    offset, stride, ahead, limit = column.offset, column.stride, high - low, limit * leaf.each
-    for i in range(low, high):
-        if i + ahead < limit:
-            later = load(rows + 8 * (i + ahead), np.int64)
-            prefetch(int64(ring.memory.ctypes.data) + offset + later * stride, width)
-        row = load(rows + 8 * i, np.int64)
-        if row < 0:
-            blank(out, target + i * width, width)
-        else:
-            copy(
-                at(out, target + i * width, width),
-                at(ring.memory, offset + row * stride, width),
-                width,
-            )
-
-
-@kernel
-def copy_rows(ring: Ring, outputs: Outputs, low: int, high: int, out: Bytes) -> None:
-    """The rows of dense columns, whose cache misses overlap, and what the plan has made."""
-    for place in range(len(outputs.leaves)):
-        leaf = outputs.leaves[place]
-        column = ring.columns[leaf.column]
-        for i in range(low * leaf.each, min(low + outputs.chunk, high) * leaf.each):
-            row = max(row_at(leaf, i), 0)
-            prefetch(at(ring.memory, column.offset + row * column.stride, 1), column.width)
-    for place in range(len(outputs.made) if low == 0 else 0):
-        made = outputs.made[place]
-        memcpy(at(out, made.target, made.nbytes), made.source, made.nbytes)
+    Each copy fetches a row of the next chunk, so the cache misses of all columns overlap.
+    """
+    for output in outputs.gathered:
+        slots = ring.slots[output.column]
+        for i in range(low * output.each, min(low + outputs.chunk, high) * output.each):
+            prefetch_run(slots.memory, output.rows[np.uint64(i)] * slots.stride, slots.width)
+    if low == 0:
+        for made in outputs.made:
+            move(block, made.target, made.source, 0, len(made.source))
     for sample in range(low, high, outputs.chunk):
-        for place in range(len(outputs.leaves)):
-            leaf = outputs.leaves[place]
-            begin, end = sample * leaf.each, min(sample + outputs.chunk, high) * leaf.each
-            width = ring.columns[leaf.column].width
-            if width == 1:  # a constant width turns the copy into a single move
-                _copy_chunk(ring, leaf, 1, begin, end, high, out)
-            elif width == 4:
-                _copy_chunk(ring, leaf, 4, begin, end, high, out)
-            else:
-                _copy_chunk(ring, leaf, width, begin, end, high, out)
+        for output in outputs.gathered:
+            slots, rows, each = ring.slots[output.column], output.rows, output.each
+            memory, stride, width = slots.memory, slots.stride, slots.width
+            ahead = outputs.chunk * each
+            for i in range(sample * each, min(sample + outputs.chunk, high) * each):
+                if i + ahead < high * each:
+                    prefetch_run(memory, rows[np.uint64(i + ahead)] * stride, width)
+                row = rows[np.uint64(i)]
+                if row < 0:
+                    blank(block, output.target + i * width, width)
+                else:
+                    copy(block, output.target + i * width, memory, row * stride, width)

@@ -34,7 +34,7 @@ BUILDING = threading.RLock()
 
 def kernel(function: Function) -> Function:
     """Compile a function that only other kernels call."""
-    options = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    options: Any = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return cast(Function, numba.njit(function, error_model="numpy", **options))
 
 
@@ -73,7 +73,7 @@ def _compile(function: Callable[..., Any]) -> Any:
     # numba would cache beside the sources, where its files outlive `pip uninstall`.
     theirs, _CONFIG.CACHE_DIR = _CONFIG.CACHE_DIR, _writable_cache()
     try:
-        options = {"error_model": "numpy", "no_cfunc_wrapper": True}
+        options: Any = {"error_model": "numpy", "no_cfunc_wrapper": True}
         dispatcher = numba.njit(function, nogil=True, cache=bool(_CONFIG.CACHE_DIR), **options)
     finally:
         _CONFIG.CACHE_DIR = theirs

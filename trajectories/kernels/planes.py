@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from .native.jit import kernel
-from .tables import Bytes
+from .jit import entry
+from .tables import Bytes, ReadOnlyBytes
 
 
-@kernel
-def to_planes(pixels: Bytes, planes: Bytes) -> None:
+@entry
+def to_planes(pixels: ReadOnlyBytes, planes: Bytes) -> None:
     size = len(planes) // 3
     red, green, blue = planes[:size], planes[size : 2 * size], planes[2 * size :]
     for i in range(size):
@@ -15,8 +15,8 @@ def to_planes(pixels: Bytes, planes: Bytes) -> None:
         red[i], green[i], blue[i] = pixels[at], pixels[at + np.uint64(1)], pixels[at + np.uint64(2)]
 
 
-@kernel
-def to_pixels(planes: Bytes, pixels: Bytes) -> None:
+@entry
+def to_pixels(planes: ReadOnlyBytes, pixels: Bytes) -> None:
     size = len(planes) // 3
     red, green, blue = planes[:size], planes[size : 2 * size], planes[2 * size :]
     for i in range(size):

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from .native.jit import inline, kernel
+from .jit import entry, kernel
 from .tables import Ints, Random
 
 
-@inline
+@kernel
 def uniform(random: Random) -> float:
     """A number in [0, 1)."""
     random[0] += np.uint64(0x9E3779B97F4A7C15)
@@ -17,19 +17,19 @@ def uniform(random: Random) -> float:
     return float(np.int64(bits >> np.uint64(11))) * 2.0**-53
 
 
-@inline
+@kernel
 def below(random: Random, limit: int) -> int:
     """An integer in [0, limit)."""
     return int(uniform(random) * limit)
 
 
-@kernel
+@entry
 def fill_below(random: Random, limit: int, out: Ints) -> None:
     for i in range(len(out)):
         out[i] = below(random, limit)
 
 
-@kernel
+@entry
 def shuffle(random: Random, items: Ints) -> None:
     """Fisher and Yates' way."""
     for i in range(len(items) - 1, 0, -1):

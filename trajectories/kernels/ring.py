@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from .native.jit import inline
+from .jit import kernel
 from .tables import DROPPED, FIRST, GAP, JOINED, STEP, Index, Ints
 
 Stream = Any  # one record of `Index.streams`
@@ -27,53 +27,53 @@ Stream = Any  # one record of `Index.streams`
 _LONGEST_WALK = 64  # steps, beyond which looking the episode up is quicker than following its marks
 
 
-@inline
+@kernel
 def oldest(stream: Stream) -> int:
     """The oldest position that is still stored."""
     return max(stream.start, stream.end - stream.size)
 
 
-@inline
+@kernel
 def row_of(stream: Stream, position: int) -> int:
     """The row of a position that is still stored."""
     slot = position - stream.lap
     return stream.base + slot + (stream.size & slot >> 63)  # a branch would be a coin toss
 
 
-@inline
+@kernel
 def mark_at(index: Index, stream: Stream, position: int) -> int:
     return index.marks[np.uint64(row_of(stream, position))]
 
 
-@inline
+@kernel
 def position_of(stream: Stream, row: int) -> int:
     position = stream.lap + row - stream.base
     return position if position < stream.end else position - stream.size
 
 
-@inline
+@kernel
 def following(stream: Stream, row: int) -> int:
     return row + 1 if row + 1 < stream.base + stream.size else stream.base
 
 
-@inline
+@kernel
 def preceding(stream: Stream, row: int) -> int:
     return row - 1 if row > stream.base else stream.base + stream.size - 1
 
 
-@inline
+@kernel
 def key_of(index: Index, owner: int, position: int) -> int:
     return position * len(index.streams) + owner
 
 
-@inline
+@kernel
 def split_key(index: Index, key: int) -> tuple[int, int]:
     """The stream and the position that a key names."""
     count = len(index.streams)
     return (0, key) if count == 1 else (key % count, key // count)
 
 
-@inline
+@kernel
 def stream_at(totals: Ints, number: int) -> int:
     """The first stream whose running total is above `number`. Often all have equal shares."""
     if len(totals) == 1:
@@ -89,13 +89,13 @@ def stream_at(totals: Ints, number: int) -> int:
     return owner
 
 
-@inline
+@kernel
 def first_slot(stream: Stream, owner: int, episode: int) -> int:
     """Where `Index.firsts` has an episode. All but the oldest take two rows or more."""
     return (stream.base >> 1) + owner + episode % ((stream.size >> 1) + 1)
 
 
-@inline
+@kernel
 def episode_span(index: Index, owner: int, episode: int) -> tuple[int, int]:
     """The positions of an episode's oldest stored step and of its newest."""
     stream = index.streams[owner]
@@ -105,7 +105,7 @@ def episode_span(index: Index, owner: int, episode: int) -> tuple[int, int]:
     return max(first, oldest(stream)), end - 2
 
 
-@inline
+@kernel
 def steps_ahead(index: Index, owner: int, row: int, n: int) -> int:
     """The steps from `row` to its episode's end, at most `n`.
 
@@ -121,7 +121,7 @@ def steps_ahead(index: Index, owner: int, row: int, n: int) -> int:
     return length
 
 
-@inline
+@kernel
 def step_after(index: Index, stream: Stream, position: int, cross: bool) -> int:
     """The position of its episode's next step, or with `cross` of its stream's, or -1."""
     if mark_at(index, stream, position + 1) & STEP:
@@ -130,7 +130,7 @@ def step_after(index: Index, stream: Stream, position: int, cross: bool) -> int:
     return position + 2 if goes_on else -1
 
 
-@inline
+@kernel
 def step_before(index: Index, stream: Stream, position: int, cross: bool) -> int:
     """Likewise the step before, which may have been overwritten."""
     if not mark_at(index, stream, position) & FIRST:
@@ -139,7 +139,7 @@ def step_before(index: Index, stream: Stream, position: int, cross: bool) -> int
     return position - 2 if cross and position > stream.start and not after_gap else -1
 
 
-@inline
+@kernel
 def walk_back(index: Index, stream: Stream, row: int, stack: int) -> tuple[int, int]:
     """The frames of its episode up to `row`, at most `stack`, and the first one's row.
 
@@ -153,7 +153,7 @@ def walk_back(index: Index, stream: Stream, row: int, stack: int) -> tuple[int, 
     return frames, row
 
 
-@inline
+@kernel
 def first_eligible(index: Index, stream: Stream, stack: int, back: int) -> int:
     """The oldest step that has lost none of its `stack`, nor of the `back` steps before it.
 

@@ -14,10 +14,10 @@ from .eligible import (
     fits,
     has_history,
     steps_of,
-    too_rare_inline,
+    too_rare_kernel,
 )
-from .native.jit import inline, kernel
-from .native.raw import at, int64, prefetch_line
+from .extending import prefetch
+from .jit import entry, kernel
 from .random import below, uniform
 from .ring import key_of, oldest, position_of, row_of, split_key, stream_at
 from .tables import STEP, Index, Ints, Random, Windows
@@ -27,20 +27,20 @@ _REJECTION_ROUNDS = 3
 _AHEAD = 32  # keys whose marks are being fetched
 
 
-@inline
+@kernel
 def _place(index: Index, windows: Windows, i: Any, owner: int, position: int, row: int) -> None:
     """Begin window `i` at `row`, and start fetching its marks."""
     windows.owner[i], windows.key[i], windows.start[i] = owner, key_of(index, owner, position), row
-    prefetch_line(at(index.marks, row, 1))
+    prefetch(index.marks, row)
 
 
-@kernel
+@entry
 def uniformly(
     index: Index, rule: Candidates, windows: Windows, random: Random, done: int, count: int
 ) -> int:
     """Draw among the candidates, and again for those that are no step, unless nearly all are."""
     total, spent = count_candidates(index, rule), 0
-    while total and done < count and not too_rare_inline(done, spent):
+    while total and done < count and not too_rare_kernel(done, spent):
         spent += count - done
         for i in range(np.uint64(done), np.uint64(count)):  # unsigned: no test for a sign
             number = below(random, total)
@@ -56,16 +56,18 @@ def uniformly(
     return done
 
 
-@kernel
+@entry
 def by_priority(
     index: Index, rule: Candidates, windows: Windows, random: Random, done: int, count: int
 ) -> int:
     """Draw from the tree, and a few times again for the steps that lack their history."""
     total = total_mass(index)
-    for _ in range(_REJECTION_ROUNDS if total > 0 else 0):
+    if total == 0:
+        return done
+    for _ in range(_REJECTION_ROUNDS):
         for i in range(done, count):
             windows.masses[i] = uniform(random) * total
-        descend(index, windows.masses[done:count], windows.start[done:count])
+        descend(index, windows.masses, windows.start, done, count)
         for i in range(done, count):
             row = windows.start[i]
             owner = stream_at(index.limits, row)
@@ -75,21 +77,19 @@ def by_priority(
     return done
 
 
-@inline
-def _fetch_mark(index: Index, key: int) -> None:
-    """The key is not checked yet, but any address is harmless."""
-    owner, position = split_key(index, key)
-    prefetch_line(
-        int64(index.marks.ctypes.data) + row_of(index.streams[np.uint64(owner)], position)
-    )
-
-
 @kernel
+def _fetch_mark(index: Index, key: int) -> None:
+    """The key is not checked yet, but a prefetch takes any index."""
+    owner, position = split_key(index, key)
+    prefetch(index.marks, row_of(index.streams[np.uint64(owner)], position))
+
+
+@entry
 def by_key(
     index: Index, rule: Candidates, windows: Windows, keys: Ints, done: int, count: int
 ) -> int:
     """Add those of `keys` that are eligible to the `done` windows, up to `count`."""
-    if rule.newest[0]:
+    if rule.newest:
         count_candidates(index, rule)
     for i in range(min(len(keys), _AHEAD)):
         _fetch_mark(index, keys[i])
@@ -98,7 +98,7 @@ def by_key(
             _fetch_mark(index, keys[i + np.uint64(_AHEAD)])
         owner, position = split_key(index, keys[i])
         stream = index.streams[np.uint64(owner)]
-        low = first_candidate(index, rule, owner) if rule.newest[0] else oldest(stream)
+        low = first_candidate(index, rule, owner) if rule.newest else oldest(stream)
         stored = done < count and max(low, oldest(stream)) <= position < stream.end
         is_candidate = stored and has_history(index, rule, stream, position)
         if is_candidate and fits(index, rule, owner, position):
@@ -107,11 +107,13 @@ def by_key(
     return done
 
 
-@kernel
+@entry
 def list_eligible(index: Index, rule: Candidates, keys: Ints) -> int:
     """Write the keys of all starts, oldest first, stream after stream. Returns how many."""
+    if count_candidates(index, rule) == 0:
+        return 0
     count = 0
-    for owner in range(len(index.streams) if count_candidates(index, rule) else 0):
+    for owner in range(len(index.streams)):
         for position in range(first_candidate(index, rule, owner), index.streams[owner].end - 1):
             if fits(index, rule, owner, position):
                 keys[count] = key_of(index, owner, position)
@@ -119,7 +121,7 @@ def list_eligible(index: Index, rule: Candidates, keys: Ints) -> int:
     return count
 
 
-@kernel
+@entry
 def count_steps(index: Index, stack: int) -> int:
     """Those that have their stack."""
     count = 0
@@ -128,7 +130,7 @@ def count_steps(index: Index, stack: int) -> int:
     return count
 
 
-@kernel
+@entry
 def count_by_stream(index: Index, steps: Ints) -> None:
     for owner in range(len(index.streams)):
         steps[owner] = steps_of(index, index.streams[owner], 1)

@@ -5,21 +5,21 @@ from what has changed, and is then the same as a new one would be, so a resume d
 """
 
 from .eligible import Candidates, count_candidates, first_candidate, fits
-from .native.jit import inline, kernel
-from .native.structs import Struct
+from .extending import Bundle
+from .jit import entry, kernel
 from .ring import oldest, position_of, row_of, stream_at
 from .tables import RESETS, UPDATES, Index, Ints
 from .tree import refresh
 
 
-class Sieve(Struct):
+class Sieve(Bundle):
     tree: Index  # the index, with other sums
     seen: Ints  # its `changes` at the last look
     lows: Ints  # where each stream's run of candidates began then
     ends: Ints  # and where the stream ended
 
 
-@inline
+@kernel
 def _sift(index: Index, rule: Candidates, sieve: Sieve, owner: int, low: int, high: int) -> None:
     """Set the leaves of the stored positions from `low` to just before `high`."""
     stream, first = index.streams[owner], first_candidate(index, rule, owner)
@@ -32,7 +32,7 @@ def _sift(index: Index, rule: Candidates, sieve: Sieve, owner: int, low: int, hi
             refresh(sieve.tree, row, row)
 
 
-@kernel
+@entry
 def catch_up(index: Index, rule: Candidates, sieve: Sieve) -> None:
     count_candidates(index, rule)
     changes, seen = index.changes, sieve.seen
@@ -48,9 +48,10 @@ def catch_up(index: Index, rule: Candidates, sieve: Sieve) -> None:
             _sift(index, rule, sieve, owner, min(low, sieve.lows[owner]), reach)
             _sift(index, rule, sieve, owner, sieve.ends[owner] - 2 * rule.ahead - 1, end)
             sieve.lows[owner], sieve.ends[owner] = low, end
-    for update in range(changes[UPDATES] if missed else seen[UPDATES], changes[UPDATES]):
-        row = index.updated[update & (len(index.updated) - 1)]
-        owner = stream_at(index.limits, row)
-        position = position_of(index.streams[owner], row)
-        _sift(index, rule, sieve, owner, position, position + 1)
+    if not missed:
+        for update in range(seen[UPDATES], changes[UPDATES]):
+            row = index.updated[update & (len(index.updated) - 1)]
+            owner = stream_at(index.limits, row)
+            position = position_of(index.streams[owner], row)
+            _sift(index, rule, sieve, owner, position, position + 1)
     seen[UPDATES], seen[RESETS] = changes[UPDATES], changes[RESETS]

@@ -6,9 +6,10 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from .native.structs import Struct
+from .extending import Bundle, Bundles
 
 Bytes = Annotated[NDArray[np.uint8], numba.uint8[::1]]
+ReadOnlyBytes = Annotated[NDArray[np.uint8], numba.types.Array(numba.uint8, 1, "C", readonly=True)]
 Ints = Annotated[NDArray[np.int64], numba.int64[::1]]
 Floats = Annotated[NDArray[np.float64], numba.float64[::1]]
 Singles = Annotated[NDArray[np.float32], numba.float32[::1]]
@@ -26,12 +27,12 @@ def rows_of(dtype: np.dtype[Any]) -> Any:
 #: The dtypes that a trace can hold. Tables name one by its index here.
 DTYPES = tuple(np.dtype(code) for code in "f2 f4 f8 i1 i2 i4 i8 u1 u2 u4 u8 ?".split())  # noqa: SIM905
 FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64 = range(11)
-BOOL, TEXT = 11, 12  # text, of any width, is only compared and copied
+BOOL, OPAQUE = 11, 12  # any other bytes are only compared and copied
 
 
 def code_of(dtype: np.dtype[Any]) -> int:
     """What the tables call it."""
-    return TEXT if dtype.kind == "U" else DTYPES.index(dtype)
+    return DTYPES.index(dtype) if dtype.kind in "biuf" else OPAQUE
 
 
 STREAM = table(
@@ -53,7 +54,7 @@ CLOSED, OPEN, FLAGGED, JOINING = range(4)
 STEP, FIRST, JOINED, DROPPED, GAP = 1, 2, 4, 8, 16
 
 
-class Index(Struct):
+class Index(Bundle):
     """Where episodes begin and end. It knows nothing of what a step holds."""
 
     marks: Bytes  # one per row, side by side, so that those of a million rows stay in cache
@@ -75,29 +76,26 @@ class Index(Struct):
 WRITES, RESIZES, RESETS, UPDATES = range(4)
 ALPHA, EPS, LARGEST, LIMIT = range(4)
 
-COLUMN = table(
-    "offset",  # row r has its slot at memory[offset + r * stride]
-    "stride",
-    "width",  # the bytes of a value
-    "dtype",
-    # A slot holds the value itself, and these are 0, unless the column has kernels that code it.
-    "coder",  # the address of the struct that they take first
-    "has_room",  # that of has_room(coder, first stream, streams, times) -> bool
-    "encode",  # that of encode(coder, stream, address of a value) -> eight bytes for its slot
-    "latest",  # that of each stream's last value, whole, which `encode` keeps
-)
+
+class Slots(Bundle):
+    """What one column has of each row: `width` bytes at `memory[row * stride]`."""
+
+    memory: Bytes
+    stride: int
+    width: int
+    dtype: int  # by `code_of`
 
 
-class Ring(Struct):
+class Ring(Bundle):
     """All that a buffer stores. The index and the columns meet only in row numbers."""
 
-    index: Index  # type: ignore[assignment]
-    memory: Bytes
-    columns: Annotated[NDArray[Any], rows_of(COLUMN)]  # shifted ones first, the two flags last
-    kinds: Any  # the `Column` behind each of those
+    index: Index
+    slots: Bundles[Slots]  # of each column: the shifted ones first, and the two flags last
+    columns: Any  # the `Column` that each of those belongs to
+    memory: Any  # the block of bytes that they lie in
 
 
-class Windows(Struct):
+class Windows(Bundle):
     """The starts that a selector chose, with an entry for each in every array."""
 
     owner: Ints  # the stream

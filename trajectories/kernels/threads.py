@@ -104,8 +104,6 @@ def _finish() -> None:
     """A thread that is still inside a library when the interpreter ends can abort the process."""
     for worker in list(_workers.values()):
         worker.close()
-    with BUSY_ASIDE:
-        pass
 
 
 @functools.cache
@@ -113,33 +111,14 @@ def _helper(number: int, pid: int) -> Worker:
     return Worker(f"trajectories-{number}")
 
 
-#: Held during each call of `aside`, so that a fork or the interpreter's end can wait for it.
-BUSY_ASIDE = threading.RLock()
-
-
-def aside(function: Callable[[], Any]) -> Any:
-    """`function()`, on a thread where it goes on to its end if the caller is interrupted.
-
-    The thread is new, since at a breakpoint a debugger has suspended all that were there.
-    """
-
-    def alone() -> Any:
-        with BUSY_ASIDE:
-            return function()
-
-    job = Job(alone)
-    try:
-        _thread.start_new_thread(job.run, ())
-    except RuntimeError:  # at exit, no thread can start
-        job.run()
-    return job.result()
-
-
 def share(work: Callable[[int, int], None], count: int, nbytes: int) -> None:
     """Call `work(low, high)` on pieces of `range(count)`, which together move `nbytes`.
 
     Each thread takes the next piece when it is ready, so one that starts late delays nobody.
     """
+    if nbytes < WORTHWHILE or count < 2:
+        work(0, count)
+        return
     size = max(count * WORTHWHILE // (4 * nbytes), 1)
     # An end for each thread. Without the GIL a deque is still atomic, but an iterator is not.
     lows = deque([*range(0, count, size), *[None] * _SHARERS])

@@ -7,8 +7,8 @@ always recomputed from its children, never adjusted, so rounding errors cannot b
 import numpy as np
 
 from .address import find_rows
-from .native.jit import inline, kernel
-from .native.raw import prefetch_line
+from .extending import prefetch
+from .jit import entry, kernel
 from .tables import ALPHA, EPS, LARGEST, LIMIT, UPDATES, Floats, Index, Ints
 
 WIDTH, _BITS = 8, 3
@@ -17,36 +17,36 @@ WIDTH, _BITS = 8, 3
 MOST_MASS = 1e280
 
 
-@inline
+@kernel
 def mass_of(index: Index, priority: float) -> float:
     size = abs(priority) + index.settings[EPS]
     return size ** index.settings[ALPHA] if size else 0.0  # also where 0 ** 0 would be 1
 
 
-@inline
+@kernel
 def _at(sums: Floats, i: int) -> float:
     """`sums[i]`, without the test for a negative index, which costs as much as the sum."""
     return sums[np.uint64(i)]
 
 
-@inline
+@kernel
 def _sum_of(sums: Floats, i: int) -> float:
     low = (_at(sums, i) + _at(sums, i + 1)) + (_at(sums, i + 2) + _at(sums, i + 3))
     return low + ((_at(sums, i + 4) + _at(sums, i + 5)) + (_at(sums, i + 6) + _at(sums, i + 7)))
 
 
-@inline
+@kernel
 def total_mass(index: Index) -> float:
     return _sum_of(index.sums, index.levels[-1])
 
 
-@inline
+@kernel
 def _recompute(index: Index, level: int, node: int) -> None:
     children = index.levels[level - 1] + WIDTH * node
     index.sums[index.levels[level] + node] = _sum_of(index.sums, children)
 
 
-@inline
+@kernel
 def refresh(index: Index, first: int, last: int) -> None:
     """Recompute all that lies above the leaves `first` to `last`."""
     for level in range(1, len(index.levels)):
@@ -55,12 +55,12 @@ def refresh(index: Index, first: int, last: int) -> None:
             _recompute(index, level, node)
 
 
-@kernel
+@entry
 def rebuild(index: Index, first: int, last: int) -> None:
     refresh(index, first, last)
 
 
-@inline
+@kernel
 def _pass(child: int, target: float, mass: float, count: int) -> tuple[int, float]:
     """Move past `count` children if the target lies beyond their `mass`.
 
@@ -71,19 +71,19 @@ def _pass(child: int, target: float, mass: float, count: int) -> tuple[int, floa
     return child + count * (mass <= target), np.uint64(min(kept, reduced)).view(np.float64)
 
 
-@inline
-def descend(index: Index, targets: Floats, rows: Ints) -> None:
-    """For each target in [0, total), find the row where the running sum of masses passes it.
+@kernel
+def descend(index: Index, targets: Floats, rows: Ints, low: int, high: int) -> None:
+    """For each of these targets in [0, total), the row where the running sum of masses passes it.
 
     All go down together, level by level, so that their cache misses overlap.
     """
     sums = index.sums
-    for i in range(len(rows)):
+    for i in range(low, high):
         rows[i] = 0
     for level in range(len(index.levels) - 1, -1, -1):
         begin = index.levels[level]
-        below = np.int64(sums.ctypes.data) + 8 * index.levels[max(level - 1, 0)]
-        for i in range(len(rows)):
+        below = index.levels[max(level - 1, 0)]
+        for i in range(np.uint64(low), np.uint64(high)):
             first = child = begin + WIDTH * rows[i]
             target = targets[i]
             left = _at(sums, child) + _at(sums, child + 1)
@@ -95,10 +95,10 @@ def descend(index: Index, targets: Floats, rows: Ints) -> None:
                 child -= 1
             targets[i], rows[i] = target, child - begin
             if level:
-                prefetch_line(below + 8 * WIDTH * rows[i])
+                prefetch(sums, below + WIDTH * rows[i])
 
 
-@kernel
+@entry
 def update_priorities(index: Index, keys: Ints, priorities: Floats, rows: Ints) -> int:
     """Apply priorities to the keys that are still stored, with `rows` as scratch.
 

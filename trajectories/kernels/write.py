@@ -1,17 +1,15 @@
-"""Writing steps into the ring, and counting them. It is one call, so nothing can interrupt it."""
+"""Writing steps into the ring, and counting them. It is one call, so nothing can interrupt it.
+
+An *item* is one step of one stream. Those of a write run through its streams, and then on in time.
+"""
 
 from typing import Any
 
 import numpy as np
 
-from .moments import Lessons
-from .native.jit import inline, kernel_with_gil
-from .native.objects import PRIORITY, WHERE, Intake, find, given, release, release_gil, take_gil
-from .native.plugins import call
-from .native.raw import at, copy, int64, load, magnitude, prefetch, prefetch_line, same, store
-from .native.structs import Object, Struct
-from .native.vectors import SCRATCH, scratch
-from .ring import first_slot, following, preceding, row_of
+from .extending import Bundle, Bundles, load, prefetch
+from .jit import entry, kernel
+from .ring import Stream, first_slot, following, key_of, mark_at, preceding, row_of
 from .tables import (
     CLOSED,
     DROPPED,
@@ -20,110 +18,95 @@ from .tables import (
     JOINED,
     JOINING,
     LARGEST,
-    LIMIT,
     OPEN,
     RESIZES,
     STEP,
     WRITES,
+    Bytes,
     Index,
     Ints,
     Ring,
 )
 from .tree import mass_of, refresh
+from .values import copy, prefetch_run, read_number, same
 
-DECLINED, UNREADY = -1, -2  # Python must parse the step, or make room
-SAW_RESET, CUT = 1, 2
+#: What `write` returns, unless it is the column that caused the first cut.
+STORED, NO_ROOM = -1, -2
 
-_LARGE = 1 << 22  # bytes, from which other threads run during a write
-_CHUNK_BYTES = 1 << 14  # of input that is placed at once, and is still in cache when it is copied
-_AHEAD = 4  # streams whose rows are being fetched
+#: What `after_ends` finds.
+NO_END, SAME_STATE, OTHER_STATE = range(3)
+
+#: How the episode before an item ends. With JOIN, the item's stacks reach back into it.
+GO_ON, END, JOIN = range(3)
 
 STEPS, EPISODES = range(2)
 
-
-class Destination(Struct):
-    first: int  # the first stream that is written
-    tally: Ints  # the steps and the ended episodes so far, which other buffers may add to as well
-    afresh: bool  # whether the first stream begins an episode, whatever came before
-    placed: Ints  # if not empty, gets twice each step's position, plus 1 if it begins an episode
+_AHEAD = 4  # streams whose rows are being fetched
 
 
-@inline
-def _stored(ring: Ring, column: Any, row: int) -> int:
-    return at(ring.memory, column.offset + row * column.stride, 8 if column.coder else column.width)
+class Values(Bundle):
+    """One array of a write: the bytes of each item, side by side."""
+
+    data: Bytes
+    array: Any  # the same, in its dtype and shape
 
 
-@inline
-def _input(intake: Intake, place: int, item: int) -> int:
-    return given(intake.values[np.uint64(place)], item)  # unsigned, it needs no test for a sign
+class Inputs(Bundle):
+    """What a write has for the slots of each column."""
+
+    now: Bundles[Values]
+    later: Bundles[Values]  # the next_x of the shifted columns, which are the first
+    where: Values  # bools
+    priority: Values  # float64
+    placed: Ints  # if not empty, it gets each item's key, times 2, plus 1 if it begins an episode
+    state: int  # how many columns it has, which are the very first
+    reward: int  # its column, if it is one number, or -1
 
 
-@inline
-def _has_room(ring: Ring, first: int, streams: int, times: int) -> bool:
-    for owner in range(first, first + streams * ring.index.grows):
-        stream = ring.index.streams[owner]
-        if stream.end - stream.start + 2 * times > stream.size:
-            return False
-    for place in range(len(ring.columns)):
-        column = ring.columns[place]
-        if column.coder and call(column.has_room, (column.coder, first, streams, times)) == 0:
-            return False
-    return True
+class Encoding(Bundle):
+    """What a write has for a column that is not dense, and the slots that the column makes of it.
 
-
-@inline
-def _priorities_fit(ring: Ring, intake: Intake, times: int) -> bool:
-    where, priority = intake.values[WHERE], intake.values[PRIORITY]
-    for item in range(times * intake.streams if priority.stride else 0):
-        good = abs(load(given(priority, item), np.float64)) < ring.index.settings[LIMIT]
-        if load(given(where, item), np.int8) and not good:
-            return False
-    return True
-
-
-@inline
-def _source(flags: Any) -> tuple[int, int]:
-    """Read once. In a loop that writes bytes, the compiler would read a table's fields again."""
-    return flags.address, flags.stride
-
-
-@inline
-def _is_set(flags: tuple[int, int], item: int) -> bool:
-    return load(flags[0] + item * flags[1], np.int8) != 0
-
-
-@inline
-def _mismatch(ring: Ring, intake: Intake, owner: int, row: int, item: int, before: int) -> int:
-    """The first shifted column whose x is not the next_x before it, or `intake.shifted`.
-
-    That is in the item `before`, which is not copied yet, or if that is -1 stored in `row`.
+    If it is not shifted, `later` and `later_slots` are `now` and `slots` again.
     """
-    for place in range(np.uint64(intake.shifted)):
-        column, inputs = ring.columns[place], intake.inputs[place]
-        if before >= 0:
-            last = _input(intake, inputs.next, before)
-        else:
-            last = (
-                column.latest + owner * column.width if column.coder else _stored(ring, column, row)
-            )
-        if not same(_input(intake, inputs.now, item), last, column.width, column.dtype):
-            return int64(place)
-    return intake.shifted
+
+    now: Values
+    later: Values
+    slots: Values
+    later_slots: Values
+    where: Values
+    shifted: bool
 
 
-@inline
-def _is_a_reset(ring: Ring, intake: Intake, row: int, item: int, before: int) -> bool:
-    """Whether a step that goes on from where an episode ended, in `row`, looks like no step."""
-    terminated = _stored(ring, ring.columns[-2], row)
-    if before >= 0:
-        terminated = _input(intake, intake.inputs[-2].now, before)
-    if load(terminated, np.int8) == 0:
-        return True
-    reward = intake.values[max(intake.reward, 0)]
-    return intake.reward >= 0 and magnitude(given(reward, item), reward.dtype) == 0
+class Destination(Bundle):
+    owners: Ints  # the stream of each item, over and over
+    endings: Bytes  # for each of the first items: GO_ON, END or JOIN
+    tally: Ints  # the STEPS and the ended EPISODES so far, which other buffers may add to as well
 
 
-@inline
+@kernel
+def _end_episode(index: Index, stream: Stream, ending: int) -> bool:
+    """Returns whether it was open. No stack reaches back into one that was dropped."""
+    was_open = stream.status == OPEN
+    if (
+        ending == JOIN
+        and stream.end > stream.start
+        and mark_at(index, stream, stream.end - 2) & STEP
+    ):
+        stream.status = JOINING
+    elif stream.status != FLAGGED:
+        stream.status = CLOSED
+    return was_open
+
+
+@entry
+def end_episodes(index: Index, to: Destination, endings: Bytes) -> None:
+    """There is an ending for each of the destination's streams."""
+    for i in range(len(endings)):
+        if endings[i] != GO_ON:
+            to.tally[EPISODES] += _end_episode(index, index.streams[to.owners[i]], endings[i])
+
+
+@kernel
 def _place(index: Index, owner: int, row: int, begins: bool) -> int:
     """Make `row` a stream's newest step, and return the row after it."""
     stream = index.streams[np.uint64(owner)]
@@ -146,164 +129,134 @@ def _place(index: Index, owner: int, row: int, begins: bool) -> int:
     return after
 
 
-@inline
-def _prioritize(index: Index, row: int, after: int, mass: float, priority: Any, item: int) -> None:
-    chosen = load(given(priority, item), np.float64)
-    if (
-        priority.stride and abs(chosen) < index.settings[LIMIT]
-    ):  # another thread may have changed it
-        mass, index.settings[LARGEST] = (
-            mass_of(index, chosen),
-            max(index.settings[LARGEST], abs(chosen)),
-        )
+@kernel
+def _set_mass(index: Index, row: int, after: int, mass: float) -> None:
     index.sums[row], index.sums[after] = mass, 0.0
-    if after > row:
-        refresh(index, row, after)
-    else:
-        refresh(index, row, row)
+    refresh(index, row, max(row, after))
+    if after < row:
         refresh(index, after, after)
 
 
-@inline
+@kernel
 def _fetch(ring: Ring, owner: int) -> None:
     """Ask for a stream's newest rows. Those of many streams are more than a processor foresees."""
-    index, stream = ring.index, ring.index.streams[np.uint64(owner)]
-    row = max(row_of(stream, stream.end - 1), 0)
-    prefetch_line(at(index.marks, row, 1))
-    prefetch_line(int64(index.episodes.ctypes.data) + 8 * row + 8)
-    prefetch_line(_stored(ring, ring.columns[-2], row))
-    column = ring.columns[0]
-    prefetch(_stored(ring, column, row), column.stride)
-    prefetch(_stored(ring, column, row) + column.stride, column.stride)
+    stream = ring.index.streams[np.uint64(owner)]
+    row, state, flags = row_of(stream, stream.end - 1), ring.slots[0], ring.slots[-2]
+    prefetch(ring.index.marks, row)
+    prefetch(ring.index.episodes, row + 1)
+    prefetch(flags.memory, row * flags.stride)
+    prefetch_run(state.memory, row * state.stride, 2 * state.stride)
 
 
-@inline
-def _copy_values(
-    ring: Ring, column: Any, width: int, source: int, stride: int, rows: Any, count: int
-) -> None:
-    """Into each of `rows` but -1, the values that lie `stride` apart."""
-    offset, apart = column.offset, column.stride
-    for i in range(count):
-        if rows[i] >= 0:
-            copy(at(ring.memory, offset + rows[i] * apart, width), source + i * stride, width)
+@kernel
+def _first_mismatch(ring: Ring, inputs: Inputs, item: int, row: int) -> int:
+    """The first shifted column in which an item's x is not the next_x in `row`, or -1."""
+    for column in range(len(inputs.later)):
+        slots, now = ring.slots[column], inputs.now[column].data
+        width = slots.width
+        if not same(now, item * width, slots.memory, row * slots.stride, width, slots.dtype):
+            return column
+    return -1
 
 
-@inline
-def _write_column(
-    ring: Ring, intake: Intake, place: int, first: int, count: int, chunk: Any
-) -> None:
-    """One column of `count` items from the `first` on, which the index has placed."""
-    owners, rows, begins, afters = chunk
-    column, shifted = ring.columns[place], place < intake.shifted
-    now, later = intake.values[intake.inputs[place].now], intake.values[intake.inputs[place].next]
-    source, stride, width = given(now, first), now.stride, column.width
-    if column.coder:
-        for i in range(count):
-            if rows[i] >= 0:
-                if begins[i] or not shifted:
-                    code = call(column.encode, (column.coder, owners[i], source + i * stride))
-                    store(_stored(ring, column, rows[i]), code)
-                code = load(_stored(ring, column, rows[i]), np.int64)  # so that every row has one
-                if shifted:
-                    code = call(column.encode, (column.coder, owners[i], given(later, first + i)))
-                store(_stored(ring, column, afters[i]), code)
-    elif shifted:
-        offset, apart, after = column.offset, column.stride, given(later, first)
-        for i in range(count):
-            if rows[i] >= 0:
-                if begins[i]:
-                    copy(_stored(ring, column, rows[i]), source + i * stride, width)
-                copy(at(ring.memory, offset + afters[i] * apart, width), after + i * stride, width)
-    elif width == 4:  # a constant width turns the copy into a single move
-        _copy_values(ring, column, 4, source, stride, rows, count)
-    elif width == 1:
-        _copy_values(ring, column, 1, source, stride, rows, count)
-    else:
-        _copy_values(ring, column, width, source, stride, rows, count)
+@kernel
+def _store(ring: Ring, inputs: Inputs, item: int, row: int, after: int, begins: bool) -> None:
+    """Unless the item begins an episode, a shifted x is in `row` already, as a next_x."""
+    shifted = len(inputs.later)
+    for column in range(np.uint64(shifted)):
+        slots, later = ring.slots[column], inputs.later[column].data
+        copy(slots.memory, after * slots.stride, later, item * slots.width, slots.width)
+    for column in range(np.uint64(0 if begins else shifted), np.uint64(len(ring.slots))):
+        slots, now = ring.slots[column], inputs.now[column].data
+        copy(slots.memory, row * slots.stride, now, item * slots.width, slots.width)
 
 
-@inline
-def _append_all(ring: Ring, intake: Intake, to: Destination, times: int) -> tuple[int, int, int]:
-    """Returns the steps, the ended episodes, and the outcome.
+@entry
+def write(ring: Ring, inputs: Inputs, to: Destination, count: int, has_priority: bool) -> int:
+    """Compare, place and store `count` items. With NO_ROOM, nothing has changed."""
+    index, where, priorities = ring.index, inputs.where.data, inputs.priority.data
+    if index.grows:
+        for owner in to.owners:
+            stream = index.streams[owner]
+            if stream.end - stream.start + 2 * (count // len(to.owners)) > stream.size:
+                return NO_ROOM
 
-    An item is one step of one stream. The index places a few, and then each column copies those.
-    """
-    index, values, inputs, streams = ring.index, intake.values, intake.inputs, intake.streams
-    default_mass = mass_of(index, index.settings[LARGEST]) if len(index.levels) else 0.0
-    where, terminated = _source(values[WHERE]), _source(values[inputs[-2].now])
-    truncated = _source(values[inputs[-1].now])
-    steps, episodes, cut, saw_reset = 0, 0, -1, False
-    if to.afresh:
-        episodes += index.streams[to.first].status == OPEN
-        index.streams[to.first].status = CLOSED
-    chunk = scratch(np.int64), scratch(np.int64), scratch(np.int64), scratch(np.int64)
-    (owners, rows, begun, afters), owner, end = chunk, to.first - 1, to.first + streams
-    size = min(max(_CHUNK_BYTES * streams // intake.step_bytes, 1), SCRATCH)
+    terminated, truncated = inputs.now[-2].data, inputs.now[-1].data
+    mass = mass_of(index, index.settings[LARGEST]) if len(index.levels) else 0.0
+    outcome, steps, episodes, turn = STORED, 0, 0, -1
+    for item in range(count):
+        turn = turn + 1 if turn + 1 < len(to.owners) else 0
+        if turn + _AHEAD < len(to.owners):
+            _fetch(ring, to.owners[np.uint64(turn + _AHEAD)])
+        owner = to.owners[np.uint64(turn)]
+        stream = index.streams[np.uint64(owner)]
+        if item < len(to.endings) and to.endings[item] != GO_ON:
+            episodes += _end_episode(index, stream, to.endings[item])
+        if not where[item]:
+            continue
 
-    for first in range(0, times * streams, size):
-        count = min(size, times * streams - first)
-        for i in range(count):
-            item, owner, rows[i] = first + i, owner + 1 if owner + 1 < end else to.first, -1
-            if owner + _AHEAD < end:
-                _fetch(ring, owner + _AHEAD)
-            if not _is_set(where, item):
-                continue
-            stream, earlier = index.streams[np.uint64(owner)], i - streams
-            while earlier >= 0 and rows[earlier] < 0:
-                earlier -= streams
-            row, before = row_of(stream, stream.end - 1), first + earlier if earlier >= 0 else -1
-            begins = stream.status != OPEN
-            if stream.status == OPEN or stream.status == FLAGGED:
-                mismatch = _mismatch(ring, intake, owner, row, item, before)
-                if begins and mismatch >= intake.state > 0:
-                    saw_reset |= _is_a_reset(ring, intake, preceding(stream, row), item, before)
-                elif not begins and mismatch < intake.shifted:
-                    begins, episodes, cut = True, episodes + 1, mismatch if cut < 0 else cut
-                    stream.cuts += 1
-            row = following(stream, row) if begins else row
-            after = _place(index, owner, row, begins)
-            owners[i], rows[i], begun[i], afters[i] = owner, row, begins, after
-            if len(to.placed):
-                to.placed[item] = 2 * (stream.end - 2) + begins
-            ends = _is_set(terminated, item) | _is_set(truncated, item)
-            stream.status = FLAGGED if ends else OPEN
-            steps, episodes = steps + 1, episodes + ends
-            if len(index.levels):
-                _prioritize(index, row, after, default_mass, values[PRIORITY], item)
-        for place in range(len(ring.columns)):
-            _write_column(ring, intake, place, first, count, chunk)
-    return steps, episodes, SAW_RESET * saw_reset + CUT * (cut + 1)
+        row, begins = row_of(stream, stream.end - 1), stream.status != OPEN
+        mismatch = -1 if begins else _first_mismatch(ring, inputs, item, row)
+        if mismatch >= 0:
+            begins = True
+            episodes += 1
+            stream.cuts += 1
+            outcome = mismatch if outcome == STORED else outcome
+        row = following(stream, row) if begins else row
+        after = _place(index, owner, row, begins)
+        _store(ring, inputs, item, row, after, begins)
 
-
-@kernel_with_gil
-def write(
-    ring: Ring,
-    intake: Intake,
-    to: Destination,
-    lessons: Lessons,
-    step: Object,
-    where: Object,
-    priority: Object,
-) -> int:
-    """Append steps to each of the destination's streams that `where` selects, and learn from them.
-
-    Returns a negative number, with nothing changed, or the sum of SAW_RESET if a step suggests a
-    mishandled autoreset, and CUT times one more than the column that caused the first cut.
-    """
-    times = find(intake, int64(step), int64(where), int64(priority))
-    if times < 0 or not _priorities_fit(ring, intake, times):
-        outcome = DECLINED
-    elif not _has_room(ring, to.first, intake.streams, times):
-        outcome = UNREADY
-    else:
-        thread = release_gil() if times * intake.step_bytes >= _LARGE else 0
-        steps, episodes, outcome = _append_all(ring, intake, to, times)
-        if thread:
-            take_gil(thread)
-        ring.index.changes[WRITES] += 1
-        to.tally[STEPS] += steps
-        to.tally[EPISODES] += episodes
-        if lessons.learn and steps:
-            call(lessons.learn, (lessons, intake))
-    release(intake)
+        ends = terminated[item] != 0 or truncated[item] != 0
+        stream.status = FLAGGED if ends else OPEN
+        steps, episodes = steps + 1, episodes + ends
+        if has_priority:
+            priority = load(priorities, 8 * item, np.float64)
+            mass = mass_of(index, priority)
+            index.settings[LARGEST] = max(index.settings[LARGEST], abs(priority))
+        if len(index.levels):
+            _set_mass(index, row, after, mass)
+        if len(inputs.placed):
+            inputs.placed[item] = 2 * key_of(index, owner, stream.end - 2) + begins
+    index.changes[WRITES] += 1
+    to.tally[STEPS] += steps
+    to.tally[EPISODES] += episodes
     return outcome
+
+
+@entry
+def after_ends(ring: Ring, inputs: Inputs, to: Destination, count: int) -> int:
+    """What comes after the flags in a write.
+
+    It is OTHER_STATE if any item begins from another state than its episode's last. Otherwise it
+    is SAME_STATE if one looks like an autoreset: after a termination, that has a reward of 0.
+    """
+    streams, where, found = len(to.owners), inputs.where.data, NO_END
+    for item in range(count):
+        if not where[item]:
+            continue
+        stream, before = ring.index.streams[to.owners[item % streams]], item - streams
+        while before >= 0 and not where[before]:
+            before -= streams
+        row, flags = row_of(stream, stream.end - 1), ring.slots[-2]
+        if before >= 0:
+            terminated = inputs.now[-2].data[before] != 0
+            if not (terminated or inputs.now[-1].data[before]):
+                continue
+        elif stream.status == FLAGGED:
+            terminated = flags.memory[preceding(stream, row) * flags.stride] != 0
+        else:
+            continue
+        for column in range(inputs.state):
+            slots = ring.slots[column]
+            width = slots.width
+            last = slots.memory if before < 0 else inputs.later[column].data
+            at = row * slots.stride if before < 0 else before * width
+            if not same(inputs.now[column].data, item * width, last, at, width, slots.dtype):
+                return OTHER_STATE
+        if not terminated:
+            found = SAME_STATE
+        elif inputs.reward >= 0:
+            slots, rewards = ring.slots[inputs.reward], inputs.now[inputs.reward].data
+            if read_number(rewards, item * slots.width, slots.dtype) == 0:
+                found = SAME_STATE
+    return found

@@ -16,11 +16,11 @@ from ..errors import NotEnoughData
 from ..kernels import random
 from ..kernels.cut import measure
 from ..kernels.eligible import Rule
-from ..kernels.native.jit import entry
 from ..traces.circular import CircularTraces, check_traces
 from ..traces.reading.plans import Request
-from ..traces.reading.reader import Later, reader_of, rounded
+from ..traces.reading.reader import reader_of, rounded
 from ..traces.reading.selectors import Starts, starts_of
+from ..traces.storage.column import Later
 from ..traces.storage.store import Store
 from .epochs import Bookmarks, Epoch, Place, check_part
 
@@ -180,7 +180,7 @@ class WindowSampler(KnownAttributes, Seeded):
         if not shuffle:
             return Place(starts, selection, None, parts)
         seed = np.empty(1, np.int64)  # of a stream of its own, so that this one moves by one draw
-        entry(random.fill_below)(self.random_stream, 2**53, seed)
+        random.fill_below(self.random_stream, 2**53, seed)
         return Place(starts, selection, seed.item(), parts)
 
     def eligible_mass(self, store: Store) -> float:
@@ -228,7 +228,7 @@ class WindowSampler(KnownAttributes, Seeded):
             used = count = select(store, starts)
             room = size = count if count == self._size else rounded(count)
             if request.plan.ragged:
-                used = entry(measure)(store.ring.index, starts.windows, count, n)
+                used = measure(store.ring.index.handle, starts.windows.handle, count, n)
                 room = rounded(used)
             key = request, size, room
             reader = store.readers.get(key) or reader_of(store, *key)

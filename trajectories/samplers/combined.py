@@ -5,7 +5,7 @@ from typing import Any
 from .._util import checks
 from .._util.parts import KnownAttributes, Part, built_in, show
 from ..traces.circular import CircularTraces, check_traces
-from ..traces.reading.reader import Later
+from ..traces.storage.column import Later
 from .base import Sampler, check_sampler, drafts
 
 

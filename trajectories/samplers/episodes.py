@@ -9,7 +9,6 @@ from .._util import checks
 from .._util.parts import built_in
 from ..errors import NotEnoughData
 from ..kernels import episodes, random
-from ..kernels.native.jit import entry
 from ..traces.circular import CircularTraces, check_traces
 from ..traces.reading.plans import RaggedPlan, Request
 from ..traces.reading.selectors import Starts
@@ -60,14 +59,14 @@ class EpisodesSampler(WindowSampler):
             starts.reserve(size)  # which refuses a batch that cannot fit
             totals, keys = store.episode_totals(*admitted), np.empty(size, np.int64)
             arguments = *admitted, totals, self.random_stream, keys
-            if entry(episodes.draw_episodes)(store.ring.index, *arguments) == size:
+            if episodes.draw_episodes(store.ring.index.handle, *arguments) == size:
                 return starts.by_key(store, keys)
         every = store.episode_starts(*admitted)
         if len(every) == 0:
             raise NotEnoughData(self._why_none(store))
         if size is None:
             return starts.by_key(store, every)
-        entry(random.fill_below)(self.random_stream, len(every), keys)  # nearly all were dropped
+        random.fill_below(self.random_stream, len(every), keys)  # nearly all were dropped
         return starts.by_key(store, every[keys])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -77,7 +76,7 @@ class EpisodesSampler(WindowSampler):
 
     def _select_remaining(self, keys: NDArray[np.int64], store: Store, starts: Starts) -> int:
         keys = keys.copy()
-        entry(episodes.mark_admitted)(store.ring.index, self._rule.stack, self._partial, keys)
+        episodes.mark_admitted(store.ring.index.handle, self._rule.stack, self._partial, keys)
         return starts.by_key(store, keys)
 
     def _why_not(self) -> str:

@@ -14,7 +14,6 @@ from .._util.parts import KnownAttributes
 from ..batch import Batch
 from ..errors import NotEnoughData
 from ..kernels import random
-from ..kernels.native.jit import entry
 from ..traces.circular import CircularTraces
 
 Item = TypeVar("Item")
@@ -45,7 +44,7 @@ class Place:
         if self.seed is None:
             return self.starts[rank * length :][self.done : length]
         keys, seed = self.starts[rank :: self.parts].copy(), np.array([self.seed], np.int64)
-        entry(random.shuffle)(seed.view(np.uint64), keys)
+        random.shuffle(seed.view(np.uint64), keys)
         return keys[self.done : length]
 
     def to_record(self) -> dict[str, Any]:

@@ -17,8 +17,8 @@ from ..errors import SchemaError
 from ..kernels.eligible import Rule
 from ..traces.circular import CircularTraces, check_traces
 from ..traces.reading.plans import Request, StepsPlan
-from ..traces.reading.reader import Later
 from ..traces.reading.selectors import Starts
+from ..traces.storage.column import Later
 from ..traces.storage.schema import Schema, Trace, check_transitions
 from ..traces.storage.store import Store
 from ..traces.writing.tensors import as_tensor

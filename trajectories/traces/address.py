@@ -1,22 +1,20 @@
 """Addressing steps by key: where they are, which come next, and writing values back."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .._util.arrays import on_device
 from .._util.keys import integers
 from .._util.trees import Path
 from ..errors import SchemaError
 from ..kernels import address
-from ..kernels.native.jit import entry
-from ..kernels.tables import make_windows
-from .storage.device import Resident, to_write
+from .storage.device import is_resident
 from .storage.schema import FLAGS, Trace
 from .storage.store import Store
 from .writing.tensors import as_tensor
-from .writing.values import Mask, conform, convert
+from .writing.values import conform, convert
 
 
 class Location(NamedTuple):
@@ -38,7 +36,7 @@ class Location(NamedTuple):
 def locate(store: Store, keys: Any) -> Location:
     flat, shape = integers("keys", keys)
     stream, before, after = np.empty_like(flat), np.empty_like(flat), np.empty_like(flat)
-    store.call_on_keys(entry(address.locate), flat, stream, before, after)
+    store.call_on_keys(address.locate, flat, stream, before, after)
     found = stream >= 0, stream, before, after
     return Location(*(found if len(shape) == 1 else (x.reshape(shape) for x in found)))
 
@@ -54,48 +52,35 @@ def advance(store: Store, keys: Any, steps: Any) -> NDArray[np.int64]:
             ) from None
         shape, flat, counts = both[0].shape, both[0].flatten(), both[1].flatten()
     out = np.empty_like(flat)
-    store.call_on_keys(entry(address.advance), flat, counts, out)
+    store.call_on_keys(address.advance, flat, counts, out)
     return out.reshape(shape)
 
 
 def update(store: Store, keys: Any, values: dict[str, Any]) -> None:
     flat, shape = integers("keys", keys)
-    columns: list[int] = []
-    arrays: list[NDArray[Any]] = []
-    tensors: list[tuple[Resident, Any]] = []
+    rows, writes = np.empty_like(flat), list[Callable[[], None]]()
 
-    def stored() -> Mask:
-        """As in a push, what is not written may be junk."""
-        return locate(store, flat).stored.reshape(shape)
-
-    def parse(value: Any, trace: Trace, path: Path) -> None:
-        if isinstance(column := store.ring.kinds[store.schema.column(path)], Resident):
-            tensors.append((column, as_tensor(value, trace, path, shape, store.device, stored)))
-            return
-        try:
-            arrays.append(convert(value, trace, path, shape))
-        except SchemaError:
-            arrays.append(convert(value, trace, path, shape, stored()))
-        columns.append(column.site.place)
+    def prepare(value: Any, trace: Trace, path: Path) -> None:
+        column = store.ring.columns[store.schema.column(path)]
+        if store.device is not None and is_resident(column.leaf):
+            value = as_tensor(value, trace, path, shape, store.device, lambda: stored)
+        else:
+            value = convert(value, trace, path, shape, stored)
+        writes.append(column.overwriter(store.ring, rows, value))
 
     with store.lock:
+        store.call_on_keys(address.rows_of_steps, flat, rows)
+        stored = rows.reshape(shape) >= 0  # as in a push, what is not written may be junk
         for name, value in values.items():
-            conform(parse, value, _updatable(store, name), (name,))
-        store.check_writable()
-        arguments = store.ring, np.empty_like(flat), np.array(columns, np.int64), tuple(arrays)
-        places = _places(store, flat) if tensors else None
-        store.call_on_keys(entry(address.overwrite), flat, *arguments)
-        for column, tensor in tensors:
-            column.put(places, tensor)
-
-
-def _places(store: Store, keys: NDArray[np.int64]) -> Any:
-    """Where these keys' values go on the device. There, any of duplicates might win."""
-    store.call_on_keys(entry(address.place_keys), keys, windows := make_windows(len(keys)))
-    rows, last = np.unique(windows.start[: len(keys)][::-1], return_index=True)
-    chosen = np.full(len(keys), -1, np.int64)
-    chosen[::-1][last] = rows
-    return on_device(to_write(store.ring, chosen), store.device)
+            conform(prepare, value, _updatable(store, name), (name,))
+        store.before_change(rows)
+        try:
+            for write in writes:
+                write()
+        except BaseException:  # a Ctrl-C must not leave some traces updated and others not
+            for write in writes:
+                write()
+            raise
 
 
 def _updatable(store: Store, name: str) -> Any:

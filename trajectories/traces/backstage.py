@@ -11,17 +11,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._util.trees import Path
+from .._util.trees import Path, leaves
 from ..errors import SchemaError
 from ..kernels import planes, threads
-from ..kernels.native.jit import entry
 from .circular import CircularTraces, store_of, writer_of
 from .storage import memory
-from .storage.schema import FLAGS, Trace, check_name, check_transitions
+from .storage.priorities import check_priorities
+from .storage.schema import FLAGS, Leaf, Trace, check_name, check_transitions
 from .stream import Stream
 from .stream import owner_of as owner_of
 from .writing.inference import infer
-from .writing.priorities import parse_priority
 from .writing.tensors import as_tensor, joined
 from .writing.values import Lead, Mask, conform, convert
 from .writing.values import numbers as numbers
@@ -95,9 +94,10 @@ def exact_copy(
 
 def check_priority(into: Any, priority: Any, lead: Lead, where: Mask) -> Any:
     """A copy of a push's `priority=`, or as far as is known here the error that the push gives."""
+    values = convert(priority, Trace((), "float64"), ("priority",), lead).copy()
     if isinstance(traces := traces_of(into), CircularTraces):
-        return parse_priority(store_of(traces).priorities, priority, lead, where)
-    return exact_copy(priority, Trace((), "float64"), ("priority",), lead, where)
+        check_priorities(store_of(traces).priorities, values, where)
+    return values
 
 
 def join_stacks(into: Any, where: Mask) -> None:
@@ -111,7 +111,7 @@ def join_stacks(into: Any, where: Mask) -> None:
     check_transitions(traces.shifted, "a stack that goes on after a lost life")
     writer = writer_of(traces)
     if isinstance(into, Stream):
-        writer = writer.of_stream(into.index)
+        writer = writer.of(into.index)
     writer.join_stacks(where)
 
 
@@ -132,7 +132,8 @@ def oldest_keys(traces: CircularTraces, stack: int) -> NDArray[np.int64]:
 
 def steps_written(traces: CircularTraces) -> int:
     """How many steps have ever gone in. A checkpoint keeps the count."""
-    return store_of(traces).written()
+    streams = store_of(traces).ring.index.streams
+    return int((streams["end"] - streams["episodes"]).sum())
 
 
 def eligible_mass(traces: CircularTraces, sampler: Any) -> float:
@@ -176,9 +177,15 @@ def require_memory(traces: CircularTraces, schema: Any, rows: int, purpose: str,
     store.check_writable()
     stored = (store.schema or store.schema_of(schema)).leaves
     if not store.directory and not (traces.capacity and store.schema):
-        # The ratio is hopeful, so that what might fit is not refused.
-        nbytes = sum(leaf.width // (30 if leaf.compressed else 1) for leaf in stored)
+        nbytes = sum(_likely_bytes(leaf) for leaf in stored)
         memory.require(nbytes * min(rows, traces.capacity or rows), purpose, cure)
+
+
+def _likely_bytes(leaf: Leaf) -> int:
+    """It is hopeful, so that what might fit is not refused."""
+    if leaf.trace.dtype.kind == "U":
+        return 4 * math.prod(leaf.trace.shape)
+    return leaf.width // 30 if leaf.compressed else leaf.width
 
 
 def fix_schema(traces: CircularTraces, schema: Mapping[str, Any]) -> None:
@@ -193,12 +200,14 @@ def share(jobs: Sequence[Callable[[], None]]) -> None:
         for job in jobs[low:high]:
             job()
 
-    if len(jobs) > 1:
-        threads.share(work, len(jobs), len(jobs) * threads.WORTHWHILE)
-    else:
-        work(0, len(jobs))
+    threads.share(work, len(jobs), len(jobs) * threads.WORTHWHILE)
 
 
 def to_planes(picture: NDArray[np.uint8], out: NDArray[np.uint8]) -> None:
     """Copy a picture of shape (H, W, 3) into a contiguous array of shape (3, H, W)."""
-    entry(planes.to_planes)(picture.ravel(), out.reshape(-1))
+    planes.to_planes(picture.ravel(), out.reshape(-1))
+
+
+def widen_text(traces: CircularTraces, schema: Mapping[str, Any]) -> None:
+    """Let each trace of text hold as many characters as it has in `schema`, if that is more."""
+    store_of(traces).widen_text(dict(leaves(schema)))

@@ -3,26 +3,28 @@
 import copy
 import numbers
 import operator
-import os
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, TypeVar, cast, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._util import checks
 from .._util.arrays import on_device
+from .._util.devices import narrowed
 from .._util.keys import integers
+from .._util.parts import KnownAttributes
 from .._util.trees import indexed, map_leaves
 from ..batch import Batch
-from ..checkpoints import container
+from ..checkpoints.container import PathLike
 from . import address, display
 from . import episodes as whole_episodes
 from .address import Location
 from .copying import copy_steps
 from .reading.reader import read
-from .saving import checkpoint
+from .saving import background, checkpoint
 from .storage.store import Store
 from .stream import Stream
 from .writing.writer import Writer
@@ -51,7 +53,7 @@ class _NoSample:
         raise AttributeError(f"traces have no sample. {HOW_TO_SAMPLE}")
 
 
-class CircularTraces:
+class CircularTraces(KnownAttributes):
     """Steps in order, a ring of them for each stream. The oldest go first.
 
     Raw steps are stored once; windows, returns and frame stacks are derived when sampling. Every
@@ -95,7 +97,7 @@ class CircularTraces:
         *,
         num_envs: int | None = None,
         shifted: str | Iterable[str] = ("state",),
-        directory: str | os.PathLike[str] | None = None,
+        directory: PathLike | None = None,
         compressed: str | Iterable[Any] | Mapping[Any, Any] = (),
         transitions: bool = True,
         device: Any = None,
@@ -106,7 +108,7 @@ class CircularTraces:
     def _attach(self, store: Store, schema: Mapping[str, Any] | None = None) -> None:
         if schema is not None:
             store.declare(schema)
-        self._store, self._writer = store, Writer(store, store.num_envs)
+        self._store, self._writer = store, Writer(store)
 
     @property
     def capacity(self) -> int | None:
@@ -146,7 +148,7 @@ class CircularTraces:
         """
         with self._store.lock:
             ring = self._store.ring
-            beside = ring.index.sums.nbytes + sum(column.nbytes for column in ring.kinds)
+            beside = ring.index.sums.nbytes + sum(column.nbytes for column in ring.columns)
             return ring.memory.nbytes + beside if self._store.schema else 0
 
     @property
@@ -174,7 +176,9 @@ class CircularTraces:
         store = self._store
 
         def placed(array: NDArray[Any]) -> Any:
-            return array if store.device is None else on_device(array, store.device)
+            if store.device is None:
+                return array
+            return on_device(narrowed(array, store.device), store.device)
 
         with store.lock:
             keys = store.keys()
@@ -264,10 +268,11 @@ class CircularTraces:
         """Cut the open episode of each stream, or of those in `where`. Its last step bootstraps."""
         self._writer.end_episode(where)
 
-    def stream(self, index: int) -> Stream:
+    def stream(self, index: int | range) -> Stream:
         """One stream, with the `push`, `extend` and other writes of traces without `num_envs`.
 
-        This is how actors that run at their own pace, or the agents of one game, share a buffer.
+        A range is a group of streams, which pushes as traces with so many `num_envs` do. This is
+        how threads that act at their own pace, or the agents of one game, share a buffer.
         """
         return Stream(self, index, self._writer, Writer.add, Writer.end_episode)
 
@@ -294,14 +299,11 @@ class CircularTraces:
         Where a key is not stored, it has zeros and a `key` of -1.
         """
         flat, shape = integers("keys", keys)
-        batch = read(
-            self._store, flat, None if names is None else checks.paths("names", names), True
-        )
-        return (
-            batch
-            if len(shape) == 1
-            else map_leaves(lambda x: x.reshape(shape + x.shape[1:]), batch)
-        )
+        names = None if names is None else checks.paths("names", names)
+        batch = read(self._store, flat, names, often=True)
+        if len(shape) == 1:
+            return batch
+        return map_leaves(lambda x: x.reshape(shape + x.shape[1:]), batch)
 
     def drop(self, keys: Any) -> int:
         """Remove the whole episodes that hold these keys, and return how many steps went.
@@ -334,19 +336,29 @@ class CircularTraces:
         """
         self._store.clear()
 
-    def save(self, path: str | os.PathLike[str], *, progress: bool = False) -> None:
-        """Write one file that `trajectories.load` opens. Other threads wait meanwhile.
+    @overload
+    def save(self, path: PathLike, *, progress: bool = ..., wait: Literal[True] = ...) -> None: ...
+    @overload
+    def save(
+        self, path: PathLike, *, progress: bool = ..., wait: Literal[False]
+    ) -> Future[None]: ...
+    def save(self, path: PathLike, *, progress: bool = False, wait: bool = True) -> Any:
+        """Write this moment to one file that `trajectories.load` opens. Other threads go on.
 
         It replaces an older checkpoint atomically, and refuses to replace anything else.
-        `progress` shows a bar, which needs the `progress` extra.
+
+        Args:
+            progress: show a bar, which needs the `progress` extra.
+            wait: with False, it returns a `Future` at once. A failure comes from its `result()`,
+                or else from the next `save`, or is printed at exit. Both of those wait for it.
         """
-        with container.creating(path) as file:
-            checkpoint.write(file, self._store, None, progress)
+        return background.save(self._store, path, lambda: None, progress, wait)
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds a checkpoint, so it does not depend on how the rows lie in memory."""
         public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
-        public |= {} if self._store.device is None else {"_device": str(self._store.device)}
+        if self._store.device is not None:
+            public["_device"] = str(self._store.device)
         return public | {"_checkpoint": checkpoint.dumps(self._store)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

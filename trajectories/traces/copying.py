@@ -1,24 +1,34 @@
 """Copying one store's steps into another, a few megabytes at a time, with every episode's end."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._util.arrays import as_numpy
-from .._util.trees import Path, indexed, leaves, part_at, walk
+from .._util.trees import Path, leaves, part_at, walk
 from ..errors import SchemaError
 from ..kernels.tables import JOINED, OPEN
-from . import address
+from ..kernels.write import END, GO_ON, JOIN
 from .episodes import holding
 from .reading.reader import read
-from .storage.coded import Coded
+from .storage.column import Codes, Column
 from .storage.index import rows_at
 from .storage.memory import PIECE_BYTES
 from .storage.schema import FLAGS, Trace, check_transitions, twin
 from .storage.store import Store
 from .writing.writer import Writer
+
+
+class _Episodes(NamedTuple):
+    """Those to copy, in order."""
+
+    firsts: NDArray[np.int64]  # keys
+    lengths: NDArray[np.int64]
+    owners: NDArray[np.int64]  # the streams that they go to
+    endings: NDArray[np.int64]  # of whatever comes before each of them there
+    open_lasts: NDArray[np.int64]  # the last keys of those that stay open
 
 
 def copy_steps(source: Store, writer: Writer, episodes: Any) -> None:
@@ -28,44 +38,50 @@ def copy_steps(source: Store, writer: Writer, episodes: Any) -> None:
     one, other = sorted([source, target], key=id)  # so that two opposite copies cannot deadlock
     with one.lock, other.lock:
         if target.shifted:
-            check_transitions(
-                source.shifted,
-                "a copy into traces of transitions",
-                " Build the copy with that too.",
-            )
+            who, cure = "a copy into traces of transitions", " Build the copy with that too."
+            check_transitions(source.shifted, who, cure)
         firsts, lengths = holding(source, source.episode_starts() if episodes is None else episodes)
         if len(firsts) == 0:
             return
-        same, most = source.streams == target.streams, max(source.max_priority, target.max_priority)
-        lasts = firsts + (lengths - 1) * source.streams
-        # Stacks go on over an end only into the very episode that they reached before.
-        joins = firsts[1:][same & (firsts[1:] == lasts[:-1] + 2 * source.streams)]
-        joins = joins[source.ring.index.marks[rows_at(source.ring.index, joins)] & JOINED > 0]
-        if same:
-            owners = firsts % source.streams
-        else:
-            order = np.argsort(firsts)
-            firsts, lengths = firsts[order], lengths[order]
-            owners = np.array(target.deal(lengths.tolist()))
-        _check(source, writer.of_stream(0), firsts, lengths)
+        chosen, most = (
+            _dealt(source, target, firsts, lengths),
+            max(source.max_priority, target.max_priority),
+        )
+        _check(source, writer.of(0), chosen)
+        for keys, numbers in _chunks(source, chosen):
+            owners = chosen.owners[numbers]
+            endings = np.where(keys == chosen.firsts[numbers], chosen.endings[numbers], GO_ON)
+            steps, priorities = _read(source, keys, target, chosen.open_lasts)
+            target.make_room(*np.unique(owners, return_counts=True))
+            writer.of(0).add(steps, None, priorities, True, to=writer.destination(owners, endings))
 
-        order = np.argsort(owners, kind="stable")
-        for mine in np.split(order, np.flatnonzero(np.diff(owners[order])) + 1):
-            owner = int(owners[mine[0]])
-            stream = writer.of_stream(owner)
-            for keys in _chunks(source, firsts[mine], lengths[mine]):
-                _copy(source, keys, stream, joins)
-            is_newest = same and lasts[mine[-1]] == source.newest_keys()[owner]
-            if not (is_newest and source.ring.index.streams["status"][owner] == OPEN):
-                stream.end_episode(None)
-            else:
-                for ours, theirs in _carried(source, target).values():
-                    theirs.go_on_from(ours, target.ring, owner)
+        still_open = chosen.open_lasts % source.streams
+        ended = np.zeros(target.streams, bool)
+        ended[chosen.owners], ended[still_open] = True, False
+        writer.of(range(target.streams)).end_episode(ended)
+        for ours, theirs in _carried(source, target).values():
+            for owner in still_open.tolist():
+                if (pushed := ours.last_pushed(source.ring, owner)) is not None:
+                    theirs.remember(target.ring, owner, pushed.tobytes())
         if source.priorities and target.priorities:
             target.max_priority = min(most, target.priorities.limit)
 
 
-def _check(source: Store, writer: Writer, firsts: Any, lengths: Any) -> None:
+def _dealt(source: Store, target: Store, firsts: Any, lengths: Any) -> _Episodes:
+    index, endings = source.ring.index, np.full(len(firsts), END)
+    if source.streams != target.streams:
+        order = np.argsort(firsts)
+        owners = np.array(target.deal(lengths[order].tolist()))
+        return _Episodes(firsts[order], lengths[order], owners, endings, firsts[:0])
+    owners, lasts = firsts % source.streams, firsts + (lengths - 1) * source.streams
+    if target.shifted:  # stacks go on over an end only into the very episode that they did before
+        is_next = firsts[1:] == lasts[:-1] + 2 * source.streams
+        endings[1:][is_next & (index.marks[rows_at(index, firsts[1:])] & JOINED > 0)] = JOIN
+    is_open = (lasts == source.newest_keys()[owners]) & (index.streams["status"][owners] == OPEN)
+    return _Episodes(firsts, lengths, owners, endings, lasts[is_open])
+
+
+def _check(source: Store, writer: Writer, chosen: _Episodes) -> None:
     """Give the target a schema if it has none, or else try every step that might not fit."""
     target = writer.store
     if not target.schema:
@@ -75,77 +91,69 @@ def _check(source: Store, writer: Writer, firsts: Any, lengths: Any) -> None:
             raise SchemaError(f"trace {name!r} is missing. Got only {list(source.schema.step)}.")
         target.declare(schema.traces)
     target.check_writable()
-    alike = dict(leaves(source.schema.pick(_names(source, target)))) == dict(
-        leaves(target.schema.step)
-    )
+    alike = dict(leaves(_copied(source, target))) == dict(leaves(target.schema.step))
     ours, theirs = source.priorities, target.priorities
     if not alike or (ours and theirs and ours.limit > theirs.limit):
-        for keys in _chunks(source, firsts, lengths):
-            steps, priorities = _read(source, keys, target)
-            writer.parse(steps, None, priorities, True)
+        for keys, _ in _chunks(source, chosen):
+            steps, priorities = _read(source, keys, target, chosen.open_lasts)
+            writer.pack(steps, None, priorities, True)
 
 
-def _chunks(source: Store, firsts: Any, lengths: Any) -> Iterator[NDArray[np.int64]]:
-    """The keys of these episodes."""
-    ends = np.cumsum(lengths)
+def _chunks(source: Store, chosen: _Episodes) -> Iterator[tuple[NDArray[np.int64], Any]]:
+    """The keys of their steps, and which episode each is of."""
+    ends = np.cumsum(chosen.lengths)
     size = max(PIECE_BYTES // (64 + sum(x.nbytes for _, x in leaves(source.schema.step))), 1)
     for begin in range(0, ends[-1], size):
         counted = np.arange(begin, min(begin + size, ends[-1]))
-        episodes = np.searchsorted(ends, counted, side="right")
-        yield firsts[episodes] + (counted - ends[episodes] + lengths[episodes]) * source.streams
+        numbers = np.searchsorted(ends, counted, side="right")
+        later = counted - (ends - chosen.lengths)[numbers]
+        yield chosen.firsts[numbers] + later * source.streams, numbers
 
 
-def _names(source: Store, target: Store) -> tuple[str, ...]:
+def _copied(source: Store, target: Store) -> dict[str, Any]:
     """Plain steps have no use for the twins."""
     twins = () if target.shifted else tuple(map(twin, source.shifted))
-    return tuple(name for name in source.schema.step if name not in twins)
+    return {name: node for name, node in source.schema.step.items() if name not in twins}
 
 
-def _carried(source: Store, target: Store) -> dict[Path, tuple[Coded, Coded]]:
-    """The pairs of columns that code alike, by path. Their bytes go from one to the other."""
-    theirs = {column.leaf: column for column in target.ring.kinds}
-    coded = [x for x in source.ring.kinds if isinstance(x, Coded)]
-    alike = [
-        (x, theirs.get(x.leaf._replace(shifted=x.leaf.shifted and bool(target.shifted))))
-        for x in coded
-    ]
-    return {ours.leaf.path: (ours, other) for ours, other in alike if other}
+def _carried(source: Store, target: Store) -> dict[Path, tuple[Any, Any]]:
+    """The pairs of lossy columns that code alike, by path. Their codes go from one to the other."""
+    theirs, pairs = {column.leaf: column for column in target.ring.columns}, {}
+    for ours in source.ring.columns:
+        leaf = ours.leaf._replace(shifted=ours.leaf.shifted and bool(target.shifted))
+        if ours.lossy and leaf in theirs:
+            pairs[leaf.path] = ours, theirs[leaf]
+    return pairs
 
 
-def _read(source: Store, keys: NDArray[np.int64], target: Store) -> tuple[dict[str, Any], Any]:
-    schema, carried, codes = source.schema, _carried(source, target), {}
-    step = schema.pick(_names(source, target))
-    for path, _ in leaves(step):
-        stored = schema.leaves[schema.column(path)].path
-        if pair := carried.get(stored):
-            later = source.streams * (stored != path)
-            codes[path] = pair[0].codes_at(rows_at(source.ring.index, keys + later))
-    batch = read(source, keys, tuple(path for path, _ in leaves(step) if path not in codes))
-    kept = dict(leaves(target.schema.step)) if target.device is not None else {}
+def _read(
+    source: Store, keys: NDArray[np.int64], target: Store, open_lasts: NDArray[np.int64]
+) -> tuple[dict[str, Any], Any]:
+    """The arguments of an extend, and its priorities."""
+    step, carried, ring = _copied(source, target), _carried(source, target), source.ring
+    columns: dict[Path, Column] = {
+        x: ring.columns[source.schema.column(x)] for x, _ in leaves(step)
+    }
+    batch = read(source, keys, tuple(x for x in columns if columns[x].leaf.path not in carried))
+    resident = dict(leaves(target.schema.step)) if target.device is not None else {}
 
     def value(path: Path, trace: Trace) -> Any:
-        """A tensor stays one unless its values need checking."""
-        if path in codes:
-            return codes[path]
-        stays = kept.get(path) == trace and path[0] not in FLAGS
-        return part_at(batch, path) if stays else as_numpy(part_at(batch, path))
+        column: Any = columns[path]
+        is_twin = column.leaf.path != path
+        if column.leaf.path in carried:
+            return Codes(
+                column.codes_at(ring, rows_at(ring.index, keys + source.streams * is_twin))
+            )
+        if resident.get(path) == trace and path[0] not in FLAGS:  # it needs no checking
+            return part_at(batch, path)
+        array = as_numpy(part_at(batch, path))
+        if column.lossy and is_twin:  # an open episode goes on from the frame that was pushed
+            for i in np.flatnonzero(np.isin(keys, open_lasts)).tolist():
+                if (pushed := column.last_pushed(ring, keys.item(i) % source.streams)) is not None:
+                    array[i] = pushed
+        return array
 
-    steps = walk(value, step)
-    ours = source.priorities
-    return steps, ours.of_masses(source.masses(keys)) if ours and target.priorities else None
-
-
-def _copy(source: Store, keys: NDArray[np.int64], stream: Writer, joins: NDArray[np.int64]) -> None:
-    """Write in pieces, parted where no flag ends an episode, and at the keys in `joins`."""
-    steps, priorities = _read(source, keys, stream.store)
-    begins = address.locate(source, keys).before == 0
-    joined = np.isin(keys, joins)
-    flagged = np.append(False, (steps["terminated"] | steps["truncated"])[:-1])
-    parts = sorted({0, *np.flatnonzero(begins & (joined | ~flagged)).tolist(), len(keys)})
-    for piece in map(slice, parts, parts[1:]):
-        if begins[piece.start]:
-            stream.end_episode(None)
-        if joined[piece.start]:
-            stream.join_stacks(None)
-        given = None if priorities is None else priorities[piece]
-        stream.add(indexed(steps, piece), None, given, True)
+    ours, priorities = source.priorities, None
+    if ours and target.priorities:
+        priorities = ours.of_masses(source.masses(keys))
+    return walk(value, step), priorities

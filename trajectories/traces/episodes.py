@@ -10,7 +10,6 @@ from .._util.trees import leaves
 from ..batch import Batch
 from ..kernels import episodes as kernels
 from ..kernels.address import place_keys
-from ..kernels.native.jit import entry
 from ..kernels.tables import FIRST, OPEN, make_windows
 from . import address
 from .reading.plans import FoldedPlan, Request
@@ -29,11 +28,11 @@ def table(store: Store) -> Batch:
         if store.schema:
             reward = leaves(store.schema.step.get("reward", ()))
             summed = ("reward",) if reward and all(x.dtype.kind != "U" for _, x in reward) else ()
-            store.call_on_keys(entry(place_keys), keys, windows := make_windows(count))
+            windows = make_windows(count)
+            store.call_on_keys(place_keys, keys, windows.handle)
             request = Request(FoldedPlan, names=(*FLAGS, *summed), weighted=False)
-            sums = Reader(store, request, count, count).read(
-                store, windows, count, count, 2**62, 1.0, []
-            )
+            reader = Reader(store, request, count, count, often=False)
+            sums = reader.read(store, windows, count, count, 2**62, 1.0, [])
         is_newest = keys + (sums["steps"] - 1) * store.streams == store.newest_keys()[owners]
         return Batch(
             key=keys,
@@ -59,10 +58,13 @@ def drop(store: Store, keys: Any) -> int:
         store.check_writable()
         firsts, lengths = holding(store, keys)
         if steps := int(lengths.sum()):
+            ring, episodes = store.ring, np.repeat(np.arange(len(firsts)), lengths + 1)
+            later = np.arange(len(episodes)) - (np.cumsum(lengths + 1) - lengths - 1)[episodes]
+            rows = rows_at(ring.index, firsts[episodes] + later * store.streams)
+            store.before_change(rows)
             store.removals += 1
-            entry(kernels.drop)(
-                store.ring.index, firsts, rows := np.empty(steps + len(firsts), "i8")
-            )
-            for column in store.ring.kinds:
-                column.forget(store.ring, rows)
+            kernels.drop(ring.index.handle, firsts)
+            for column in ring.columns:
+                slots = column.slots(ring)
+                slots[rows] = np.zeros((), slots.dtype)
         return steps

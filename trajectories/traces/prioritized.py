@@ -5,14 +5,17 @@ from collections.abc import Iterable, Mapping
 from typing import Any, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .._util import checks
+from .._util.keys import integers
+from ..errors import SchemaError
 from ..kernels import tree
-from ..kernels.native.jit import entry
+from ..ragged import Ragged
 from .circular import CircularTraces
 from .storage.priorities import Priorities
 from .storage.store import Store
-from .writing.priorities import convert_update
+from .writing.values import numbers
 
 
 class CircularPrioritizedTraces(CircularTraces):
@@ -85,9 +88,7 @@ class CircularPrioritizedTraces(CircularTraces):
         """
         flat, values = convert_update(keys, priorities)
         try:
-            self._store.call_on_keys(
-                entry(tree.update_priorities), flat, values, np.empty_like(flat)
-            )
+            self._store.call_on_keys(tree.update_priorities, flat, values, np.empty_like(flat))
         except KeyError:
             self._priorities.check(values[flat != -1])
             raise
@@ -98,3 +99,22 @@ def traces_over(store: Store) -> CircularTraces:
     traces = object.__new__(CircularPrioritizedTraces if store.priorities else CircularTraces)
     traces.__setstate__({"_store": store})
     return traces
+
+
+def convert_update(keys: Any, priorities: Any) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    """Flat copies of the arguments of `update_priorities`, of one length."""
+    flat, shape = integers("keys", keys)
+    if type(priorities) is Ragged:
+        raise SchemaError("expected one priority a key, but got a Ragged. Reduce each window.")
+    values = numbers(priorities, ("priority",))
+    if values.shape != shape and _squeezed(values.shape) != _squeezed(shape):
+        raise SchemaError(
+            f"expected {len(flat)} priorities, one a key in shape {shape}, but got shape "
+            f"{values.shape}."
+        )
+    return flat, values.astype(np.float64, order="C").ravel()
+
+
+def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Without the last axes of length 1, as a network's output has."""
+    return _squeezed(shape[:-1]) if shape[-1:] == (1,) else shape

@@ -1,61 +1,88 @@
-"""One stream of shared traces, to push into on its own."""
+"""One stream of shared traces, or a group of them, to push into on its own."""
 
+import os
 from collections.abc import Callable
-from operator import methodcaller
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from .._util import checks
+from .._util.parts import KnownAttributes
 from .storage.store import Store
 from .writing.episodes import add_episode
 from .writing.writer import Writer
 
 
-class Stream:
-    """Writes to one stream, as traces without `num_envs` do. Get it from `stream(index)`.
+class Stream(KnownAttributes):
+    """Get it from `stream(index)`. It writes as traces do, with `num_envs` if it is a group.
 
     Attributes:
         owner: the traces or the trajectory that it is a stream of.
-        index: which of their streams.
+        index: which of their streams: a number, or a range.
     """
+
+    owner: Any
+    index: int | range
 
     def __init__(
         self,
         owner: Any,
-        index: int,
+        index: int | range,
         writer: Writer,
         add: Callable[..., None],
         end: Callable[..., None],
     ) -> None:
         """`add` and `end` are like the methods of `Writer`, and are given one for this stream."""
-        self.owner, self.index = owner, check_stream(writer.store, index)
-        self._all, self._writer, self._add, self._end = (
-            writer,
-            writer.of_stream(self.index),
-            add,
-            end,
-        )
+        self.owner, self.index = owner, check_streams(writer.store, index)
+        self._writer, self._add, self._end = writer.of(self.index), add, end
+        self._process: int | None = os.getpid()
+
+    @property
+    def num_envs(self) -> int | None:
+        """How many streams a group has."""
+        return len(self.index) if isinstance(self.index, range) else None
+
+    def _own_writer(self) -> Writer:
+        if self._process != os.getpid():
+            raise RuntimeError(
+                "this stream is of traces in another process, so its steps would go into a copy "
+                f"and be lost. Give an actor process traces.client({self.index}) in its place."
+            )
+        return self._writer
 
     def push(self, /, *, where: Any = None, priority: Any = None, **step: Any) -> None:
-        """Copy one step in."""
-        self._add(self._writer, step, where, priority, False)
+        """Copy one step in, or one step of each stream of a group."""
+        self._add(self._own_writer(), step, where, priority, False)
 
     def extend(self, /, *, where: Any = None, priority: Any = None, **steps: Any) -> None:
         """Do what many pushes would, all or nothing. Each argument has time on axis 0."""
-        self._add(self._writer, steps, where, priority, True)
+        self._add(self._own_writer(), steps, where, priority, True)
 
     def add_episode(self, /, *, terminated: bool = False, **columns: Any) -> None:
-        """`CircularTraces.add_episode`, into this stream."""
-        add_episode(self._all.of_stream(self.index, afresh=True), self._add, terminated, columns)
+        """`CircularTraces.add_episode`, into this stream or the group's emptiest."""
+        writer, index = self._own_writer(), self.index
+        if isinstance(index, range):
+            index = writer.store.deal(among=writer.owners)[0]
+        add_episode(writer.of(index, afresh=True), self._add, self._end, terminated, columns)
 
     def end_episode(self, where: Any = None) -> None:
-        """Cut this stream's open episode. Its last step bootstraps."""
-        self._end(self._writer, where)
+        """Cut its open episode, or a group's that are in `where`. The last step bootstraps."""
+        self._end(self._own_writer(), where)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return methodcaller("stream", self.index), (self.owner,)  # a deep copy copies arguments
+        return _stream_of, (self.owner, self.index)  # a deep copy copies the arguments
 
     def __repr__(self) -> str:
         return f"{self.owner!r}.stream({self.index})"
+
+
+def _stream_of(owner: Any, index: int | range, is_astray: bool = False) -> Stream:
+    stream = owner.stream(index)
+    if is_astray:
+        vars(stream)["_process"] = None
+    return stream
+
+
+ForkingPickler.register(Stream, lambda stream: (_stream_of, (stream.owner, stream.index, True)))
 
 
 def owner_of(into: Any) -> Any:
@@ -63,11 +90,16 @@ def owner_of(into: Any) -> Any:
     return into.owner if isinstance(into, Stream) else into
 
 
-def check_stream(store: Store, index: Any) -> int:
-    index = checks.integer("a stream's index", index, least=-(2**62))
-    if not 0 <= index < store.streams:
-        raise IndexError(
-            f"there is no stream {index}: these traces have num_envs={store.num_envs}, so their "
-            f"streams are 0 to {store.streams - 1}."
-        )
+def check_streams(store: Store, index: Any) -> int | range:
+    """The index of a stream, or a range of them."""
+    if not isinstance(index, range):
+        index = checks.integer("a stream's index", index, least=-(2**62))
+    elif not index:
+        raise ValueError(f"a group needs a stream, but {index} is empty.")
+    for each in (index[0], index[-1]) if isinstance(index, range) else (index,):
+        if not 0 <= each < store.streams:
+            raise IndexError(
+                f"there is no stream {each}: these traces have num_envs={store.num_envs}, so "
+                f"their streams are 0 to {store.streams - 1}."
+            )
     return index

@@ -7,7 +7,6 @@ Learning merges that lesson, and cannot fail. A write stores its steps between t
 import contextlib
 import functools
 import math
-import operator
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,7 +19,6 @@ from .._util.devices import narrowed
 from .._util.parts import inner_of, is_built_in
 from .._util.trees import Path, children, leaves, map_leaves
 from ..batch import Batch
-from ..kernels.moments import NO_LESSONS
 from ..traces.circular import CircularTraces, store_of
 from ..traces.reading.reader import read
 from ..traces.storage.memory import PIECE_BYTES
@@ -164,30 +162,6 @@ class Teacher:
         """Learn the steps of the last `check`, once stored. After a Ctrl-C, call it again."""
         for learner, lesson in self._studied:
             learner.learn(lesson)
-
-    def add(self, writer: Any, admit: Any, *arguments: Any) -> None:
-        """`writer.add`, and learn. If there is an `admit`, that calls the writing."""
-        (admit or operator.call)(self._add, writer, *arguments)
-
-    def _add(self, writer: Any, *arguments: Any) -> None:
-        with self._store.lock:
-            steps, before = writer.parse(*arguments), self._ends()
-            if steps.schema is None:
-                return
-            count, axes = math.prod(steps.lead), len(steps.lead)
-            values = map_leaves(lambda x: x.reshape(count, *x.shape[axes:]), steps.values)
-            where = None if steps.where is None else steps.where.reshape(count)
-            self.check(values, where)
-            try:
-                writer.write(steps, NO_LESSONS)
-                self.learn(values, where)
-            except BaseException:
-                if self._ends() != before:
-                    self.learn(values, where)
-                raise
-
-    def _ends(self) -> int:
-        return int(self._store.ring.index.streams["end"].sum()) if self._store.schema else 0
 
 
 def teach(transform: Transform, steps: Any) -> None:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ..._util.trees import Path, leaves, walk
 from ...errors import SchemaError
 from ...kernels import cut, fold
-from ...kernels.native.jit import entry
+from ...kernels.extending import Bundles
 from ...kernels.tables import Windows
 from ..storage.schema import FLAGS, Trace, check_transitions
 from ..storage.store import Store
@@ -45,11 +45,11 @@ class Plan:
 
     ragged = False
     _kernel: Any  # of `kernels/cut.py`
-    _filled: Any  # the struct that this fills
+    _filled: Any  # the bundle that this fills
 
     def __init__(self, store: Store, request: Request, size: int, room: int) -> None:
         self._schema, self._request, self.nbytes = store.schema, request, 0
-        self._stacks: dict[int, cut.Stacks] = {}
+        self._stacks: dict[int, tuple[cut.Stacks, NDArray[np.int64]]] = {}
         self.outputs = self._lay_out(size, room, *request.shape)
         self._weights = None
         if store.priorities and request.weighted:
@@ -62,21 +62,21 @@ class Plan:
         self, store: Store, windows: Windows, count: int, used: int, n: int, gamma: float
     ) -> None:
         """Work out the batch of `count` windows, whose arrays of rows are `used` so far."""
-        index = store.ring.index
-        self._kernel(index, windows, count, n, self._filled)
-        for stacks in self._stacks.values():
-            entry(cut.stack_up)(index, used, stacks)
+        index = store.ring.index.handle
+        self._kernel(index, windows.handle, count, n, self._filled.handle)
+        for stacks, _ in self._stacks.values():
+            cut.stack_up(index, used, stacks.handle)
         if self._weights is not None and store.priorities:
-            entry(cut.weigh)(index, windows, count, store.priorities.beta, self._weights)
+            cut.weigh(index, windows.handle, count, store.priorities.beta, self._weights)
 
     def _array(self, *shape: int, dtype: str = "i8") -> NDArray[Any]:
         self.nbytes += math.prod(shape) * np.dtype(dtype).itemsize
         require(self.nbytes)
         return np.zeros(shape, dtype)
 
-    def _fills(self, kernel: Any, struct: Any, **fields: Any) -> None:
+    def _fills(self, kernel: Any, bundle: Any, **fields: Any) -> None:
         flat = {k: x.reshape(-1) if isinstance(x, np.ndarray) else x for k, x in fields.items()}
-        self._kernel, self._filled = entry(kernel), struct(**flat)
+        self._kernel, self._filled = kernel, bundle(**flat)
 
     def _named(self, *own: str, names: Any = None) -> dict[str, Any]:
         """The traces to gather, with their structure, for a batch that has `own` names too."""
@@ -96,14 +96,16 @@ class Plan:
         rows = own if stored == path[0] else after
         if stack and stored == "state":
             if id(rows) not in self._stacks:
-                self._stacks[id(rows)] = cut.Stacks(
+                frames = self._array(*rows.shape, stack)
+                stacks = cut.Stacks(
                     stack=stack,
                     zero_padding=self._request.zero_padding,
                     each=math.prod(rows.shape[1:]),
                     newest=rows.reshape(-1),
-                    frames=self._array(rows.size * stack),
+                    frames=frames.reshape(-1),
                 )
-            rows = self._stacks[id(rows)].frames.reshape(*rows.shape, stack)
+                self._stacks[id(rows)] = stacks, frames
+            rows = self._stacks[id(rows)][1]
         return Rows(self._schema.column(path), rows)
 
 
@@ -112,7 +114,7 @@ class StepsPlan(Plan):
 
     def _lay_out(self, size: int, room: int, *shape: Any) -> dict[str, Any]:
         arrays = {x: self._array(size) for x in ("key", "start", "last", "after", "steps")}
-        self._fills(cut.cut_transitions, cut.Transitions, **arrays)
+        self._kernel, self._filled = cut.cut_transitions, cut.Transitions(**arrays)
         return self._outputs(self._filled)
 
     def _outputs(self, rows: cut.Transitions) -> dict[str, Any]:
@@ -132,24 +134,25 @@ class FoldedPlan(StepsPlan):
 
         def output(path: Path, trace: Trace) -> Any:
             if path[0] != "reward":
-                is_late = path[0] in FLAGS or str(path[0]).startswith("next_")
+                is_late = path[0] in FLAGS or _is_next(path)
                 return self._rows(path, rows.last if is_late else rows.start, rows.after)
             if trace.dtype.kind == "U":
                 raise SchemaError(f"n-step returns sum the rewards, but trace 'reward' is {trace}.")
             array = self._array(size, *trace.shape, dtype="f8" if trace.dtype == "f8" else "f4")
-            sums.append((self._schema.column(path), array.ctypes.data))
+            sums.append(
+                fold.Sums(column=self._schema.column(path), target=np.frombuffer(array, "u1"))
+            )
             return array
 
         traces, discount = walk(output, traces), self._array(size, dtype="f4")
-        self._fold = entry(fold.fold)
-        self._returns = fold.Returns(cut=rows, sums=np.array(sums, fold.SUM), discount=discount)
+        self._returns = fold.Returns(cut=rows, sums=Bundles(sums), discount=discount)
         return traces | {"key": rows.key, "steps": rows.steps, "discount": discount}
 
     def fill(
         self, store: Store, windows: Windows, count: int, used: int, n: int, gamma: float
     ) -> None:
         Plan.fill(self, store, windows, count, used, n, gamma)
-        self._fold(store.ring, windows, count, gamma, self._returns)
+        fold.fold(store.ring.handle, windows.handle, count, gamma, self._returns.handle)
 
 
 class RaggedPlan(Plan):
@@ -175,14 +178,20 @@ class SequencesPlan(Plan):
         fields = {"step_key": self._array(size, burn_in + n)}
         fields |= {"key": self._array(size), "steps": self._array(size)}
         places = {x: self._array(size, burn_in + n) for x in ("start", "after")}
-        earliest = {x: self._array(size) for x in ("earliest", "after_earliest")}
-        arrays = masks | fields | places | earliest
+        ends = {x: self._array(size) for x in ("earliest", "latest", "after_latest")}
+        arrays = masks | fields | places | ends
         self._fills(cut.lay_out, cut.Places, n=n, burn_in=burn_in, cross=cross, **arrays)
         named, single = self._named(*masks, *fields), dict(leaves(self._schema.pick(once)))
-        traces = walk(
-            lambda x, _: self._rows(x, *(earliest if x in single else places).values()), named
+
+        def output(path: Path, trace: Trace) -> Rows:
+            if path not in single:
+                return self._rows(path, places["start"], places["after"])
+            own = ends["latest" if _is_next(path) else "earliest"]
+            return self._rows(path, own, ends["after_latest"])
+
+        return (
+            walk(output, named) | {name: mask.view(bool) for name, mask in masks.items()} | fields
         )
-        return traces | {name: mask.view(bool) for name, mask in masks.items()} | fields
 
 
 class OffsetsPlan(Plan):
@@ -198,10 +207,8 @@ class OffsetsPlan(Plan):
         schema.pick(path for path, _ in shape)  # `key` and its like are no traces
         groups, rows_of, valid, first = [], {}, dict[Any, Any](), 0
         for path, offsets in shape:
-            part, form = (
-                slice(size * first, size * (first + np.size(offsets))),
-                (size, *np.shape(offsets)),
-            )
+            part = slice(size * first, size * (first + np.size(offsets)))
+            form = size, *np.shape(offsets)
             groups.append((first, np.size(offsets), schema.stored_name(path[0]) != path[0]))
             holder = functools.reduce(lambda node, key: node.setdefault(key, {}), path[:-1], valid)
             holder[path[-1]] = arrays["valid"][part].view(bool).reshape(form)
@@ -228,3 +235,8 @@ class OffsetsPlan(Plan):
         if "valid" in [path[0] for path in rows_of]:
             raise SchemaError("a trace 'valid' can have no offsets: the batch has its own 'valid'.")
         return walk(output, traces) | {"valid": valid, "key": arrays["key"]}
+
+
+def _is_next(path: Path) -> bool:
+    """Whether it comes from a window's end, be it a twin or a trace of the user's own."""
+    return str(path[0]).startswith("next_")

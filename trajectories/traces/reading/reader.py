@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,61 +13,61 @@ from ..._util.arrays import is_text
 from ..._util.trees import Path, leaves, nester, walk
 from ...batch import Batch
 from ...errors import NotEnoughData
-from ...kernels import address, gather, threads
-from ...kernels.native.jit import entry
-from ...kernels.tables import Ring, Windows, make_windows
+from ...kernels import address, threads
+from ...kernels.extending import Bundles
+from ...kernels.gather import Gathered, Made, Outputs, gather
+from ...kernels.tables import Windows, make_windows
 from ...ragged import Ragged, keep_longest, trusted
-from ..storage.coded import Coded
-from ..storage.device import Resident, to_read
+from ..storage.column import Later
+from ..storage.device import is_resident, to_read
 from ..storage.memory import round_up
 from ..storage.store import Store
-from .outputs import Block, OutputPool, Slot, empty
+from .outputs import Part, Slabs, empty
 from .plans import RaggedPlan, Request, Rows, StepsPlan
 
 _CHUNK_BYTES = 3 << 10  # of output: about what the processor can be fetching at once
 
-#: What is left to do to a batch, such as decoding its pictures, once the lock is let go.
-Later = list[Callable[[], None]]
 
-
-class Reader(OutputPool):
+class Reader(Slabs):
     """Builds the batches of one request, of up to `size` starts, or if ragged `room` steps."""
 
-    def __init__(self, store: Store, request: Request, size: int, room: int) -> None:
+    def __init__(self, store: Store, request: Request, size: int, room: int, often: bool) -> None:
         if not store.schema:
             raise NotEnoughData("nothing has been pushed yet.")
         self._plan = plan = request.plan(store, request, size, room)
         paths, outputs = zip(*leaves(plan.outputs), strict=True)
         flat = all(len(path) == 1 for path in paths)
         self._names = list(enumerate(path[0] if flat else i for i, path in enumerate(paths)))
-        self._blank: Any = dict.fromkeys(name for _, name in self._names)
         self._nest, self._full = None if flat else nester(plan.outputs), size
         self._is_trace = [isinstance(output, Rows) for output in outputs]
+        if isinstance(plan, RaggedPlan):
+            outputs += (plan.offsets,)
+        outputs = self._on_host(store, outputs)
 
-        outputs += (plan.offsets,) if isinstance(plan, RaggedPlan) else ()
-        slots, nbytes = _lay_out(store, outputs)
-        made, self._sample_bytes = set(), 0
-        self._outside: dict[int, list[tuple[NDArray[np.int64], int]]] = {}  # rows, and their slot
-        tables: dict[Any, list[tuple[int, ...]]] = {None: []}  # by the kernel that reads them
-        for place, (output, slot) in enumerate(zip(outputs, slots, strict=True)):
-            if (array := _made(store, output)) is not None:
-                made.add((array.ctypes.data, array.nbytes, slot.offset))
-            elif isinstance(column := store.ring.kinds[output.column], Coded):
-                self._outside.setdefault(output.column, []).append((output.rows, place))
+        parts, nbytes = _lay_out(store, outputs)
+        super().__init__(nbytes, parts, plan.nbytes, often)
+        gathered, made, self._sample_bytes = [], {}, 0
+        self._encoded: dict[int, list[tuple[NDArray[np.int64], int]]] = {}  # rows, and their place
+        for place, (output, part) in enumerate(zip(outputs, parts, strict=True)):
+            if not isinstance(output, Rows):
+                made[id(output)] = Made(source=np.frombuffer(output, "u1"), target=part.offset)
+            elif store.ring.columns[output.column].dense:
+                rows, each = output.rows.reshape(-1), math.prod(output.rows.shape[1:])
+                gathered.append(
+                    Gathered(column=output.column, rows=rows, each=each, target=part.offset)
+                )
+                self._sample_bytes += each * store.schema.leaves[output.column].width
             else:
-                each, table = math.prod(output.rows.shape[1:]), tables.setdefault(column.read, [])
-                table.append((output.column, output.rows.ctypes.data, each, slot.offset))
-                self._sample_bytes += each * column.leaf.width
-        super().__init__(nbytes, slots, plan.nbytes)
-        shared: Any = {"made": np.array(sorted(made), gather.MADE)}
-        shared["chunk"] = max(_CHUNK_BYTES // max(self._sample_bytes, 1), 1)
-        self._passes = [
-            (
-                read or entry(gather.copy_rows),
-                gather.Outputs(leaves=np.array(sorted(table), gather.OUTPUT), **shared),
-            )
-            for read, table in tables.items()
-        ]
+                self._encoded.setdefault(output.column, []).append((output.rows, place))
+        self._outputs = Outputs(
+            gathered=Bundles(sorted(gathered, key=lambda x: x.column)),
+            made=Bundles(made.values()),
+            chunk=max(_CHUNK_BYTES // max(self._sample_bytes, 1), 1),
+        )
+
+    def _on_host(self, store: Store, outputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        """What the block has for each of the plan's outputs."""
+        return outputs
 
     def read(
         self,
@@ -80,54 +80,51 @@ class Reader(OutputPool):
         later: Later,
     ) -> Batch:
         """The batch of `count` windows. `used` is that too, or if they are ragged their steps."""
-        ring, block = store.ring, self.take()
+        ring, (slab, row) = store.ring, self.take()
         self._plan.fill(store, windows, count, used, n, gamma)
         if used * self._sample_bytes < threads.WORTHWHILE:
-            for kernel, outputs in self._passes:
-                kernel(ring, outputs, 0, used, block.bytes)
+            gather(ring.handle, self._outputs.handle, 0, used, slab[-1][row])
         else:
-            threads.share(
-                functools.partial(self._copy, ring, block.bytes), used, used * self._sample_bytes
-            )
+            copy = functools.partial(_gather, ring, self._outputs, slab[-1][row])
+            threads.share(copy, used, used * self._sample_bytes)
+        for column, pairs in self._encoded.items():
+            wanted = [(rows[:used], slab[place][row, :used]) for rows, place in pairs]
+            ring.columns[column].read(ring, wanted, later)
 
-        arrays, traces = block.arrays, self._blank.copy()
-        if self._outside:
-            for column, pairs in self._outside.items():
-                later.append(
-                    ring.kinds[column].fetch([(x[:used], arrays[i][:used]) for x, i in pairs])
-                )
+        traces: dict[Any, Any] = {}
         if self._plan.ragged:
-            offsets = arrays[-1][: count + 1]
+            offsets = slab[-2][row, : count + 1]
             for place, name in self._names:
-                is_trace, array = self._is_trace[place], arrays[place]
-                traces[name] = trusted(array[:used], offsets) if is_trace else array[:count]
-        elif count == self._full:
-            for place, name in self._names:
-                traces[name] = arrays[place].view()
+                if self._is_trace[place]:
+                    traces[name] = trusted(slab[place][row, :used], offsets)
+                else:
+                    traces[name] = slab[place][row, :count]
         else:
+            index = row if count == self._full else (row, slice(count))
             for place, name in self._names:
-                traces[name] = arrays[place][:count]
+                traces[name] = slab[place][index]
         return Batch(self._nest(iter(traces.values())) if self._nest else traces)
 
-    def _copy(self, ring: Ring, out: NDArray[np.uint8], low: int, high: int) -> None:
-        for kernel, outputs in self._passes:
-            kernel(ring, outputs, low, high, out)
+
+def _gather(ring: Any, outputs: Outputs, block: NDArray[np.uint8], low: int, high: int) -> None:
+    gather(ring.handle, outputs.handle, low, high, block)
 
 
 class DeviceReader(Reader):
     """The block has the small traces, and the rows of the others. It goes up in one copy."""
 
-    def __init__(self, store: Store, request: Request, size: int, room: int) -> None:
-        super().__init__(store, request, size, room)
-        self._pinned = store.device.type == "cuda"
-        self._resident = {
-            path: x.column
-            for path, x in leaves(self._plan.outputs)
-            if isinstance(x, Rows) and _made(store, x) is not None
-        }
+    def _on_host(self, store: Store, outputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        def resides(output: Any) -> bool:
+            return isinstance(output, Rows) and is_resident(store.schema.leaves[output.column])
 
-    def take(self) -> Block:
-        return Block(devices.allocate(self._size), self._slots) if self._pinned else super().take()
+        self._pinned = store.device.type == "cuda"
+        self._resident = {path: x.column for path, x in leaves(self._plan.outputs) if resides(x)}
+        return tuple(output.rows if resides(output) else output for output in outputs)
+
+    def take(self) -> tuple[list[NDArray[Any]], int]:
+        if self._pinned:
+            return self.carve(devices.allocate(self._batch_bytes), 1), 0
+        return super().take()
 
     def read(self, store: Store, *arguments: Any) -> Batch:
         batch = super().read(store, *arguments)
@@ -150,43 +147,35 @@ class DeviceReader(Reader):
                 return leaf
             tensor = sent[keys[path]]
             if path in self._resident:
-                tensor = store.ring.kinds[self._resident[path]].take(tensor, empty)
+                tensor = store.ring.columns[self._resident[path]].take(tensor, empty)
             return trusted(tensor, offsets) if type(leaf) is Ragged else tensor
 
         return walk(output, batch)
 
 
-def _made(store: Store, output: Any) -> NDArray[Any] | None:
-    """The plan's own array that the block has for this output, if any."""
-    if not isinstance(output, Rows):
-        return output
-    return output.rows if isinstance(store.ring.kinds[output.column], Resident) else None
-
-
-def _lay_out(store: Store, outputs: Sequence[Any]) -> tuple[list[Slot], int]:
-    """Each output's slot, and their bytes. Text is last, since it goes to no device."""
-    forms = []
-    for place, output in enumerate(outputs):
-        if (array := _made(store, output)) is None:
+def _lay_out(store: Store, outputs: Sequence[Any]) -> tuple[list[Part], int]:
+    """Each output's part, and their bytes. Text is last, since it goes to no device."""
+    forms = {}  # by identity, since a device's outputs that have the same rows share them
+    for output in outputs:
+        if isinstance(output, Rows):
             trace = store.schema.leaves[output.column].trace
-            forms.append((place, output.rows.shape + trace.shape, trace.dtype))
-        else:  # outputs that have the same rows share them
-            forms.append(
-                (array.ctypes.data if array is not output else place, array.shape, array.dtype)
-            )
-    offsets, nbytes = {}, 0
-    for form in sorted(dict.fromkeys(forms), key=lambda form: form[2].kind == "U"):
-        offsets[form], nbytes = nbytes, nbytes + round_up(math.prod(form[1]) * form[2].itemsize)
-    return [Slot(*form[1:], offsets[form]) for form in forms], nbytes
+            forms[id(output)] = output.rows.shape + trace.shape, trace.dtype
+        else:
+            forms[id(output)] = output.shape, output.dtype
+    parts, nbytes = {}, 0
+    for key, (shape, dtype) in sorted(forms.items(), key=lambda x: x[1][1].kind == "U"):
+        parts[key] = Part(shape, dtype, nbytes)
+        nbytes += round_up(math.prod(shape) * dtype.itemsize)
+    return [parts[id(output)] for output in outputs], nbytes
 
 
-def _new_reader(store: Store, request: Request, size: int, room: int) -> Reader:
-    return (Reader if store.device is None else DeviceReader)(store, request, size, room)
+def _new_reader(store: Store, request: Request, size: int, room: int, often: bool) -> Reader:
+    return (Reader if store.device is None else DeviceReader)(store, request, size, room, often)
 
 
 def reader_of(store: Store, request: Request, size: int, room: int) -> Reader:
     key = request, size, room
-    return store.readers.get(key) or store.readers.keep(key, _new_reader(store, *key))
+    return store.readers.get(key) or store.readers.keep(key, _new_reader(store, *key, True))
 
 
 def read(
@@ -194,11 +183,13 @@ def read(
 ) -> Batch:
     """The steps at `keys`, and zeros where none is stored. With `often`, memory is kept."""
     request, count = Request(StepsPlan, names=names, weighted=False), len(keys)
-    later: Later = []
+    windows, later = make_windows(count), Later()
     with store.lock:
-        store.call_on_keys(entry(address.place_keys), keys, windows := make_windows(count))
-        size = rounded(count) if often else count
-        reader = (reader_of if often else _new_reader)(store, request, size, size)
+        store.call_on_keys(address.place_keys, keys, windows.handle)
+        if often:
+            reader = reader_of(store, request, rounded(count), rounded(count))
+        else:
+            reader = _new_reader(store, request, count, count, False)
         batch = reader.read(store, windows, count, count, 1, 1.0, later)
     for job in later:
         job()

@@ -5,7 +5,6 @@ from numpy.typing import NDArray
 
 from ...kernels import select, sieve
 from ...kernels.eligible import Rule, candidates_for, too_rare
-from ...kernels.native.jit import entry
 from ...kernels.tables import WINDOW_BYTES, Index, Random, make_windows
 from ..storage.cache import Reusable
 from ..storage.index import empty_tree
@@ -23,18 +22,19 @@ class Starts(Reusable):
 
     def __init__(self, store: Store, rule: Rule) -> None:
         self.rule, self._candidates = rule, candidates_for(rule, store.streams)
-        self._draw = entry(select.by_priority if store.priorities else select.uniformly)
+        self._draw = select.by_priority if store.priorities else select.uniformly
         #: Where not every step is a start, it draws steps and keeps those that are.
-        self._steps = (
-            Starts(store, Rule(rule.stack, rule.back, newest=rule.newest)) if rule.ahead else None
-        )
+        self._steps: Starts | None = None
+        if rule.ahead:
+            self._steps = Starts(store, Rule(rule.stack, rule.back, newest=rule.newest))
         self._sifts = bool(store.priorities and rule.newest)  # older steps may have all the mass
         self._sieve: sieve.Sieve | None = None
         self._size, self.windows = 0, make_windows(0)
 
     def set_newest(self, newest: int) -> None:
         """From one number above 0 to another. What it knows of the streams stays."""
-        self._candidates.newest[0], self._candidates.counted[0] = newest, -1
+        self._candidates.counted[0] = -1
+        self._candidates.newest = newest
         if self._steps is not None:
             self._steps.set_newest(newest)
         self.rule = self.rule._replace(newest=newest)
@@ -50,25 +50,26 @@ class Starts(Reusable):
         """With replacement, by priority if there are any. It chooses fewer if there is no start."""
         if count > self._size:
             self.reserve(count)
+        candidates, windows = self._candidates.handle, self.windows.handle
         if self._sifts:
             done = 0
         elif self._steps is None:
-            done = self._draw(store.ring.index, self._candidates, self.windows, random, 0, count)
+            done = self._draw(store.ring.index.handle, candidates, windows, random, 0, count)
         else:
             done = self._from_steps(self._steps, store, random, count)
         if done < count:
-            arguments = self._candidates, self.windows, random, done, count
-            return entry(select.by_priority)(self._tree(store), *arguments)
+            tree = self._tree(store)
+            return select.by_priority(tree.handle, candidates, windows, random, done, count)
         return done
 
     def by_key(self, store: Store, keys: NDArray[np.int64]) -> int:
         """Those that are eligible, in order."""
-        keys, count = np.ascontiguousarray(keys, np.int64), len(keys)
-        if count > self._size:
-            self.reserve(count)
-        return entry(select.by_key)(
-            store.ring.index, self._candidates, self.windows, keys, 0, count
-        )
+        self.reserve(len(keys))
+        return self._add(store, np.array(keys, np.int64), 0, len(keys))
+
+    def _add(self, store: Store, keys: NDArray[np.int64], done: int, count: int) -> int:
+        handles = store.ring.index.handle, self._candidates.handle, self.windows.handle
+        return select.by_key(*handles, keys, done, count)
 
     def mass(self, store: Store) -> float:
         """Their chances of a draw in all. Without priorities each has 1."""
@@ -79,17 +80,10 @@ class Starts(Reusable):
 
     def _from_steps(self, steps: "Starts", store: Store, random: Random, count: int) -> int:
         done, spent, draws = 0, 0, count + count // 4 + 8
-        most, keep = max(draws, _POOL), entry(select.by_key)
+        most = max(draws, _POOL)
         while done < count and not too_rare(done, spent):
             drawn = steps.at_random(store, random, draws)
-            done = keep(
-                store.ring.index,
-                self._candidates,
-                self.windows,
-                steps.windows.key[:drawn],
-                done,
-                count,
-            )
+            done = self._add(store, steps.windows.key[:drawn], done, count)
             spent, draws = spent + draws, min(2 * draws, most)
         return done
 
@@ -100,7 +94,7 @@ class Starts(Reusable):
             lows, ends = np.full((2, store.streams), 2**62, np.int64)  # nothing has been sifted
             tree, seen = index.but(**empty_tree(len(index.marks))), index.changes.copy()
             known = self._sieve = sieve.Sieve(tree=tree, seen=seen, lows=lows, ends=ends)
-        entry(sieve.catch_up)(index, self._candidates, known)
+        sieve.catch_up(index.handle, self._candidates.handle, known.handle)
         return known.tree
 
 

@@ -4,14 +4,13 @@ Each leaf is a tensor of its own, whatever records it shares in memory, so the f
 depend on that packing. The kernels need only offsets and strides, so they can still sample it.
 """
 
-import contextlib
 import functools
 import io
 import json
 import mmap
 import os
-from collections.abc import Callable, Sequence
-from typing import Any, BinaryIO
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, BinaryIO, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,8 +23,7 @@ from ...checkpoints import container
 from ...checkpoints.container import Tensor
 from ...checkpoints.records import NeedsPart
 from ...kernels.audit import first_unsound
-from ...kernels.native.jit import entry
-from ...kernels.tables import Index, Ring
+from ...kernels.tables import Ring
 from ..storage import layout, memory
 from ..storage.column import Column
 from ..storage.index import COUNTERS, by_row, make_index, take_counters, used
@@ -33,6 +31,7 @@ from ..storage.memory import PIECE_BYTES
 from ..storage.priorities import Priorities
 from ..storage.schema import Kind, Schema, Trace, check_compressed, name_of
 from ..storage.store import Store
+from .snapshot import Piece, Snapshot, pieces_of
 
 _INT64 = np.dtype(np.int64)
 
@@ -77,10 +76,11 @@ def _row_tensors(columns: Sequence[Column], rows: int, prioritized: bool) -> dic
 
 
 def _tensors(
-    store: Store, columns: Sequence[Column], rows: int, length: Callable[[str], int]
+    settings: Any, columns: Sequence[Column], rows: int, length: Callable[[str], int]
 ) -> dict[str, Tensor]:
-    tensors = {"streams": Tensor((store.streams, len(COUNTERS)), _INT64)}
-    tensors |= _row_tensors(columns, rows, store.priorities is not None)
+    """All that a manifest with these `settings` implies."""
+    tensors = {"streams": Tensor((settings["num_envs"] or 1, len(COUNTERS)), _INT64)}
+    tensors |= _row_tensors(columns, rows, settings["priorities"] is not None)
     for column in columns:
         for array, dtype in column.saves.items():
             count = checks.integer("a tensor's length", length(_name(column, array)), least=0)
@@ -92,72 +92,95 @@ def _name(column: Column, array: str = "") -> str:
     return array + json.dumps(column.leaf.path)
 
 
-def _transfer(
-    index: Index,
-    views: dict[str, NDArray[Any]],
-    move: Callable[[str, NDArray[Any], Any], None],
-    progress: str | None,
-) -> None:
-    """Call `move` on the rows in use, a few megabytes at a time, so that it is a single pass.
-
-    It gets them as a slice, or as an index if they lie in several streams.
-    """
-    row_bytes, counts = sum(view.itemsize for view in views.values()), used(index)
-    step, ends = max(PIECE_BYTES // row_bytes, 1), np.cumsum(counts)
-    total, gaps = int(ends[-1]), index.streams["base"] - (ends - counts)
-    with contextlib.ExitStack() as stack:
-        if progress:
-            with needs("progress"):
-                from tqdm import tqdm
-            bar = tqdm(desc=progress, total=row_bytes * total, unit="B", unit_scale=True)
-            stack.enter_context(bar)
-        for begin in range(0, total, step):
-            end = min(begin + step, total)
-            low, high = gaps[np.searchsorted(ends, [begin, end - 1], side="right")].tolist()
-            rows: Any = slice(begin + low, end + high)
-            if low != high:
-                rows = np.arange(begin, end)
-                rows += gaps[np.searchsorted(ends, rows, side="right")]
-            for name, view in views.items():
-                move(name, view, rows)
-            if progress:
-                bar.update(row_bytes * (end - begin))
+def _pieces(streams: NDArray[Any], row_bytes: int, progress: str | None) -> Iterator[Piece]:
+    """`pieces_of`, with a bar if there is a word for it."""
+    if progress is None:
+        yield from pieces_of(streams, row_bytes)
+        return
+    with needs("progress"):
+        from tqdm import tqdm
+    total = row_bytes * int(used(streams).sum())
+    with tqdm(desc=progress, total=total, unit="B", unit_scale=True) as bar:
+        for places, rows in pieces_of(streams, row_bytes):
+            yield places, rows
+            bar.update(row_bytes * (places.stop - places.start))
 
 
-def write(file: BinaryIO, store: Store, trajectory: Any, progress: bool) -> None:
-    """A whole checkpoint. `trajectory` is that part of its manifest."""
-    with store.lock:
-        ring, index, p = store.ring, store.ring.index, store.priorities
-        settings = {name: getattr(store, name) for name in ("capacity", "num_envs", "shifted")}
-        settings["schema"] = _encode_schema(store.schema) if store.schema else None
-        settings["priorities"] = p and {x: getattr(p, x) for x in ("alpha", "beta", "eps")} | {
-            "largest": store.max_priority
-        }
-        settings["compressed"] = list(store.compressed)
-        if isinstance(store.compressed, dict):
-            settings["kinds"] = list(map(_encode_kind, store.compressed.values()))
-        manifest = {"traces": settings, "trajectory": trajectory}
-        if not store.schema:
-            container.FileWriter(file, manifest, {}).finish()
+def _settings(store: Store) -> dict[str, Any]:
+    """The manifest's part on the traces."""
+    settings = {name: getattr(store, name) for name in ("capacity", "num_envs", "shifted")}
+    settings["schema"] = _encode_schema(store.schema) if store.schema else None
+    settings["priorities"] = None
+    if store.priorities is not None:
+        given = {name: getattr(store.priorities, name) for name in ("alpha", "beta", "eps")}
+        settings["priorities"] = given | {"largest": store.max_priority}
+    settings["compressed"] = list(store.compressed)
+    if isinstance(store.compressed, dict):
+        settings["kinds"] = list(map(_encode_kind, store.compressed.values()))
+    settings["numbers_text"] = store.schema.numbers_text
+    return settings | {"suspects_resets": store.suspects_resets}
+
+
+class Moment(Snapshot):
+    """All that a checkpoint holds. `trajectory` is that part of its manifest."""
+
+    def __init__(self, store: Store, trajectory: Any) -> None:
+        self._manifest = {"traces": _settings(store), "trajectory": trajectory}
+        super().__init__(store)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def write(self, file: BinaryIO, progress: bool) -> None:
+        if not self.columns:
+            container.FileWriter(file, self._manifest, {}).finish()
             return
-        views, arrays = by_row(index), dict[str, list[NDArray[Any]]]()
-        for column in ring.kinds:
-            views[_name(column)], more = column.save(ring)
+        whole, arrays = dict(self.copied), dict[str, list[NDArray[Any]]]()
+        for place, saver in self.savers.items():  # first, since the header needs their sizes
+            column = self.columns[place]
+            whole[_name(column)], more = saver(self._all_slots(column), self.streams)
             arrays |= {_name(column, name): pieces for name, pieces in more.items()}
-        rows = int(used(index).sum())
-        tensors = _tensors(store, ring.kinds, rows, lambda name: sum(map(len, arrays[name])))
-        writer = container.FileWriter(file, manifest, tensors)
-        writer.write("streams", np.stack([index.streams[name] for name in COUNTERS], axis=1))
-        doing = "saving" if progress else None
-        _transfer(index, views, lambda name, view, rows: writer.write(name, view[rows]), doing)
+        lengths = {name: sum(map(len, pieces)) for name, pieces in arrays.items()}
+        count, settings = len(whole["marks"]), self._manifest["traces"]
+        tensors = _tensors(settings, self.columns, count, lengths.__getitem__)
+        writer = container.FileWriter(file, self._manifest, tensors)
+        writer.write("streams", np.stack([self.streams[name] for name in COUNTERS], axis=1))
+
+        others = [x for x in self.columns if x.site.place not in self.savers]
+        for places, rows in _pieces(self.streams, self.row_bytes, "saving" if progress else None):
+            episodes, *values = self.read(["episodes", *(x.site.place for x in others)], rows)
+            self.pass_by(rows)
+            writer.write("episodes", episodes)
+            for column, array in zip(others, values, strict=True):
+                writer.write(_name(column), self._blanked(column, array, places))
+            for name, array in whole.items():
+                writer.write(name, array[places])
         for name, pieces in arrays.items():
             for piece in pieces:
                 writer.write(name, piece)
         writer.finish()
 
+    def _all_slots(self, column: Column) -> NDArray[Any]:
+        slots = np.empty(len(self.copied["marks"]), f"V{column.slot.nbytes}")
+        for places, rows in pieces_of(self.streams, slots.itemsize):
+            [values] = self.read([column.site.place], rows)
+            slots[places] = self._blanked(column, values, places)
+        return slots
+
+    def _blanked(self, column: Column, values: NDArray[Any], places: slice) -> NDArray[Any]:
+        """No file has what a dropped episode held, nor what is left over from older steps."""
+        values[~column.is_read(self.copied["marks"][places])] = np.zeros((), values.dtype)
+        return values
+
 
 def dumps(store: Store) -> bytes:
-    write(file := io.BytesIO(), store, None, False)
+    with store.lock:
+        moment = Moment(store, None)
+    with moment:
+        moment.write(file := io.BytesIO(), False)
     return file.getvalue()
 
 
@@ -175,49 +198,61 @@ def read(
 ) -> Store:
     """The store of a checkpoint. Its rows go to RAM or under `directory`, or stay if `mapped`."""
     saved = reader.manifest["traces"]
-    given = saved["priorities"]
-    priorities = None if given is None else Priorities(given["alpha"], given["beta"], given["eps"])
-    settings = saved["capacity"], saved["num_envs"], saved["shifted"]
-    compressed = saved.get("compressed")
-    if "kinds" in saved:
-        compressed = dict(
-            zip(check_compressed(compressed), map(_decode_kind, saved["kinds"]), strict=True)
-        )
-    if device is not None and compressed:
-        raise NeedsPart("its traces are compressed. Load it without device=, and extend_from it.")
-    store = Store(*settings, directory, priorities, compressed, saved["shifted"] != [], device)
-    store.max_priority = given and given["largest"]
+    store = _empty_store(saved, directory, device)
     if saved["schema"] is None:
         reader.expect({})
         return store
-    schema = store.schema_of(_decode_schema(saved["schema"]))
+    declared, numbers_text = _decode_schema(saved["schema"]), saved.get("numbers_text") is True
+    schema = Schema(declared, store.shifted, store.compressed, numbers_text)
+    if store.schema_of(declared).traces != schema.traces:
+        raise NeedsPart(f"{device} has no float64. Load it without device=, and extend_from it.")
     columns = store.columns_of(schema)
     rows = checks.integer("the number of rows", reader.length("marks"), least=0)
-    reader.expect(_tensors(store, columns, rows, reader.length))
+    reader.expect(_tensors(saved, columns, rows, reader.length))
     counters, counts = _read_counters(reader, store.streams, store.size, rows)
-    ring = (
-        _mapped(reader, store, columns, counts) if mapped else store.allocate(columns, counts + 2)
-    )
+    ring = _mapped(reader, store, columns, counts) if mapped else store.allocate(columns, counts)
     ring.index.streams["end"] = counts
 
-    def fill(name: str, view: NDArray[Any], rows: Any) -> None:
-        direct = isinstance(rows, slice) and isinstance(view, np.ndarray) and view.flags.carray
-        count = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
-        reader.read(name, buffer := view[rows] if direct else np.empty(count, view.dtype))
-        if not direct and (not mapped or view.flags.writeable):
-            view[rows] = buffer
-
-    views = by_row(ring.index) | {_name(x): x.saved_rows(ring) for x in ring.kinds}
-    _transfer(ring.index, views, fill, "loading" if progress else None)
-    reader.verify(*views)
+    _read_rows(reader, ring, "loading" if progress else None)
     take_counters(ring.index, counters)
-    if (stream := entry(first_unsound)(ring.index)) >= 0:
+    if (stream := first_unsound(ring.index.handle)) >= 0:
         raise ValueError(f"the episode marks or priorities of stream {stream} are impossible.")
-    for column in ring.kinds:
+    for column in ring.columns:
         column.load(ring, functools.partial(_take, reader, column, ring.memory if mapped else None))
     reader.verify()
+    # An older file does not say. It went on after an end, and is not to fail in mid-run.
+    store.suspects_resets &= bool(saved.get("suspects_resets", counters["episodes"].max() < 2))
     store.schema, store.ring = schema, ring
     return store
+
+
+def _empty_store(saved: Any, directory: Any, device: Any) -> Store:
+    given, compressed = saved["priorities"], saved.get("compressed")
+    priorities = None if given is None else Priorities(given["alpha"], given["beta"], given["eps"])
+    if "kinds" in saved:
+        kinds = map(_decode_kind, saved["kinds"])
+        compressed = dict(zip(check_compressed(compressed), kinds, strict=True))
+    if device is not None and compressed:
+        raise NeedsPart("its traces are compressed. Load it without device=, and extend_from it.")
+    settings = saved["capacity"], saved["num_envs"], saved["shifted"]
+    store = Store(*settings, directory, priorities, compressed, saved["shifted"] != [], device)
+    store.max_priority = given and given["largest"]
+    return store
+
+
+def _read_rows(reader: container.FileReader, ring: Ring, progress: str | None) -> None:
+    """In a single pass. Those that lie in the mapped file are only checked."""
+    views = by_row(ring.index) | {_name(x): x.saved_rows(ring) for x in ring.columns}
+    row_bytes = sum(view.itemsize for view in views.values())
+    for places, rows in _pieces(ring.index.streams, row_bytes, progress):
+        for name, view in views.items():
+            if isinstance(rows, slice) and isinstance(view, np.ndarray) and view.flags.carray:
+                reader.read(name, view[rows])
+                continue
+            reader.read(name, buffer := np.empty(places.stop - places.start, view.dtype))
+            if not isinstance(view, np.ndarray) or view.flags.writeable:
+                view[rows] = buffer
+    reader.verify(*views)
 
 
 def _mapped(
@@ -228,7 +263,12 @@ def _mapped(
     os.lseek(descriptor, position, os.SEEK_SET)  # on Windows, mapping rewinds it
     marks, episodes = (block[reader.offsets[name] :] for name in ("marks", "episodes"))
     index = make_index(marks, episodes, store.streams, counts, store.ring.index.settings.tolist())
-    places = [(reader.offsets[_name(column)], column.slot.nbytes) for column in columns]
+    places = []
+    for column in columns:
+        width, slots = column.slot.nbytes, block[reader.bytes_of(_name(column))]
+        if column.saved != column.slot:
+            slots = memory.zeros(len(index.marks) * width)
+        places.append((slots, width))
     return layout.resized(layout.ring_over(block, index, columns, places))
 
 
@@ -242,7 +282,7 @@ def _take(
 ) -> NDArray[Any]:
     """A column's `Take`."""
     name, dtype = _name(column, array), np.dtype(column.saves[array])
-    begin, end = reader.place(name), reader.offsets[name] + reader.length(name) * dtype.itemsize
+    begin, end = reader.place(name), reader.bytes_of(name).stop
     size = end - begin if count is None else count * dtype.itemsize
     if not 0 <= size <= end - begin:
         raise ValueError(f"the sizes of tensor {name} do not add up to its bytes.")

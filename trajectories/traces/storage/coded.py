@@ -1,131 +1,162 @@
-"""The kind of column that codes each frame by itself, and keeps a string of bytes for each row."""
+"""The kind of column that codes each frame by itself, as a string of bytes."""
 
-import copy
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..._util.trees import label
 from ...kernels import threads
+from ...kernels.coder import SPAN, Page
 from ...kernels.tables import Ring
-from . import memory
-from .column import Outside, Placed, Site, Take, last_rows
-from .index import runs
+from ...kernels.write import Encoding
+from .column import Codes, Later, Saver, Site, Take, Wanted
+from .index import laps, runs
+from .pages import Paged, pieces
 from .schema import Leaf
 
 _SLOWER = 16  # than copying, which is what `threads` counts in
+_CODES_IN_A_PAGE = 16  # at least, so that the unused end of one is small
+_ROWS_AT_ONCE = 1 << 16  # of a load
 
 
-class Codes:
-    """Frames that stay coded, on their way to a column of the same kind."""
+@dataclass
+class _Frame:
+    """A frame of a write, or the stored one that the write goes on from."""
 
-    def __init__(self, codes: NDArray[np.object_]) -> None:
-        self.codes, self.shape = codes, codes.shape
-
-    def __len__(self) -> int:
-        return len(self.codes)
-
-    def __getitem__(self, index: Any) -> "Codes":
-        return Codes(self.codes[index])
-
-    def reshape(self, *shape: Any) -> "Codes":
-        return Codes(self.codes.reshape(*shape))
+    owner: int
+    value: Any  # an array, or only its bytes once it is stored
+    span: tuple[int, ...] = (0, 0, 0, 0)
 
 
-class Coded(Outside):
-    """A subclass has `encode` and `decode`, which several threads call at once.
+class Coded(Paged):
+    """A subclass has `compress` and `expand`, which several threads call at once.
 
     The code may lose something, so a step follows from the one before if the *pushed* frames have
-    equal bytes. In a checkpoint a slot has the length of its row's code.
+    equal bytes. In a checkpoint, a row has the length of its code.
     """
 
     saves: ClassVar = {"bytes": "uint8", "follows": "uint8", "latest": "uint8"}
+    lossy = True
 
     def __init__(self, leaf: Leaf, site: Site) -> None:
         super().__init__(leaf, site)
-        self._codes, self._supply = np.empty(0, object), memory.Supply(site.directory)
-        self._latest: dict[int, tuple[bytearray, Any]] = {}  # a stream's last frame, and its code
+        #: For each stream, the last next_x that is stored, and that of a write which may not be.
+        self._pushed: dict[int, dict[tuple[int, ...], bytes]] = {}
 
-    def encode(self, frame: NDArray[Any]) -> bytes:
+    def compress(self, frame: NDArray[Any]) -> bytes:
         raise NotImplementedError
 
-    def decode(self, code: Any, frame: NDArray[Any]) -> None:
+    def expand(self, code: Any, frame: NDArray[Any]) -> None:
         """Fill `frame`, or raise ValueError. `code` is any buffer, and may be damaged."""
         raise NotImplementedError
 
-    @property
-    def nbytes(self) -> int:
-        return int(self._lengths(self._codes).sum())
+    def clear(self) -> None:
+        self._pushed = {}
+        super().clear()
 
-    def resized(self, rows: int, moves: Sequence[tuple[slice, slice]]) -> Self:
-        other, codes = copy.copy(self), np.empty(rows, object)
-        for to, source in moves:
-            codes[to] = self._codes[source]
-        vars(other)["_codes"] = codes
-        return other
+    def encode(self, ring: Ring, given: Encoding, owners: NDArray[np.int64]) -> None:
+        count, are_codes = given.where.array.size, isinstance(given.now.array, Codes)
+        now, later = (
+            x.array.items if are_codes else x.array.reshape(count, *self.leaf.trace.shape)
+            for x in (given.now, given.later)
+        )
+        items = np.flatnonzero(given.where.array).tolist()
+        latest: dict[int, _Frame] = {}
+        new, own, after = [], [], []
+        for item in items:
+            frame = _Frame(owner := owners.item(item % len(owners)), now[item])
+            before = None
+            if given.shifted:
+                before = latest.get(owner) or self._newest(ring, owner, are_codes)
+            if before is not None and _bytes_of(before.value) == frame.value.tobytes():
+                own.append(before)
+            else:
+                own.append(frame)
+                new.append(frame)
+            if given.shifted:
+                latest[owner] = _Frame(owner, later[item])
+                after.append(latest[owner])
+                new.append(latest[owner])
 
-    def stage(
-        self, now: Any, later: Any, first: int, where: NDArray[np.bool_]
-    ) -> tuple[Any, Callable[[Placed], None]]:
-        """Do all of a write that can fail, and change nothing.
+        self._store(ring, owners, new, are_codes)
+        for frames, slots in (own, given.slots), (after, given.later_slots):
+            if frames:
+                slots.array.reshape(count, -1)[items] = [frame.span for frame in frames]
+        if not are_codes:
+            for owner, frame in latest.items():
+                self.remember(ring, owner, frame.value.tobytes(), frame.span)
 
-        `now`, and `later` if it is shifted, have the axes of `where`: time, and the streams from
-        `first` on. Returns the stand-in, and what stores the steps. That may be called twice.
-        """
-        differs, latest = np.zeros(where.shape, np.int64), {}
-        if isinstance(now, Codes):  # whoever copies these ends their episodes by hand
-            codes = [self._kept(code) for each in (now, later) if each for code in each.codes.flat]
-            own = list(range(where.size))
-            after = [where.size + item for item in own]
-        else:
-            codes, own, after = [], [0] * where.size, [0] * where.size
-            for item in np.flatnonzero(where).tolist():
-                time, stream = divmod(item, where.shape[1])
-                if later is not None:
-                    if stream not in latest:
-                        pushed, code = self._latest.get(first + stream, (bytearray(), None))
-                        latest[stream] = pushed, _append(codes, code)
-                    pushed, own[item] = latest[stream]
-                    differs[time, stream] = pushed != now[time, stream].data  # which copies nothing
-                    after[item] = _append(codes, later[time, stream])
-                    latest[stream] = bytearray(later[time, stream].data), after[item]
-                if later is None or differs[time, stream]:
-                    own[item] = _append(codes, now[time, stream])
-            self._encode_all(codes)
+    def _newest(self, ring: Ring, owner: int, as_code: bool) -> _Frame | None:
+        """A stream's last next_x as it was pushed, or as its code, if that is known."""
+        span = self._newest_span(ring, owner)
+        value = self._code(span).tobytes() if as_code else self._pushed.get(owner, {}).get(span)
+        return _Frame(owner, value, span) if span[0] and value is not None else None
 
-        def store(placed: Placed) -> None:
-            rows = placed.own if later is None else placed.first
-            for item, (row, next_row) in enumerate(
-                zip(rows.tolist(), placed.after.tolist(), strict=True)
-            ):
-                if row >= 0:
-                    self._codes[row] = codes[own[item]]
-                if next_row >= 0:
-                    self._codes[next_row] = None if later is None else codes[after[item]]
-            if placed.after.max(initial=-1) >= 0:
-                self._latest.update(
-                    {first + i: (x, codes[code]) for i, (x, code) in latest.items()}
-                )
+    def _newest_span(self, ring: Ring, owner: int) -> tuple[int, ...]:
+        base, size, start, _, end, *_ = ring.index.streams[owner].tolist()
+        return self.spans(ring).item(base + (end - 1 - start) % size) if end > start else (0,) * 4
 
-        return differs, store
+    def last_pushed(self, ring: Ring, owner: int) -> NDArray[Any] | None:
+        """A stream's last next_x, without the code's loss."""
+        newest, trace = self._newest(ring, owner, False), self.leaf.trace
+        if newest is None:
+            return None
+        return np.frombuffer(newest.value, trace.dtype).reshape(trace.shape)
 
-    def fetch(self, outputs: list[tuple[NDArray[np.int64], NDArray[Any]]]) -> Callable[[], None]:
-        """For pairs of rows and their output, what fills them in. That needs no lock."""
+    def remember(self, ring: Ring, owner: int, pushed: bytes, span: Any = None) -> None:
+        """Note what was pushed for a span, by default the stream's newest."""
+        stored = self._newest_span(ring, owner)
+        known = self._pushed.get(owner, {})
+        kept = {stored: known[stored]} if stored in known else {}
+        self._pushed[owner] = kept | {span or stored: pushed}
+
+    def _store(self, ring: Ring, owners: Any, frames: list[_Frame], are_codes: bool) -> None:
+        """Append each one's code to its stream's pages, and give it its span."""
+        codes = [frame.value for frame in frames]
+
+        def compress(i: int) -> None:
+            codes[i] = np.frombuffer(self.compress(codes[i]), np.uint8)
+
+        if not are_codes:
+            self._each(compress, len(codes))
+        self.begin_write(ring, owners, sum(map(len, codes)))
+        logs = self.pages.logs
+        for frame, code in zip(frames, codes, strict=True):
+            page, begin = logs.heads.item(frame.owner)
+            if not page or begin + len(code) > len(logs.pages[page].data):
+                self.add_page(ring, frame.owner, min(_CODES_IN_A_PAGE * len(code), 2**31))
+                page, begin = logs.heads.item(frame.owner)
+            logs.heads[frame.owner] = page, (end := begin + len(code))
+            logs.pages[page].data[begin:end] = code
+            frame.span = page, 0, begin, end
+
+    def codes_at(self, ring: Ring, rows: NDArray[np.int64]) -> list[NDArray[np.uint8]]:
+        return [self._code(span) for span in self.spans(ring)[rows].tolist()]
+
+    def _code(self, span: tuple[int, ...]) -> NDArray[np.uint8]:
+        page, _, begin, end = span
+        return self.pages.logs.pages[page].data[begin:end]
+
+    def read(self, ring: Ring, wanted: Wanted, later: Later) -> None:
         targets: dict[int, list[NDArray[Any]]] = {}
-        for rows, out in outputs:
+        for rows, out in wanted:
             frames = out.reshape(rows.size, *self.leaf.trace.shape)
             for i, row in enumerate(rows.ravel().tolist()):
                 targets.setdefault(row, []).append(frames[i, ...])
-        blanks = targets.pop(-1, [])
-        work = [(self._codes[row], frames) for row, frames in targets.items()]
+        for frame in targets.pop(-1, []):
+            frame[...] = 0
+        work = list(
+            zip(self.codes_at(ring, np.array([*targets], "i8")), targets.values(), strict=True)
+        )
 
-        def decode(i: int) -> None:
+        def expand(i: int) -> None:
             code, (frame, *copies) = work[i]
             try:
-                self.decode(code or b"", frame)
+                self.expand(code.data, frame)
             except ValueError as error:
                 raise ValueError(
                     f"a frame of trace {label(self.leaf.path)} is damaged: {error}"
@@ -133,95 +164,45 @@ class Coded(Outside):
             for other in copies:
                 other[...] = frame
 
-        for frame in blanks:
-            frame[...] = 0
-        return functools.partial(self._each, decode, len(work))
-
-    def codes_at(self, rows: NDArray[np.int64]) -> Codes:
-        return Codes(self._codes[rows])
-
-    def go_on_from(self, other: "Coded", ring: Ring, stream: int) -> None:
-        """A stream's open episode has been copied, so it follows from the same pushed frame."""
-        if pushed := other.last_pushed(stream):
-            self._latest[stream] = pushed, self._codes[last_rows(ring)[stream]]
-
-    def last_pushed(self, stream: int) -> bytearray:
-        return self._latest.get(stream, (bytearray(), None))[0]
-
-    def forget(self, ring: Ring, rows: NDArray[np.int64]) -> None:
-        self._codes[rows] = None
-
-    def clear(self) -> None:
-        self._latest.clear()
-        self._codes.fill(None)
-
-    def save(self, ring: Ring) -> tuple[NDArray[Any], dict[str, list[NDArray[Any]]]]:
-        codes = [code for run in runs(ring.index) for code in self._codes[run] if code]
-        follows, latest, rows = np.zeros(self.site.streams, np.uint8), [], last_rows(ring)
-        for stream, (pushed, code) in sorted(self._latest.items()):
-            if code is self._codes[rows[stream]]:
-                follows[stream] = 1
-                latest.append(np.frombuffer(pushed, np.uint8))
-        arrays = {"bytes": [np.frombuffer(code, np.uint8) for code in codes]}
-        return self._lengths(self._codes), arrays | {"follows": [follows], "latest": latest}
-
-    def load(self, ring: Ring, take: Take) -> None:
-        """The codes come a few megabytes at a time, and each is a view of its piece."""
-        slots = self.slots(ring).view(np.int64)
-        for run in runs(ring.index):
-            lengths = slots[run].copy()
-            if lengths.min(initial=0) < 0 or lengths.max(initial=0) > 2**32:
-                raise ValueError(f"the frames of trace {label(self.leaf.path)} have no such sizes.")
-            pieces = np.flatnonzero(np.diff(np.cumsum(lengths) // memory.PIECE_BYTES)) + 1
-            for rows in np.split(np.arange(len(lengths)), pieces):
-                data, end = take("bytes", int(lengths[rows].sum()), self._supply.take).data, 0
-                for row, length in zip(rows.tolist(), lengths[rows].tolist(), strict=True):
-                    self._codes[run.start + row] = data[end : end + length] if length else None
-                    end += length
-            if slots.flags.writeable:
-                slots[run] = 0
-        rows = last_rows(ring)
-        for stream in np.flatnonzero(take("follows", self.site.streams)).tolist():
-            self._latest[stream] = (
-                bytearray(take("latest", self.leaf.width).data),
-                self._codes[rows[stream]],
-            )
-
-    def _encode_all(self, items: list[Any]) -> None:
-        """Put its code in the place of each frame."""
-        places = [i for i, item in enumerate(items) if isinstance(item, np.ndarray | np.generic)]
-
-        def encode(i: int) -> None:
-            items[places[i]] = self.encode(items[places[i]])
-
-        self._each(encode, len(places))
-        for place in places:
-            items[place] = self._kept(items[place])
-
-    def _kept(self, code: Any) -> Any:
-        if self.site.directory is None:
-            self._supply.expect(len(code))
-            return bytes(code)
-        room = self._supply.take(len(code)).data
-        room[:] = code
-        return room
+        later.append(functools.partial(self._each, expand, len(work)))
 
     def _each(self, work: Callable[[int], None], count: int) -> None:
         def run(low: int, high: int) -> None:
             for i in range(low, high):
                 work(i)
 
-        cost = count * self.leaf.width * _SLOWER
-        if count > 1 and cost >= threads.WORTHWHILE:
-            threads.share(run, count, cost)
-        else:
-            run(0, count)
+        threads.share(run, count, count * self.leaf.width * _SLOWER)
 
-    @staticmethod
-    def _lengths(codes: NDArray[np.object_]) -> NDArray[np.int64]:
-        return np.fromiter((len(code or b"") for code in codes), np.int64, len(codes))
+    def saver(self) -> Saver:
+        return functools.partial(_save, list(self.pages.logs.pages), dict(self._pushed))
+
+    def load(self, ring: Ring, take: Take) -> None:
+        streams, spans = ring.index.streams, self.spans(ring)
+        lengths = self.saved_rows(ring).view(np.int64)
+        for owner, (run, (first, oldest, _)) in enumerate(
+            zip(runs(streams), laps(streams), strict=True)
+        ):
+            queue, middle = self.pages.queues[owner], run.start + oldest - first
+            for low, high in (run.start, middle), (middle, run.stop):
+                newer = len(queue)  # in the end, the pages of the rows before the oldest
+                for begin in range(low, high, _ROWS_AT_ONCE):
+                    rows = slice(begin, min(begin + _ROWS_AT_ONCE, high))
+                    spans[rows] = self.load_pages(ring, take, owner, lengths[rows].copy())
+            queue.rotate(-newer)
+        for owner in np.flatnonzero(take("follows", len(streams))).tolist():
+            self.remember(ring, owner, take("latest", self.leaf.width).tobytes())
 
 
-def _append(items: list[Any], item: Any) -> int:
-    items.append(item)
-    return len(items) - 1
+def _save(pages: list[Page], pushed: Any, slots: NDArray[Any], streams: NDArray[Any]) -> Any:
+    spans, follows, latest = slots.view(SPAN), np.zeros(len(streams), np.uint8), []
+    for owner, (first, oldest, end) in enumerate(laps(streams)):
+        newest = (oldest if oldest > first else end) - 1
+        if end > first and (frame := pushed.get(owner, {}).get(spans.item(newest))) is not None:
+            follows[owner] = 1
+            latest.append(np.frombuffer(frame, np.uint8))
+    arrays = {"bytes": pieces(pages, spans[spans["page"] > 0]), "follows": [follows]}
+    return (spans["end"] - spans["begin"]).astype(np.int64), arrays | {"latest": latest}
+
+
+def _bytes_of(value: Any) -> bytes:
+    return value if isinstance(value, bytes) else value.tobytes()

@@ -1,4 +1,9 @@
-"""What every kind of column does. The plain kind has its rows in the ring, as they are."""
+"""What every kind of column does. The dense kind has its values in the ring, as they are.
+
+Any other kind *encodes* each value as a slot of fixed width, such as the number of a text or the
+place of a JPEG. An x that equals the next_x before it must get the same slot. So the write kernel
+compares, places and stores all columns alike.
+"""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -9,7 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..._util.trees import label
-from ...kernels.tables import Ring
+from ...kernels.tables import DROPPED, GAP, STEP, Ring
+from ...kernels.write import Encoding
 from .index import runs
 from .schema import Leaf, Trace
 
@@ -20,6 +26,16 @@ class Site(NamedTuple):
     place: int  # among the ring's columns
     streams: int
     directory: Path | None
+
+
+class Codes:
+    """Takes the place of a write's values, for a column that can store `items` as they are."""
+
+    def __init__(self, items: Any) -> None:
+        self.items, self.shape = items, (len(items),)
+
+    def __len__(self) -> int:
+        return len(self.items)
 
 
 class Take(Protocol):
@@ -33,95 +49,99 @@ class Take(Protocol):
     ) -> NDArray[Any]: ...
 
 
+#: Arrays of a batch: the rows that each has of a column, with -1 for zeros, and the array to fill.
+Wanted = Sequence[tuple[NDArray[np.int64], NDArray[Any]]]
+
+#: What is left to do to a batch, such as decoding its pictures, once the lock is let go.
+Later = list[Callable[[], None]]
+
+#: Takes the slots in use, with zeros for those that nothing reads, and the streams' table. Gives
+#: what a checkpoint has for each row, and the pieces of each array in `Column.saves`.
+Saver = Callable[[NDArray[Any], NDArray[Any]], tuple[NDArray[Any], dict[str, list[NDArray[Any]]]]]
+
+
 class Column:
     """One array of each row. It knows nothing of episodes.
 
     Attributes:
-        given: what the write kernel is given of each step.
-        slot: what each row has in the ring's own memory.
-        hooks: the last fields of its row in `Ring.columns`.
-        read: a kernel like `copy_rows` for this column alone, or None if that one serves.
+        slot: what each row has in the ring.
+        saved: what each row has in a checkpoint.
     """
 
-    #: The dtype of each flat array that a checkpoint has of it, beside the slots.
+    #: The dtype of each flat array that a checkpoint has of it, beside the rows.
     saves: ClassVar[dict[str, str]] = {}
+
+    #: Whether it may give other values than it got. Then it has the methods of `Coded`.
+    lossy = False
 
     def __init__(self, leaf: Leaf, site: Site) -> None:
         self.leaf, self.site = leaf, site
-        self.given = self.slot = leaf.trace
-        self.hooks: tuple[int, ...] = 0, 0, 0, 0
-        self.read: Callable[..., None] | None = None
+        self.slot = self.saved = leaf.trace
+
+    @property
+    def dense(self) -> bool:
+        """Whether its slots are its values."""
+        return self.slot is self.leaf.trace
 
     @property
     def nbytes(self) -> int:
         """What it holds beside the slots."""
         return 0
 
-    @property
-    def saved(self) -> Trace:
-        """What each row has in a checkpoint."""
-        return self.slot
+    def slots(self, ring: Ring, form: Trace | None = None) -> NDArray[Any]:
+        """A view of them, each as one item. With a `form`, of so many of their first bytes."""
+        slots, nbytes = ring.slots[self.site.place], (form or self.slot).nbytes
+        return np.ndarray((len(ring.index.marks),), f"V{nbytes}", slots.memory, 0, (slots.stride,))
 
-    def slots(self, ring: Ring) -> NDArray[Any]:
-        """A view of them, each as one item."""
-        offset, stride, *_ = ring.columns[self.site.place].tolist()
-        rows, dtype = len(ring.index.marks), f"V{self.slot.nbytes}"
-        return np.ndarray((rows,), dtype, ring.memory, offset, (stride,))
+    def typed_slots(self, ring: Ring) -> NDArray[Any]:
+        return self.slots(ring).view((self.slot.dtype, self.slot.shape))
+
+    def is_read(self, marks: NDArray[np.uint8]) -> NDArray[np.bool_]:
+        """Whether a batch can have the value of each row with such a mark."""
+        return marks & (DROPPED | GAP) == 0 if self.leaf.shifted else marks & STEP != 0
+
+    def overwriter(self, ring: Ring, rows: NDArray[np.int64], values: Any) -> Callable[[], None]:
+        """What gives these rows other values, skipping -1. It cannot fail, and may run twice."""
+        slots, stored = self.slots(ring), rows >= 0
+        items = np.frombuffer(values, slots.dtype)
+        if not stored.all():
+            rows, items = rows[stored], items[stored]
+        return lambda: slots.__setitem__(rows, items)
 
     def resized(self, rows: int, moves: Sequence[tuple[slice, slice]]) -> Self:
         """The column of a new ring of so many rows. Each of `moves` is new rows, and their old."""
         return self
 
-    def make_room(self, ring: Ring, owners: range, times: int) -> None:
-        """Get whatever a write of so many steps to these streams may need."""
-
-    def forget(self, ring: Ring, rows: NDArray[np.int64]) -> None:
-        """These rows were dropped, and nothing reads them again."""
-        slots = self.slots(ring)
-        slots[rows] = np.zeros((), slots.dtype)
-
     def clear(self) -> None:
         """The rows are all unused now."""
 
     def saved_rows(self, ring: Ring) -> Any:
-        """Where the rows of a checkpoint go, and by default come from."""
-        return self.slots(ring)
+        """Where the rows of a checkpoint go, and without a `saver` come from."""
+        return self.slots(ring, self.saved)
 
-    def save(self, ring: Ring) -> tuple[NDArray[Any], dict[str, list[NDArray[Any]]]]:
-        """The slots as a checkpoint has them, and the pieces of each array in `saves`."""
-        return self.saved_rows(ring), {}
+    def saver(self) -> Saver | None:
+        """It keeps what the slots refer to now, whatever is written later."""
+        return None
 
     def load(self, ring: Ring, take: Take) -> None:
-        """Read those arrays, once the slots are in. Raise ValueError for whatever is wrong."""
+        """Read the arrays in `saves`, once the rows are in. Raise ValueError for what is wrong."""
         if self.slot.dtype.kind == "U":
             letters = f"({self.slot.nbytes // 4},)u4"
-            for run in runs(ring.index):
+            for run in runs(ring.index.streams):
                 if self.slots(ring)[run].view(letters).max(initial=0) > sys.maxunicode:
                     raise ValueError(f"trace {label(self.leaf.path)} has a letter that is no text.")
 
 
-def last_rows(ring: Ring, owners: slice = slice(None)) -> NDArray[np.int64]:
-    """The newest row of each of these streams. For an empty stream it is any."""
-    streams = ring.index.streams[owners]
-    written, sizes = streams["end"] - streams["start"], np.maximum(streams["size"], 1)
-    return np.minimum(streams["base"] + (written - 1) % sizes, len(ring.index.marks) - 1)
+class Encoder(Column):
+    """A column whose slots stand for its values. A slot of zeros stands for none."""
 
+    def encode(self, ring: Ring, given: Encoding, owners: NDArray[np.int64]) -> None:
+        """Fill the slots of a write, whose items go to `owners` over and over.
 
-class Placed(NamedTuple):
-    """Where a write has put each of its steps, or -1 if nowhere or if that row has gone again."""
+        The write may yet be refused, so nothing that the stored slots refer to may change.
+        """
+        raise NotImplementedError
 
-    own: NDArray[np.int64]
-    first: NDArray[np.int64]  # `own`, for the steps that begin an episode
-    after: NDArray[np.int64]  # the row that holds its next_x
-
-
-class Outside(Column):
-    """A column whose rows no kernel sees. The index places, selects and cuts for it all the same.
-
-    The write kernel is given a stand-in: a number that is 1 where a step's x is not the next_x
-    before it, with a next_x of 0. So it finds the cuts as it does for any other column.
-    """
-
-    def __init__(self, leaf: Leaf, site: Site) -> None:
-        super().__init__(leaf, site)
-        self.given = self.slot = Trace((), "int64")
+    def read(self, ring: Ring, wanted: Wanted, later: Later) -> None:
+        """Fill one array of a batch, or two if it is shifted, now or `later`."""
+        raise NotImplementedError

@@ -8,6 +8,7 @@ waits for the device.
 """
 
 import copy
+import functools
 import math
 import sys
 from collections.abc import Callable, Sequence
@@ -16,11 +17,11 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._util.arrays import as_numpy, indexable, on_device
+from ..._util.arrays import as_numpy, indexable, on_device, put_rows
 from ..._util.devices import torch_dtype
 from ...kernels.tables import Ring
 from . import memory
-from .column import Outside, Site
+from .column import Column, Site
 from .schema import FLAGS, Leaf, Trace
 
 
@@ -39,12 +40,16 @@ def to_write(ring: Ring, rows: NDArray[np.int64]) -> NDArray[np.int64]:
     return np.where(rows < 0, len(ring.index.marks), rows) + 1
 
 
-class Resident(Outside):
-    """`row_bytes` is what a row has on the device, in all such columns."""
+class Resident(Column):
+    """`row_bytes` is what a row has on the device, in all such columns.
+
+    Its slot is only a stand-in: True for an x that is not the next_x before it, and else False.
+    A device's writer and reader see to all such columns at once, so that it is waited for once.
+    """
 
     def __init__(self, leaf: Leaf, site: Site, device: Any, row_bytes: int) -> None:
         super().__init__(leaf, site)
-        self.given = self.slot = Trace((), "bool")
+        self.slot = Trace((), "bool")
         self.device, self._row_bytes = device, row_bytes
         self._elements, self._dtype = math.prod(leaf.trace.shape), torch_dtype(leaf.trace.dtype)
         self._rows: Any = None
@@ -52,10 +57,6 @@ class Resident(Outside):
     @property
     def nbytes(self) -> int:
         return int(self._rows.nbytes)
-
-    @property
-    def saved(self) -> Trace:
-        return self.leaf.trace
 
     def resized(self, rows: int, moves: Sequence[tuple[slice, slice]]) -> Self:
         other, torch = copy.copy(self), sys.modules["torch"]
@@ -89,10 +90,14 @@ class Resident(Outside):
 
     def put(self, places: Any, values: Any) -> None:
         """It allocates nothing, if `values` are contiguous. Only the trash may come twice."""
-        self._rows.index_copy_(0, places, indexable(values).view(len(places), self._elements))
+        put_rows(self._rows, places, indexable(values).view(len(places), self._elements))
 
-    def forget(self, ring: Ring, rows: NDArray[np.int64]) -> None:
-        self._rows.index_fill_(0, on_device(to_write(ring, rows), self.device), 0)
+    def overwriter(self, ring: Ring, rows: NDArray[np.int64], values: Any) -> Callable[[], None]:
+        """On a device any of duplicates might win, so all but the last go to the trash."""
+        distinct, last = np.unique(rows[::-1], return_index=True)
+        chosen = np.full(len(rows), -1, np.int64)
+        chosen[::-1][last] = distinct
+        return functools.partial(self.put, on_device(to_write(ring, chosen), self.device), values)
 
     def saved_rows(self, ring: Ring) -> Any:
         return _OnHost(self._rows[1:], np.dtype(f"V{self.leaf.width}"))

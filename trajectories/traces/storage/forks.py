@@ -6,8 +6,7 @@ import time
 import weakref
 from typing import Any
 
-from ..._util.locks import Refusal
-from ...kernels.threads import BUSY_ASIDE
+from ...kernels.jit import BUILDING
 
 _registering = threading.RLock()
 _alive: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -19,16 +18,17 @@ def watch(store: Any) -> None:
         _alive.add(store)
 
 
-_REFUSAL = Refusal(
-    "these traces keep their rows in a file that the parent process may be writing, so a "
-    "forked process cannot use them. Save them, and open that with load(path, mmap=True)."
-)
+def _refuse() -> None:
+    raise RuntimeError(
+        "these traces keep their rows in a file that the parent process may be writing, so a "
+        "forked process cannot use them. Save them, and open that with load(path, mmap=True)."
+    )
 
 
 def _hold() -> None:
     """Wait for every call and compilation in progress, so that the child sees no half-done one."""
     _registering.acquire()
-    while not all(map(_take, [BUSY_ASIDE, *(store.lock for store in _alive)])):
+    while not all(map(_take, [BUILDING, *(store.mutex for store in _alive)])):
         _let_go()  # a thread that holds the next lock may be waiting for one of these
         time.sleep(0.001)
 
@@ -50,11 +50,11 @@ def _release() -> None:
 
 
 def _release_in_child() -> None:
-    shared = [store for store in _alive if store.directory is not None]
     _release()
-    for store in shared:
-        store.lock = _REFUSAL
-        _alive.discard(store)
+    for store in _alive:
+        store.snapshots.clear()  # the saves go on in the parent
+        if store.directory is not None:
+            store.hooks.insert(0, _refuse)
 
 
 if hasattr(os, "register_at_fork"):

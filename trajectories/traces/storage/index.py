@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...kernels import tree
+from ...kernels.address import rows_of_keys
 from ...kernels.episodes import index_episodes
-from ...kernels.native.jit import entry
 from ...kernels.tables import CLOSED, STREAM, Index
 from . import memory
 
@@ -65,22 +65,35 @@ def by_row(index: Index) -> dict[str, NDArray[Any]]:
     return {"marks": index.marks, "episodes": index.episodes} | masses
 
 
-def used(index: Index) -> NDArray[np.int64]:
+def used(streams: NDArray[Any]) -> NDArray[np.int64]:
     """How many rows each stream has in use. They are the first of its rows."""
-    return np.minimum(index.streams["end"] - index.streams["start"], index.streams["size"])
+    return np.minimum(streams["end"] - streams["start"], streams["size"])
 
 
-def runs(index: Index) -> list[slice]:
+def runs(streams: NDArray[Any]) -> list[slice]:
     """Each stream's rows in use."""
-    pairs = zip(index.streams["base"].tolist(), used(index).tolist(), strict=True)
+    pairs = zip(streams["base"].tolist(), used(streams).tolist(), strict=True)
     return [slice(base, base + count) for base, count in pairs]
 
 
+def laps(streams: NDArray[Any]) -> list[tuple[int, int, int]]:
+    """Each stream's first row, oldest row and end, where the rows in use lie end to end."""
+    counts = used(streams)
+    firsts, lost = np.cumsum(counts) - counts, streams["end"] - streams["start"] - counts
+    oldest = firsts + lost % np.maximum(streams["size"], 1)
+    return list(zip(firsts.tolist(), oldest.tolist(), (firsts + counts).tolist(), strict=True))
+
+
 def rows_at(index: Index, keys: NDArray[np.int64]) -> NDArray[np.int64]:
-    """The row that each key names. They must all be stored."""
-    positions, owners = np.divmod(keys, len(index.streams))
-    streams = index.streams[owners]
-    return streams["base"] + (positions - streams["start"]) % streams["size"]
+    """The row at each key's position, or -1 if that is not stored."""
+    rows = np.empty(len(keys), np.int64)
+    rows_of_keys(index.handle, np.ascontiguousarray(keys), rows)
+    return rows
+
+
+def last_rows(index: Index, owners: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The row after the last step of each of these streams, or -1 if it is empty."""
+    return rows_at(index, (index.streams["end"][owners] - 1) * len(index.streams) + owners)
 
 
 def take_counters(index: Index, streams: Any) -> None:
@@ -89,10 +102,11 @@ def take_counters(index: Index, streams: Any) -> None:
         index.streams[field] = streams[field]
     sizes, written = np.maximum(index.streams["size"], 1), streams["end"] - streams["start"]
     index.streams["lap"] = streams["start"] + np.maximum(written - 1, 0) // sizes * sizes
-    entry(index_episodes)(index)
-    for run in runs(index) if len(index.levels) else ():
-        if run.stop > run.start:
-            entry(tree.rebuild)(index, run.start, run.stop - 1)
+    index_episodes(index.handle)
+    if len(index.levels):
+        for run in runs(index.streams):
+            if run.stop > run.start:
+                tree.rebuild(index.handle, run.start, run.stop - 1)
 
 
 def cleared(index: Index) -> Index:

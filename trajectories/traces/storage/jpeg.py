@@ -11,7 +11,6 @@ from ..._util.parts import built_in
 from ..._util.trees import label
 from ...errors import SchemaError
 from ...kernels import planes
-from ...kernels.native.jit import entry
 from .coded import Coded
 from .column import Site
 from .schema import Kind, Leaf
@@ -61,10 +60,10 @@ class _Pictures(Coded):
         self._library, self._quality, self._planar = simplejpeg, quality, is_first and colours
         self._space, self._subsampling = ("RGB", "420") if colours else ("GRAY", "Gray")
 
-    def encode(self, frame: NDArray[Any]) -> bytes:
+    def compress(self, frame: NDArray[Any]) -> bytes:
         pixels = frame.reshape(-1)
         if self._planar:
-            entry(planes.to_pixels)(pixels, pixels := np.empty_like(pixels))
+            planes.to_pixels(pixels, pixels := np.empty_like(pixels))
         return self._library.encode_jpeg(
             pixels.reshape(self._pixels),
             self._quality,
@@ -73,7 +72,7 @@ class _Pictures(Coded):
             fastdct=False,
         )
 
-    def decode(self, code: Any, frame: NDArray[Any]) -> None:
+    def expand(self, code: Any, frame: NDArray[Any]) -> None:
         if (size := self._library.decode_jpeg_header(code)[:2]) != self._pixels[:2]:
             raise ValueError(f"it has a height and width of {size}, not {self._pixels[:2]}.")
         pixels = np.empty(frame.size, np.uint8) if self._planar else frame.reshape(-1)
@@ -81,4 +80,4 @@ class _Pictures(Coded):
             code, self._space, fastdct=False, fastupsample=False, buffer=pixels
         )
         if self._planar:
-            entry(planes.to_planes)(pixels, frame.reshape(-1))
+            planes.to_planes(pixels, frame.reshape(-1))

@@ -13,15 +13,13 @@ from typing import IO
 import numpy as np
 from numpy.typing import NDArray
 
-from ...kernels.native.raw import CACHE_LINE
+from ...kernels.values import CACHE_LINE
 
 #: Whether this process is ended by a kill, as a Ray actor is, and so cannot remove its files.
 ends_by_kill = False
 
 #: Work on a whole buffer takes so many bytes at a time, and so needs little memory of its own.
 PIECE_BYTES = 1 << 22
-
-_CHECK_EVERY = 1 << 24  # bytes between looks at the system's free memory
 
 
 def round_up(nbytes: int, unit: int = CACHE_LINE) -> int:
@@ -103,30 +101,3 @@ def _remove(name: str, creator: int) -> None:
     if os.getpid() == creator:
         with contextlib.suppress(OSError):
             os.unlink(name)
-
-
-class Supply:
-    """The memory that a compressed column takes as it goes: RAM, or files under `directory`."""
-
-    def __init__(self, directory: Path | None) -> None:
-        self.directory, self._unchecked, self._rest = directory, 0, zeros(0)
-        self._files: list[weakref.ref[NDArray[np.uint8]]] = []
-
-    def expect(self, nbytes: int) -> None:
-        """So many more bytes of RAM will be used. Now and then it looks if there is room."""
-        self._unchecked += nbytes
-        if self._unchecked >= _CHECK_EVERY:
-            fix = "Lower the capacity, extend in smaller pieces, or pass directory=."
-            require(4 * _CHECK_EVERY + nbytes, "going on with compressed traces", fix)
-            self._unchecked = 0
-
-    def take(self, nbytes: int) -> NDArray[np.uint8]:
-        """Bytes of its own. A file goes with the last of those in it, and has an eighth of all."""
-        if self.directory is None:
-            return zeros(nbytes)
-        if nbytes > len(self._rest):
-            files = [file for ref in self._files if (file := ref()) is not None]
-            self._rest = mapped(max(nbytes, sum(map(len, files)) // 8, 1 << 18), self.directory)
-            self._files = [weakref.ref(file) for file in (*files, self._rest)]
-        taken, self._rest = self._rest[:nbytes], self._rest[nbytes:]
-        return taken

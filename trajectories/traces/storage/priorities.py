@@ -1,5 +1,7 @@
 """The settings of prioritized draws."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -17,6 +19,10 @@ class Priorities:
         self.beta = checks.number("beta", beta)
         self.limit = MOST_MASS ** (1 / max(self.alpha, 1.0)) - self.eps
 
+    def settings(self) -> tuple[float, ...]:
+        """Those of a new index."""
+        return self.alpha, self.eps, 1.0, self.limit
+
     def of_masses(self, masses: NDArray[np.float64]) -> NDArray[np.float64]:
         """|p|, as nearly as each mass tells it. With alpha 0 it tells only 0 from the rest."""
         return np.maximum(masses ** (1 / self.alpha) - self.eps, 0) if self.alpha else masses
@@ -28,3 +34,12 @@ class Priorities:
                 f"a priority must be finite and below {self.limit:.0e} in size, but got "
                 f"{priorities[~good][0]}. Nothing was changed."
             )
+
+
+def check_priorities(settings: Priorities | None, values: NDArray[np.float64], where: Any) -> None:
+    """Those of a push. Outside `where` they may be junk."""
+    if settings is None:
+        raise SchemaError(
+            "priority= needs CircularPrioritizedTraces, but these have no priorities."
+        )
+    settings.check(values if where is None else values[where])

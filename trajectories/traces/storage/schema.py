@@ -1,7 +1,6 @@
 """What a step consists of: its traces, their shapes and dtypes, and which are shifted."""
 
 import math
-import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -111,7 +110,7 @@ Compressed = tuple[Any, ...] | dict[Any, bool | Kind]
 
 
 def twin(name: str) -> str:
-    return sys.intern(f"next_{name}")  # as keywords are, so that finding it compares no text
+    return f"next_{name}"
 
 
 def twin_path(path: Path) -> Path:
@@ -127,6 +126,7 @@ class Schema:
         compressed: how each array was asked to be, by path. Where that is without loss, rewards,
             which are summed where they lie, and very small arrays stay as they are.
         leaves: the stored arrays: those of `state`, other shifted ones, the rest, the flags.
+        numbers_text: whether text is stored by number. Files before format 4 spell it out.
     """
 
     def __init__(
@@ -134,6 +134,7 @@ class Schema:
         declared: Mapping[str, Any] | None,
         shifted: tuple[str, ...],
         compressed: Compressed = (),
+        numbers_text: bool = True,
     ) -> None:
         if declared is None:
             declared = {}
@@ -159,7 +160,7 @@ class Schema:
             if given.pop(name, node) != node:
                 raise SchemaError(f"trace {name!r} is always {node}. Leave it out of the schema.")
 
-        self.shifted = shifted
+        self.shifted, self.numbers_text = shifted, numbers_text
         self.traces = given
         self.step = given | implied
         ways = compressed if isinstance(compressed, dict) else dict.fromkeys(compressed, True)
@@ -187,7 +188,9 @@ class Schema:
         way, is_read_in_place = self.compressed.get(path, False), path[0] in ("reward", *FLAGS)
         if isinstance(way, Kind) and is_read_in_place:
             raise SchemaError(f"trace {label(path)} is read where it lies, and cannot be {way}.")
-        return way if way is not True else not is_read_in_place and trace.nbytes >= _WORTH_CODING
+        if way is True:
+            return not is_read_in_place and trace.nbytes >= _WORTH_CODING
+        return way
 
     def __bool__(self) -> bool:
         """False for that of traces whose first push has yet to fix one."""
@@ -221,7 +224,8 @@ class Schema:
 
     def stored_name(self, name: str) -> str:
         """The trace whose rows hold `name`: `state` for `next_state`."""
-        return next((stored for stored in self.shifted if twin(stored) == name), name)
+        stored = name.removeprefix("next_")
+        return stored if stored in self.shifted else name
 
 
 def check_name(name: Any) -> None:

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..._util import checks
-from ..._util.devices import find_device
+from ..._util.devices import dtype_on, find_device
+from ..._util.trees import map_leaves, walk
 from ...kernels import episodes, select
 from ...kernels.eligible import Rule, candidates_for
-from ...kernels.native.jit import entry
-from ...kernels.native.objects import Intake
 from ...kernels.tables import LARGEST, Ring
 from . import forks, layout, memory
 from .cache import Cache
@@ -23,7 +22,8 @@ from .device import Resident, is_resident
 from .differences import Differences
 from .index import cleared, make_index, rows_at
 from .priorities import Priorities
-from .schema import Kind, Leaf, Schema, check_compressed, check_shifted
+from .schema import Kind, Leaf, Schema, Trace, check_compressed, check_shifted
+from .text import Text
 
 
 class Store:
@@ -32,9 +32,12 @@ class Store:
     Attributes:
         schema: empty, and so false, until it is declared or the first push fixes it.
         ring: without rows until then. Growing and clearing replace it whole.
-        lock: re-entrant. Whoever touches the ring or the next three holds it.
-        selectors, readers, intakes: what those have worked out for this schema, with their memory.
+        mutex: what `lock` gives. Whoever touches the ring or the next four holds it.
+        selectors, readers, packers: what those have worked out for this schema, with their memory.
+        snapshots: of the saves in progress. Each is told before rows change.
+        hooks: what is called before each use.
         removals: how often it was cleared, or had episodes dropped.
+        suspects_resets: whether a step from an ended episode's last state is taken for a mistake.
     """
 
     def __init__(
@@ -59,30 +62,70 @@ class Store:
                 "compressed= nor directory=."
             )
         self.device: Any = None if device is None else find_device(device)
-        self.priorities = p = priorities
+        self.priorities = priorities
         self.streams = self.num_envs or 1
         #: The rows that each stream owns, or None if they grow.
         self.size = self.capacity and -(-self.capacity // self.streams) + 1
-        nothing, settings = memory.zeros(0), () if p is None else (p.alpha, p.eps, 1.0, p.limit)
+        nothing, settings = memory.zeros(0), priorities.settings() if priorities else ()
         self.schema = Schema(None, ())
         self.ring = layout.ring_over(
             nothing, make_index(nothing, nothing, self.streams, 0, settings), (), ()
         )
-        self.lock: Any = threading.RLock()
+        self.mutex: Any = threading.RLock()
+        self._held = threading.Condition(self.mutex)
         self.selectors, self.readers = Cache(), Cache()
-        self.intakes: dict[tuple[tuple[int, ...], bool], Intake] = {}
-        self.removals = 0
+        self.packers: dict[Any, Any] = {}
+        self.snapshots: list[Any] = []
+        self.hooks: list[Callable[[], None]] = []
+        self.removals, self.suspects_resets = 0, bool(self.shifted)
         self._warned: set[str] = set()
         forks.watch(self)
 
+    @property
+    def lock(self) -> Any:
+        """Every call takes it. It is a plain `RLock`, which no Ctrl-C can leave held."""
+        for hook in self.hooks:
+            hook()
+        return self.mutex
+
+    def is_held(self) -> bool:
+        """Whether this thread holds the lock."""
+        try:
+            self._held.notify()
+        except RuntimeError:
+            return False
+        return True
+
     def schema_of(self, declared: Mapping[str, Any]) -> Schema:
-        return Schema(declared, self.shifted, self.compressed)
+        """With the dtypes that the device has."""
+        schema = Schema(declared, self.shifted, self.compressed)
+        if self.device is None:
+            return schema
+        traces = map_leaves(lambda x: Trace(x.shape, dtype_on(self.device, x.dtype)), schema.traces)
+        return Schema(traces, self.shifted)
 
     def declare(self, declared: Mapping[str, Any]) -> None:
         """Fix the schema, unless it is fixed already."""
         with self.lock:
             if not self.schema:
-                self.make_room(self.schema_of(declared), slice(0, 0), 0)
+                schema = self.schema_of(declared)
+                self.schema, self.ring = schema, self.allocate(self.columns_of(schema))
+
+    def widen_text(self, wanted: Mapping[Any, Trace]) -> None:
+        """The rows have only numbers, so they stay as they are. Older files' text cannot widen."""
+
+        def wider(path: Any, trace: Trace) -> Trace:
+            dtype = wanted.get(path, trace).dtype
+            is_wider = dtype.kind == trace.dtype.kind == "U" and dtype > trace.dtype
+            return Trace(trace.shape, dtype) if is_wider else trace
+
+        with self.lock:
+            if self.schema and self.schema.numbers_text:
+                schema = self.schema_of(walk(wider, self.schema.traces))
+                for column, leaf in zip(self.ring.columns, schema.leaves, strict=True):
+                    if leaf.trace != column.leaf.trace:
+                        column.leaf = leaf
+                self.schema, self.packers, self.readers = schema, {}, Cache()
 
     def columns_of(self, schema: Schema) -> list[Column]:
         row_bytes = sum(leaf.width for leaf in schema.leaves if is_resident(leaf))
@@ -93,39 +136,45 @@ class Store:
                 return Resident(leaf, site, self.device, row_bytes)
             if isinstance(leaf.compressed, Kind):
                 return leaf.compressed.make_column(leaf, site)
+            if leaf.trace.dtype.kind == "U" and schema.numbers_text:
+                return Text(leaf, site)
             return (Differences if leaf.compressed else Column)(leaf, site)
 
         return [make(*each) for each in enumerate(schema.leaves)]
 
-    def allocate(self, columns: list[Column], rows: NDArray[np.int64]) -> Ring:
-        """An empty ring. If it is one that grows, its streams have so many `rows` at first."""
-        sizes, settings = self.size or rows, self.ring.index.settings.tolist()
+    def allocate(self, columns: list[Column], rows: Any = 0) -> Ring:
+        """An empty ring. If it is one that grows, it has room for so many `rows` of each stream."""
+        sizes = self.size or np.full(self.streams, 2, np.int64) + rows
+        settings = self.ring.index.settings.tolist()
         ring = layout.allocate(columns, self.streams, sizes, settings, self.directory)
         ring.index.changes[:] = self.ring.index.changes  # or a selector's old count might look new
         return layout.resized(ring)
 
-    def make_room(self, schema: Schema, owners: slice, times: int) -> None:
-        """See that these streams can take so many more steps. Only then is a new schema fixed."""
-        ring = self.ring
-        if not self.schema:
-            ring = self.allocate(self.columns_of(schema), np.full(self.streams, 2, np.int64))
+    def with_room(self, ring: Ring, owners: NDArray[np.int64], times: Any) -> Ring:
+        """`ring`, or a larger copy, in which each of these streams can take so many more steps."""
         streams = ring.index.streams[owners]
-        if (
-            ring.index.grows
-            and (streams["end"] - streams["start"] + 2 * times > streams["size"]).any()
-        ):
-            ring = layout.grown(ring, owners, times, self.directory)
-        for column in ring.kinds:
-            column.make_room(ring, range(owners.start, owners.stop), times)
-        self.schema, self.ring = schema, ring
+        is_short = (streams["end"] - streams["start"] + 2 * times > streams["size"]).any()
+        if ring.index.grows and is_short:
+            return layout.grown(ring, owners, times, self.directory)
+        return ring
+
+    def make_room(self, owners: NDArray[np.int64], times: Any) -> None:
+        """For a write that gives these streams unequal numbers of steps."""
+        self.ring = self.with_room(self.ring, owners, times)
+        for snapshot in tuple(self.snapshots):
+            snapshot.keep_ahead(self.ring, owners, times)
+
+    def before_change(self, rows: NDArray[np.int64]) -> None:
+        """Call it before these rows are overwritten in place. Those of -1 are none."""
+        self.check_writable()
+        for snapshot in tuple(self.snapshots):
+            snapshot.keep(self.ring, rows[rows >= 0])
 
     def clear(self) -> None:
         with self.lock:
-            self.ring, self.removals = (
-                self.ring.but(index=cleared(self.ring.index)),
-                self.removals + 1,
-            )
-            for column in self.ring.kinds:
+            ring = self.ring.but(index=cleared(self.ring.index))
+            self.ring, self.removals = ring, self.removals + 1
+            for column in self.ring.columns:
                 column.clear()
 
     def first_time(self, warning: str) -> bool:
@@ -135,8 +184,9 @@ class Store:
         return due
 
     def trust_boundaries(self) -> None:
-        """Give no `BoundaryWarning` of cuts and resets: whoever writes here sees to those."""
-        self._warned.update(("cut", "reset"))
+        """Neither warn of cuts nor suspect autoresets: whoever writes here sees to those."""
+        self._warned.add("cut")
+        self.suspects_resets = False
 
     @property
     def max_priority(self) -> float:
@@ -148,10 +198,6 @@ class Store:
             if self.priorities:
                 most = self.priorities.limit
                 self.ring.index.settings[LARGEST] = checks.number("max_priority", value, high=most)
-
-    def written(self) -> int:
-        """The steps that have ever gone in: a row each, and one more an episode."""
-        return int((self.ring.index.streams["end"] - self.ring.index.streams["episodes"]).sum())
 
     def newest_keys(self) -> NDArray[np.int64]:
         """That of each stream's last step. A later one's is larger."""
@@ -166,18 +212,18 @@ class Store:
     def count(self, stack: int = 1) -> int:
         """The steps that still have their `stack` of frames."""
         with self.lock:
-            return entry(select.count_steps)(self.ring.index, stack) if self.schema else 0
+            return select.count_steps(self.ring.index.handle, stack) if self.schema else 0
 
     def keys(self, rule: Rule = Rule()) -> NDArray[np.int64]:  # noqa: B008 (it is a tuple)
         """Those of the starts, by default of all steps: oldest first, stream after stream."""
         with self.lock:
-            keys, rows = np.empty(self.count(), np.int64), candidates_for(rule, self.streams)
-            return keys[: entry(select.list_eligible)(self.ring.index, rows, keys)]
+            keys, candidates = np.empty(self.count(), np.int64), candidates_for(rule, self.streams)
+            return keys[: select.list_eligible(self.ring.index.handle, candidates.handle, keys)]
 
     def episode_totals(self, stack: int, partial: bool) -> NDArray[np.int64]:
         """The running total of the streams' admitted episodes, dropped or not."""
         totals = np.zeros(self.streams, np.int64)
-        entry(episodes.count_episodes)(self.ring.index, stack, partial, totals)
+        episodes.count_episodes(self.ring.index.handle, stack, partial, totals)
         return totals
 
     def episode_starts(self, stack: int = 1, partial: bool = True) -> NDArray[np.int64]:
@@ -185,25 +231,24 @@ class Store:
         with self.lock:
             totals = self.episode_totals(stack, partial)
             keys = np.empty(totals[-1], np.int64)
-            return keys[
-                : entry(episodes.list_episodes)(self.ring.index, stack, partial, totals, keys)
-            ]
+            count = episodes.list_episodes(self.ring.index.handle, stack, partial, totals, keys)
+            return keys[:count]
 
-    def deal(self, lengths: Iterable[int] = (0,)) -> list[int]:
-        """For episodes of these lengths in turn, the stream that is then the emptiest.
+    def deal(self, lengths: Iterable[int] = (0,), among: Any = slice(None)) -> list[int]:
+        """For episodes of these lengths in turn, the emptiest stream `among` those.
 
         That has the fewest steps, or once all overwrite, has been given the fewest rows.
         """
         with self.lock:
             streams, steps = self.ring.index.streams, np.empty(self.streams, np.int64)
-            entry(select.count_by_stream)(self.ring.index, steps)
-            given, size, owners = streams["end"] - streams["start"], self.size or 2**62, []
-        fills = np.where(given < size, steps, size + given)
+            select.count_by_stream(self.ring.index.handle, steps)
+            given, size, owners = (streams["end"] - streams["start"])[among], self.size or 2**62, []
+        fills = np.where(given < size, steps[among], size + given)
         for length in lengths:
             owners.append(owner := int(fills.argmin()))
             given[owner] += length + 1
             fills[owner] = fills[owner] + length if given[owner] < size else size + given[owner]
-        return owners
+        return np.arange(self.streams)[among][owners].tolist()
 
     def masses(self, keys: NDArray[np.int64]) -> NDArray[np.float64]:
         """The chance of a draw that each of these stored steps has. Without priorities it is 1."""
@@ -213,7 +258,7 @@ class Store:
     def call_on_keys(self, kernel: Any, keys: NDArray[np.int64], *arguments: Any) -> None:
         """Call a kernel of the index that gives the place of a bad key, or -1."""
         with self.lock:
-            if (bad := kernel(self.ring.index, keys, *arguments)) >= 0:
+            if (bad := kernel(self.ring.index.handle, keys, *arguments)) >= 0:
                 raise KeyError(f"key {keys[bad]} never named a step of these traces.")
 
     def check_writable(self) -> None:

@@ -21,9 +21,13 @@ from .writer import Writer
 
 
 def add_episode(
-    writer: Writer, add: Callable[..., None], terminated: Any, columns: dict[str, Any]
+    writer: Writer,
+    add: Callable[..., None],
+    end: Callable[..., None],
+    terminated: Any,
+    columns: dict[str, Any],
 ) -> None:
-    """Have `add`, which is like `Writer.add`, store it. The writer begins episodes afresh."""
+    """`add` and `end` are like the methods of `Writer`. The writer begins episodes afresh."""
     store, terminated = writer.store, checks.flag("terminated", terminated)
     for name in columns.keys() & {*FLAGS, "where", "next_state", *map(twin, store.shifted)}:
         raise SchemaError(
@@ -52,6 +56,8 @@ def add_episode(
     steps[FLAGS[0] if terminated else FLAGS[1]] = np.arange(count) == count - 1
     priority = steps.pop("priority", None)
     add(writer, steps, None, priority, True)
+    if count == 0:
+        end(writer, None)
 
 
 def _series(value: Any, node: Any, path: Path) -> Any:
@@ -73,11 +79,10 @@ def _measure(columns: dict[str, Any], shifted: tuple[str, ...]) -> tuple[int, bo
         first = firsts.setdefault(path[0], path)  # the parts of a trace are equally long
         other = model if path == first else first
         if not 0 <= length - lengths[other] <= (path == first and path[0] in shifted):
+            hint = " Only a shifted trace may have one more." if shifted else ""
             raise SchemaError(
                 f"the columns of an episode must be equally long, but {label(other)} has "
-                f"{lengths[other]} entries and {label(path)} has {length}."
-                + " Only a shifted trace may have one more."
-                * bool(shifted)
+                f"{lengths[other]} entries and {label(path)} has {length}.{hint}"
             )
     count = lengths[model]
     return count, any(lengths[path] == count for path in lengths if path[0] in shifted)

@@ -1,133 +1,155 @@
-"""Parsing: from what users push to arrays of exactly the schema's form, or to a clear error."""
+"""The steps of one write: from what users push to the inputs of the write kernel."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Any, NamedTuple
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._util.trees import Path, label, leaves, part_at, walk
+from ..._util.trees import Path, children, walk
 from ...errors import SchemaError
-from ..storage.coded import Codes
-from ..storage.schema import FLAGS, Compressed, Schema, Trace, check_name, check_transitions, twin
-from .advice import check_lone_axis
-from .inference import infer
-from .timeline import by_time, has_none
-from .values import Lead, Mask, conform, convert, numbers
-
-WHERE, PRIORITY = Trace((), "bool"), Trace((), "float64")
-
-
-class Steps(NamedTuple):
-    """A push or an extend that has passed every check. All its arrays begin with `lead`."""
-
-    schema: Schema | None  # None for no steps, where there is none to infer
-    lead: Lead
-    values: dict[str, Any]  # as `schema.step`, with a contiguous array for each `Trace`
-    where: Mask = None
-    priority: NDArray[np.float64] | None = None
-    arrival: Any = None  # for traces on a device
+from ...kernels.extending import Bundles
+from ...kernels.tables import Ring
+from ...kernels.write import Encoding, Inputs
+from ..storage.column import Column
+from ..storage.priorities import Priorities
+from ..storage.schema import FLAGS, Schema, Trace, check_name, check_transitions, twin_path
+from .packers import Pack, Packer, PriorityPacker, WherePacker, structure_packer
+from .values import Lead, Mask
 
 
-def outline(
-    step: Mapping[str, Any],
-    many: bool,
-    streams: Lead,
-    schema: Schema | None,
-    shifted: tuple[str, ...],
-    compressed: Compressed = (),
-) -> Steps:
-    """A push, or with `many` an extend, with `schema` or the one that it implies.
+class Steps:
+    """Checks and packs a push or an extend, and is then used again for the next.
 
-    Only its names are checked yet.
+    Args:
+        columns: those that the steps go to. Without them it only checks and packs.
+
+    Attributes:
+        count: the steps of the last `pack`, over all its times and streams.
+        inputs: those steps, for the write kernel, once `encode` has run.
     """
-    if many:
-        step, times = by_time(step, schema, shifted)
-    lead = (times, *streams) if many else streams
-    if schema is None and 0 in lead:
-        for path, value in leaves(step):
-            if (shape := numbers(value, path).shape)[:1] != (0,):
-                raise SchemaError(
-                    f"trace 'state' has no steps, but {label(path)} has shape {shape}."
-                )
-        return Steps(None, lead, {})
-    if schema is None:
-        schema = infer(step, shifted, lead, compressed)
-        if not lead:
-            check_lone_axis(step)
-    for name in step:
-        if name not in schema.step:
-            check_name(name)
-            if name == "next_state":
-                check_transitions(shifted, "a step with a 'next_state'")
-            raise SchemaError(f"there is no trace {name!r}. A step has {list(schema.step)}.")
-    return Steps(schema, lead, dict(step))
 
+    def __init__(
+        self, schema: Schema, priorities: Priorities | None, columns: Sequence[Column] = ()
+    ) -> None:
+        self.schema, self.borrowers = schema, list[Packer]()
+        self.where, self.priority = WherePacker(), PriorityPacker(priorities)
+        self._pack_where, self._pack_priority = map(self._packing, (self.where, self.priority))
+        self.packers: dict[Path, Packer] = {}
+        order = dict.fromkeys([*FLAGS, *schema.step])  # a next_x of None needs the flags and x
+        self._packs = [(name, self._pack_of(schema.step[name], (name,))) for name in order]
+        self._names = schema.step.keys()
 
-def checked(steps: Steps, where: Any, streams: Lead) -> Steps:
-    """An outline with its values checked, for traces on the host."""
-    mask = None if where is None else parse_where(where, steps.lead, streams)
-    values = conformed(steps, lambda: mask, partial(convert, lead=steps.lead, where=mask))
-    return Steps(steps.schema, steps.lead, values, mask)
-
-
-def conformed(
-    steps: Steps, where: Callable[[], Mask], parse: Callable[[Any, Trace, Path], Any]
-) -> dict[str, Any]:
-    """An outline's values in the schema's structure, each as `parse` gives it."""
-    schema: Any = steps.schema
-    step, lead = steps.values, steps.lead
-
-    def leaf(value: Any, trace: Trace, path: Path) -> Any:
-        if isinstance(value, Codes):
-            return value
-        if path[0] in twins and has_none(value, len(lead)):
-            now = part_at(values[twins[path[0]]], path[1:])
-            value = _fill(value, now, may_lack(), path)
-        return parse(value, trace, path)
-
-    def may_lack() -> NDArray[np.bool_]:
-        mask = where()
-        ends = convert(
-            step.get("terminated", np.zeros(lead, bool)), WHERE, ("terminated",), lead, mask
+        self.slots = dict(self.packers)  # the packers of what the slots get
+        self._encodings: list[tuple[int, Encoding]] = []
+        for column in columns:
+            if not column.dense:
+                self._add_slots(column)
+        self.inputs = Inputs(
+            now=Bundles(self.slots[x.path].values for x in schema.leaves),
+            later=Bundles(self.slots[twin_path(x.path)].values for x in schema.leaves if x.shifted),
+            where=self.where.values,
+            priority=self.priority.values,
+            placed=np.zeros(0, np.int64),
+            state=sum(leaf.path[0] == "state" and leaf.shifted for leaf in schema.leaves),
+            reward=schema.column(("reward",)) if _is_number(schema.step.get("reward")) else -1,
         )
-        return ends if mask is None else ends | ~mask
+        self.lead: Lead | None = None
 
-    twins: dict[Any, str] = {twin(name): name for name in schema.shifted}
-    values: dict[str, Any] = {}
-    for name, node in schema.step.items():
-        if name in twins and name in step and step[name] is None:
-            values[name] = walk(lambda path, trace: leaf(None, trace, path), node, (name,))
-        elif name in step:
-            values[name] = conform(leaf, step[name], node, (name,))
-        elif name in FLAGS:
-            values[name] = np.zeros(lead, bool)
-        else:
-            raise SchemaError(f"trace {name!r} is missing. Got only {list(step)}.")
-    return values
+    def _pack_of(self, node: Any, path: Path) -> Pack:
+        stored = self.schema.stored_name(str(path[0]))
+        if not isinstance(node, Trace):
+            parts = [self._pack_of(x, (*path, key)) for key, x in children(node).items()]
+            return structure_packer(node, path, parts, stored != path[0])
+        now = self.packers.get((stored, *path[1:]))
+        self.packers[path] = self._packer(path, node, now)
+        return self._packing(self.packers[path])
+
+    def _packer(self, path: Path, trace: Trace, now: Packer | None) -> Packer:
+        return Packer(path, trace, now)
+
+    def _packing(self, packer: Packer) -> Pack:
+        return packer.pack
+
+    def _add_slots(self, column: Column) -> None:
+        path, shifted = column.leaf.path, column.leaf.shifted
+        later = twin_path(path) if shifted else path
+        for each in {path, later}:
+            self.slots[each] = Packer(each, column.slot, private=True)
+        encoding = Encoding(
+            now=self.packers[path].values,
+            later=self.packers[later].values,
+            slots=self.slots[path].values,
+            later_slots=self.slots[later].values,
+            where=self.where.values,
+            shifted=shifted,
+        )
+        self._encodings.append((column.site.place, encoding))
+
+    def _reshape(self, lead: Lead) -> None:
+        for packer in {self.where, self.priority, *self.packers.values(), *self.slots.values()}:
+            packer.reshape(lead)
+        self._no_flags = dict.fromkeys(FLAGS, np.zeros(lead, bool) if lead else False)
+        self.lead, self.count, self.has_where = lead, math.prod(lead), True
+
+    def pack(self, step: Mapping[str, Any], where: Any, priority: Any, lead: Lead) -> None:
+        """Each value has the axes in `lead` in front of its own."""
+        if lead != self.lead:
+            self._reshape(lead)
+        if len(step) != len(self._names):
+            step = self._no_flags | step  # type: ignore[operator]
+        if step.keys() != self._names:
+            self._refuse_names(step)
+        if where is not None:
+            self.has_where = True
+            self._pack_where(where, self)
+        elif self.has_where:
+            self.where.values.array[()], self.has_where = True, False
+        for name, pack in self._packs:
+            pack(step[name], self)
+        self.has_priority = priority is not None
+        if priority is not None:
+            self._pack_priority(priority, self)
+
+    def _refuse_names(self, step: Mapping[str, Any]) -> NoReturn:
+        for name in step:
+            if name not in self._names:
+                check_name(name)
+                if name == "next_state":
+                    check_transitions(self.schema.shifted, "a step with a 'next_state'")
+                raise SchemaError(f"there is no trace {name!r}. A step has {list(self._names)}.")
+        missing = next(name for name in self._names if name not in step)
+        given = [name for name in step if name not in FLAGS]
+        raise SchemaError(f"trace {missing!r} is missing. Got only {given}.")
+
+    def mask(self) -> Mask:
+        return self.where.values.array if self.has_where else None
+
+    def may_lack(self) -> NDArray[np.bool_]:
+        return self.packers["terminated",].values.array | ~self.where.values.array
+
+    def flat(self) -> tuple[dict[str, Any], Mask]:
+        """The packed values in the schema's structure, and `where`, with one axis in front."""
+
+        def values(path: Path, trace: Trace) -> Any:
+            return self.packers[path].values.array.reshape(self.count, *trace.shape)
+
+        mask = self.mask()
+        return walk(values, self.schema.step), None if mask is None else mask.reshape(self.count)
+
+    def encode(self, ring: Ring, owners: NDArray[np.int64]) -> None:
+        """Do whatever else can fail, and change nothing that is stored."""
+        for place, encoding in self._encodings:
+            ring.columns[place].encode(ring, encoding, owners)
+
+    def finish(self, ring: Ring) -> None:
+        """After the write kernel, store what that cannot. It never fails, and may run twice."""
+
+    def give_back(self) -> None:
+        while self.borrowers:
+            self.borrowers.pop().give_back()
 
 
-def _fill(later: Any, now: Any, may_lack: Any, path: Path) -> Any:
-    """`later`, with `now` in the place of each None, along the axes of `may_lack`."""
-    if later is None:
-        if not may_lack.all():
-            raise SchemaError(
-                f"trace {label(path)} is None, which it may be only with terminated=True. Any "
-                "other step bootstraps from it, a truncated one too."
-            )
-        return now
-    if not has_none(later, may_lack.ndim) or len(later) != len(may_lack):
-        return later
-    return [_fill(*each, path) for each in zip(later, now, may_lack, strict=True)]
-
-
-def parse_where(where: Any, lead: Lead, streams: Lead) -> NDArray[np.bool_]:
-    if not streams:
-        raise SchemaError("where= selects streams, but these traces have no num_envs.")
-    try:
-        return convert(where, WHERE, ("where",), lead)
-    except SchemaError:
-        raise SchemaError(
-            f"where= takes a bool for each stream, in shape {lead}, but got {where!r:.200}."
-        ) from None
+def _is_number(node: Any) -> bool:
+    return isinstance(node, Trace) and not node.shape and node.dtype.kind != "U"

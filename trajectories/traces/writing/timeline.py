@@ -13,7 +13,7 @@ import numpy as np
 
 from ..._util.arrays import as_numpy, is_tensor
 from ..._util.trees import Path, children, is_branch, label, map_leaves
-from ...errors import SchemaError, warn
+from ...errors import SchemaError
 from ..storage.schema import FLAGS, Schema, Trace, check_depth
 
 
@@ -81,11 +81,11 @@ def _as_structure(value: Any, node: Any, path: Path) -> list[int]:
         return []
     named = enumerate(value) if isinstance(value, tuple) else value.items()
     each = [_lengths(x, children(node).get(key), (*path, key)) for key, x in named]
-    return (
-        [x for x in each[0] if all(x in other for other in each) or isinstance(value, Mapping)]
-        if each
-        else []
-    )
+    if not each:
+        return []
+    if isinstance(value, Mapping):
+        return each[0]
+    return [length for length in each[0] if all(length in other for other in each)]
 
 
 def _may_be_time(value: tuple[Any, ...], node: Any) -> bool:
@@ -107,12 +107,11 @@ def _column(value: Any, node: Any, path: Path, times: int) -> Any:
     is_time = len(value) == times and _may_be_time(value, node)
     if is_time and times not in _as_structure(value, node, path):
         return _transposed(value, node, path)
-    if is_time and not str(path[0]).startswith("next_"):
-        warn(
-            f"trace {label(path)} is a tuple of {times} that could run over time, but it was read "
-            f"as {times} parts of {times} steps each. For time, pass a list. For parts, declare a "
-            "schema and pass arrays.",
-            UserWarning,
+    if is_time:
+        raise SchemaError(
+            f"trace {label(path)} is a tuple of {times} that could run over time, or be {times} "
+            f"parts of {times} steps each. For time, pass a list. For parts, declare a schema and "
+            "pass arrays."
         )
     return tuple(_column(x, children(node).get(i), (*path, i), times) for i, x in enumerate(value))
 
@@ -138,16 +137,9 @@ def _transposed(rows: Any, node: Any, path: Path) -> Any:
     is_array = node is None and isinstance(first, tuple) and all(map(np.isscalar, first))
     if isinstance(node, Trace) or is_array or not is_branch(path, first):
         return rows
-    keys = list(first.keys()) if isinstance(first, Mapping) else list(range(len(first)))
+    keys = _keys_of(first)
     for row in rows:
-        has = (
-            list(row.keys())
-            if isinstance(row, Mapping)
-            else range(len(row))
-            if isinstance(row, tuple)
-            else []
-        )
-        if row is not None and set(has) != set(keys):
+        if row is not None and set(_keys_of(row)) != set(keys):
             raise SchemaError(
                 f"trace {label(path)} takes the parts {keys} in every step, but got "
                 f"{reprlib.repr(row)}."
@@ -159,3 +151,9 @@ def _transposed(rows: Any, node: Any, path: Path) -> Any:
         for key in keys
     }
     return parts if isinstance(first, Mapping) else tuple(parts.values())
+
+
+def _keys_of(row: Any) -> list[Any]:
+    if isinstance(row, Mapping):
+        return list(row.keys())
+    return list(range(len(row))) if isinstance(row, tuple) else []

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..._util.arrays import LISTS, as_numpy, is_plain, refuse_masked
-from ..._util.trees import Path, label
+from ..._util.trees import Path, children, label, plain
 from ...errors import SchemaError
 from ..storage.schema import FLAGS, Trace
 
@@ -37,19 +37,34 @@ def conform(
     """
     if isinstance(node, Trace):
         return leaf(value, node, path)
+    pairs = zip(children(node).items(), parts_of(value, node, path, lenient), strict=True)
+    parts = {key: conform(leaf, part, x, (*path, key), lenient) for (key, x), part in pairs}
+    return plain(node, parts)
+
+
+def parts_of(value: Any, node: Any, path: Path, lenient: bool = False) -> Any:
+    """Those of a value for a dict or a tuple of traces, in its order."""
     if isinstance(node, dict):
-        if not isinstance(value, Mapping) or set(value.keys()) != node.keys():
-            came = (
-                f"keys {list(value.keys())}" if isinstance(value, Mapping) else reprlib.repr(value)
-            )
+        is_mapping = isinstance(value, (dict, Mapping))
+        if not is_mapping or set(value.keys()) != node.keys():
+            came = f"keys {list(value.keys())}" if is_mapping else reprlib.repr(value)
             raise SchemaError(f"trace {label(path)} takes keys {list(node)}, but got {came}.")
-        return {k: conform(leaf, value[k], x, (*path, k), lenient) for k, x in node.items()}
+        return [value[key] for key in node]
     stands_in = lenient and (isinstance(value, list) or getattr(value, "ndim", 0) > 0)
     if not ((isinstance(value, tuple) or stands_in) and len(value) == len(node)):
         raise SchemaError(
             f"trace {label(path)} takes a tuple of {len(node)}, but got {reprlib.repr(value)}."
         )
-    return tuple(conform(leaf, value[i], x, (*path, i), lenient) for i, x in enumerate(node))
+    return value
+
+
+def parse_where(where: Any, lead: Lead) -> NDArray[np.bool_]:
+    try:
+        return convert(where, Trace((), "bool"), ("where",), lead)
+    except SchemaError:
+        raise SchemaError(
+            f"where= takes a bool for each stream, in shape {lead}, but got {where!r:.200}."
+        ) from None
 
 
 def numbers(value: Any, path: Path) -> NDArray[Any]:
@@ -71,7 +86,9 @@ def _read(value: Any, path: Path) -> NDArray[Any]:
         if array.dtype == object:  # as a dataframe has a column of vectors
             array = as_numpy(array.tolist(), borrow=True)
     except (TypeError, ValueError, RuntimeError) as error:
-        reason = str(error) + _PAD * ("inhomogeneous" in str(error))
+        reason = str(error)
+        if "inhomogeneous" in reason:
+            reason += _PAD
     else:
         if array.dtype.kind in "biuf":
             return array
@@ -172,14 +189,13 @@ def shaped(array: Any, trace: Trace, path: Path, lead: Lead) -> Any:
 
 def _cure(path: Path, came: tuple[int, ...], lead: Lead, trace: Trace) -> str:
     if path == ("reward",) and not trace.shape and came[: len(lead)] == lead:
-        return (
-            " Many environments need num_envs." * (not lead)
-            + f" A vector reward must be declared in a schema, as {Trace(came[len(lead) :] or 1)}."
-        )
-    many = len(came) > 0 and came[1:] == lead + trace.shape
-    if many:
+        cure = f" A vector reward must be declared in a schema, as {Trace(came[len(lead) :] or 1)}."
+        return cure if lead else " Many environments need num_envs." + cure
+    if len(came) > 0 and came[1:] == lead + trace.shape:
         return " Many steps need extend, and many environments num_envs."
-    return _PAD * (len(came) == len(lead + trace.shape) and came[: len(lead)] == lead)
+    if len(came) == len(lead + trace.shape) and came[: len(lead)] == lead:
+        return _PAD
+    return ""
 
 
 def _text(value: Any, trace: Trace, path: Path) -> NDArray[Any]:

@@ -1,15 +1,17 @@
-"""Handing traces that map a checkpoint to another process, which maps the same file.
+"""Traces that sample a checkpoint where it lies: watching that file, and reopening it elsewhere.
 
-Only `multiprocessing` pickles them this way. Any other pickle may outlive the file, and so holds
-the steps.
+`multiprocessing` pickles such traces as their path, and the other process maps the same file. Any
+other pickle may outlive the file, and so holds the steps.
 """
 
 import os
 import weakref
+import zlib
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
 from ...checkpoints import container
+from ...errors import CheckpointError
 from ..circular import CircularTraces, store_of
 from ..prioritized import traces_over
 from ..storage.store import Store
@@ -24,10 +26,39 @@ class _Source(NamedTuple):
 _sources: weakref.WeakKeyDictionary[Store, _Source] = weakref.WeakKeyDictionary()
 
 
+class _Watch:
+    """Refuses every call once something has written other bytes into the mapped file."""
+
+    def __init__(self, store: Store, reader: container.FileReader) -> None:
+        self._bytes, self._path = store.ring.memory, reader.file.name
+        self._sums = [(reader.bytes_of(name), x) for name, x in reader.checksums.items()]
+        self._descriptor = os.dup(reader.file.fileno())
+        weakref.finalize(self, os.close, self._descriptor)
+        self._stamp = self._refused = reader.stamp
+
+    def __call__(self) -> None:
+        stamp = container.stamp_of(self._descriptor)
+        if stamp == self._stamp:
+            return
+        if stamp != self._refused and stamp[0] == len(self._bytes) and self._is_the_same():
+            self._stamp = stamp  # it was only touched
+            return
+        self._refused = stamp
+        raise CheckpointError(
+            f"{self._path} was written over while it was loaded with mmap=True, so its steps are "
+            "gone. Load it again. To replace such a file, copy to a new name and rename that."
+        )
+
+    def _is_the_same(self) -> bool:
+        return all(zlib.crc32(self._bytes[part]) == checksum for part, checksum in self._sums)
+
+
 def remember(traces: CircularTraces, reader: container.FileReader) -> None:
     """Note that `traces` map the file of `reader`."""
-    if store_of(traces).schema:
-        _sources[store_of(traces)] = _Source(os.path.realpath(reader.file.name), _rows_of(reader))
+    store = store_of(traces)
+    if store.schema:
+        store.hooks.append(_Watch(store, reader))
+        _sources[store] = _Source(os.path.realpath(reader.file.name), _rows_of(reader))
         ForkingPickler.register(type(traces), _reduce)
 
 

@@ -1,0 +1,164 @@
+"""Putting the values of a write where the write kernel reads them, one packer for each array."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..._util.trees import Path, label
+from ...errors import SchemaError
+from ...kernels.write import Values
+from ..storage.column import Codes
+from ..storage.priorities import Priorities, check_priorities
+from ..storage.schema import Trace
+from .timeline import has_none
+from .values import Lead, Mask, convert, parse_where, parts_of
+
+_LARGE = 1 << 17  # bytes, beyond which a copy costs more than referring to the user's array
+_NO_BYTES = np.zeros(0, np.uint8)
+_NOT_A_NUMBER = (None, None)
+
+
+class Write(Protocol):
+    """What a packer may need of the write that it is a part of."""
+
+    #: The packers that refer to something of the user's.
+    borrowers: list["Packer"]
+
+    def mask(self) -> Mask:
+        """`where`, if it was given."""
+
+    def may_lack(self) -> NDArray[np.bool_]:
+        """Which steps may have None for a next_x."""
+
+
+Pack = Callable[[Any, Any], None]
+
+
+class Packer:
+    """Copies a value into an array of its own, or if it is large refers to it.
+
+    Args:
+        now: for a next_x, the packer of x, which stands in for a None.
+        private: copy even a large one, so that no other thread can change what has been checked.
+    """
+
+    def __init__(
+        self, path: Path, trace: Trace, now: "Packer | None" = None, private: bool = False
+    ) -> None:
+        self.path, self.trace, self._now, self._private = path, trace, now, private
+        self.values = Values(data=_NO_BYTES, array=None)
+        self._dtype, self._room = trace.dtype, _NO_BYTES
+
+    def reshape(self, lead: Lead) -> None:
+        """Take values with these axes in front of the trace's own."""
+        self.lead, self._shape = lead, lead + self.trace.shape
+        self._limits = {} if self._shape else _limits(self._dtype)
+        nbytes = math.prod(lead) * self.trace.nbytes
+        self._copy = None
+        if nbytes <= _LARGE or self._private:
+            if nbytes > len(self._room):
+                self._room = np.empty(1 << nbytes.bit_length(), np.uint8)
+            self._copy = np.ndarray(self._shape, self._dtype, self._room)
+        self.give_back()
+
+    def give_back(self) -> None:
+        """Let go of what it has borrowed."""
+        if self.values.data is not self._room:
+            self.values.data = self._room
+        self.values.array = self._copy
+
+    def pack(self, value: Any, write: Write) -> None:
+        """An exact array or a number in range needs no conversion."""
+        if type(value) is np.ndarray:
+            is_exact = value.dtype == self._dtype and value.shape == self._shape
+        else:
+            low, high = self._limits.get(type(value), _NOT_A_NUMBER)
+            is_exact = low is not None and low <= value <= high
+        if not is_exact:
+            if isinstance(value, Codes):
+                return self.borrow(value, write)
+            value = self.converted(value, write)
+        if self._copy is not None:
+            self._copy[()] = value
+        else:
+            array = np.ascontiguousarray(value, self._dtype).reshape(self._shape)
+            self.borrow(array, write)
+            self.values.data = np.frombuffer(array, np.uint8)
+        return None
+
+    def borrow(self, value: Any, write: Write) -> None:
+        write.borrowers.append(self)
+        self.values.array = value
+
+    def converted(self, value: Any, write: Write) -> Any:
+        return convert(self.filled(value, write), self.trace, self.path, self.lead, write.mask())
+
+    def filled(self, value: Any, write: Write) -> Any:
+        if self._now is None or not has_none(value, len(self.lead)):
+            return value
+        may_lack = write.may_lack()
+        return _fill(value, self._now.values.array, may_lack, self.path)
+
+
+class WherePacker(Packer):
+    def __init__(self) -> None:
+        super().__init__(("where",), Trace((), "bool"), private=True)
+
+    def converted(self, value: Any, write: Write) -> Any:
+        return parse_where(value, self.lead)
+
+
+class PriorityPacker(Packer):
+    def __init__(self, settings: Priorities | None) -> None:
+        super().__init__(("priority",), Trace((), "float64"), private=True)
+        self._settings = settings
+
+    def pack(self, value: Any, write: Write) -> None:
+        super().pack(value, write)
+        check_priorities(self._settings, self.values.array, write.mask())
+
+
+def structure_packer(node: Any, path: Path, parts: list[Pack], is_twin: bool) -> Pack:
+    """For a dict or a tuple of traces. A next_x of None is None for each part."""
+
+    def pack(value: Any, write: Write) -> None:
+        values = [None] * len(parts) if value is None and is_twin else parts_of(value, node, path)
+        for i, pack_part in enumerate(parts):
+            pack_part(values[i], write)
+
+    return pack
+
+
+@functools.cache
+def _limits(dtype: np.dtype[Any]) -> dict[Any, Any]:
+    """The types of number that may be stored as they are, and between which limits."""
+    if dtype.kind == "U":
+        return {}
+    flags: dict[Any, Any] = dict.fromkeys([bool, np.bool_], (False, True))
+    if dtype.kind == "b":
+        return flags
+    if dtype.kind != "f":
+        whole = np.iinfo(dtype).min, np.iinfo(dtype).max
+        return flags | dict.fromkeys([int, np.int64, dtype.type], whole)
+    most = float(np.finfo(dtype).max)
+    exact = min(most, 2.0**53)  # a larger integer would be rounded twice
+    floats = dict.fromkeys([float, np.float64, dtype.type], (-most, most))
+    return flags | floats | dict.fromkeys([int, np.int64], (-exact, exact))
+
+
+def _fill(later: Any, now: Any, may_lack: Any, path: Path) -> Any:
+    """`later`, with `now` in the place of each None, along the axes of `may_lack`."""
+    if later is None:
+        if not may_lack.all():
+            raise SchemaError(
+                f"trace {label(path)} is None, which it may be only with terminated=True. Any "
+                "other step bootstraps from it, a truncated one too."
+            )
+        return now
+    if not has_none(later, may_lack.ndim) or len(later) != len(may_lack):
+        return later
+    return [_fill(*each, path) for each in zip(later, now, may_lack, strict=True)]
