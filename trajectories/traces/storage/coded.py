@@ -128,7 +128,7 @@ class Coded(Paged):
         for frame, code in zip(frames, codes, strict=True):
             page, begin = logs.heads.item(frame.owner)
             if not page or begin + len(code) > len(logs.pages[page].data):
-                self.add_page(ring, frame.owner, min(_CODES_IN_A_PAGE * len(code), 2**31))
+                self.add_page(ring, frame.owner, min(_CODES_IN_A_PAGE * len(code) + 1, 2**31))
                 page, begin = logs.heads.item(frame.owner)
             logs.heads[frame.owner] = page, (end := begin + len(code))
             logs.pages[page].data[begin:end] = code
