@@ -129,7 +129,7 @@ test-wine: $(ENVS)/wine/done $(UV)
 bench-robots: $(ENVS)/lerobot/done $(UV) .venv/dev.done
 	$(UV) pip install -q -p $(<D)/bin/python "lerobot[dataset]==0.7.1"
 	$(UV) pip install -q -p $(<D)/bin/python --no-deps sk-video==1.1.10
-	$(BIN)/python -m benchmarks.robots $(<D)/bin/python $(PUSHT)
+	$(BIN)/python -m benchmarks.robots --python $(<D)/bin/python --pusht $(PUSHT)
 
 $(ENVS)/lerobot/done: SPEC := python=3.12 ffmpeg=7
 $(ENVS)/oldest/done: SPEC := python=3.11

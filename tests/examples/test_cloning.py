@@ -21,6 +21,14 @@ def test_a_short_run_beats_repeating_the_position(monkeypatch, tmp_path, capsys)
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
+def test_training_from_the_videos_gives_the_same_errors(monkeypatch, tmp_path, capsys):
+    folder, printed = write_lerobot(tmp_path), []
+    for flags in [], ["--no-decode"]:
+        run(monkeypatch, folder, "--epochs", 2, "--plot", tmp_path / "curve.png", *flags)
+        printed.append(capsys.readouterr().out)
+    assert printed[0] == printed[1] != ""
+
+
 def test_no_episode_is_on_both_sides_of_the_split():
     traces = tj.CircularTraces(99, transitions=False)
     for episode, length in enumerate(LENGTHS):

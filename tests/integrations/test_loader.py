@@ -19,6 +19,7 @@ from .robots import (
     LENGTHS,
     VIDEO,
     counted,
+    edit_rows,
     garble,
     write_lerobot,
 )
@@ -39,10 +40,13 @@ def large(tmp_path_factory):
 def test_what_cannot_fit_is_refused_before_decoding(large, tmp_path, decoded, monkeypatch):
     monkeypatch.setattr(memory, "available", lambda: 20_000_000)
     for into in (None, tj.CircularTraces(None)):
-        with pytest.raises(MemoryError, match=r"steps needs 4.,...,... .*jpeg=.*size=.*directory="):
+        with pytest.raises(
+            MemoryError,
+            match=r"steps needs 4.,...,... .* Pass decode=False.*jpeg=.*size=.*directory=",
+        ):
             load_dataset(large, into)
     assert not decoded
-    for cure in ({"jpeg": 90}, {"size": (64, 64)}, {"directory": tmp_path}):
+    for cure in ({"decode": False}, {"jpeg": 90}, {"size": (64, 64)}, {"directory": tmp_path}):
         assert counted(load_dataset(large, **cure)[-2:].state["images.top"]) == ALL[-2:]
 
 
@@ -68,7 +72,7 @@ def test_given_traces_decide_what_is_read_and_how(written, decoded):
     ("schema", "message"),
     [
         ({"action": tj.Trace(2, "int64")}, "episode 0 of .* holds int64, but got 0.5"),
-        ({"task": tj.Trace((), "U20")}, "episode 0 of .* up to 20 characters"),
+        ({"action": tj.Trace(2, "U20")}, "episode 0 of .* takes text"),
         ({"state": {"images.top": tj.Trace((3, 8, 8), "uint8")}}, r"episode 0 of .*mp4: .* size="),
         ({"force": tj.Trace()}, "episode 0 of .* differ in 'force'"),
     ],
@@ -109,6 +113,13 @@ def test_too_small_traces_are_refused_with_the_least_capacity(
     assert load(enough) == (28 if transitions else 32)
     with pytest.raises(ValueError, match="do not fit"):
         load(enough - streams)
+
+
+def test_a_second_dataset_may_have_longer_tasks(written, root):
+    edit_rows(root / "meta/tasks.parquet", lambda rows: rows[0].update(task="Slowly. " * 40))
+    traces = load_dataset(written, tj.CircularTraces(99, transitions=False), cameras=[])
+    tasks = load_dataset(root, traces, cameras=[])["task"].tolist()
+    assert tasks[:2] + tasks[27:29] == [*robots.TASKS, robots.TASKS[0], "Slowly. " * 40]
 
 
 def full_traces(root):

@@ -60,7 +60,8 @@ def split(traces: tj.CircularTraces, seed: int) -> list[tj.CircularTraces]:
     order = np.random.default_rng(seed).permutation(len(episodes.key))
     parts = []
     for chosen in np.split(order, [max(round(VALIDATION * len(order)), 1)]):
-        parts.append(tj.CircularTraces(sum(episodes.steps[chosen] + 1), transitions=False))
+        rows = sum(episodes.steps[chosen] + 1)  # with `compressed`, pictures stay in their videos
+        parts.append(tj.CircularTraces(rows, compressed=traces.compressed, transitions=False))
         parts[-1].extend_from(traces, episodes=episodes.key[chosen])
     return parts
 
@@ -68,6 +69,9 @@ def split(traces: tj.CircularTraces, seed: int) -> list[tj.CircularTraces]:
 def main() -> None:
     parser = ArgumentParser(description=__doc__, formatter_class=ArgumentDefaultsHelpFormatter)
     parser.add_argument("folder", help="a LeRobot dataset")
+    parser.add_argument(
+        "--no-decode", action="store_true", help="leave the pictures in their videos, at any size"
+    )
     parser.add_argument("--epochs", type=int, default=20, help="passes over the training steps")
     parser.add_argument("--chunk", type=int, default=8, help="actions to predict at once")
     parser.add_argument("--seed", type=int, default=0, help="of the split and of the training")
@@ -79,7 +83,9 @@ def main() -> None:
         if min(args.epochs, args.chunk) < 1:
             raise ValueError("--epochs and --chunk must be positive.")
         to_device = tj.ToDevice(args.device, dtype="float32")
-        held_out, traces = split(load_dataset(args.folder, size=SIZE), args.seed)
+        demos = load_dataset(args.folder, size=SIZE, decode=not args.no_decode)
+        held_out, traces = split(demos, args.seed)
+        del demos
         schema: Any = traces.schema
         states = schema.get("state", {})
         cameras = [name for name, x in states.items() if len(x.shape) == 3 and x.dtype == "uint8"]

@@ -33,6 +33,7 @@ class Pictures:
     is_colour: bool  # or else it holds depths or labels, which no averaging may mix
     read: Callable[[Any], Iterator[NDArray[Any]]]
     numbers: NDArray[np.int64]
+    external: backstage.External | None = None  # with it, the traces store only the numbers
 
     def stored(self, size: Size) -> Trace:
         return Trace((self.trace.shape[0], *(size or self.trace.shape[1:])), self.trace.dtype)
@@ -143,8 +144,9 @@ def load(
     jpeg: int | None = None,
     directory: Any = None,
     transitions: bool = False,
+    first_cure: str = "",
 ) -> Any:
-    """The rest of a reader's `load_dataset`, whose arguments these are."""
+    """The rest of a reader's `load_dataset`. `first_cure` is its own for a lack of memory."""
     if size is not None:
         if np.shape(size) != (2,):
             raise TypeError(f"size must be (height, width), but got {size!r}.")
@@ -167,22 +169,29 @@ def load(
     else:  # a camera beside `state`, as openpi names them, has a next picture too
         shifted = ("state", *(str(x[0]) for x in cameras if len(x) == 1)) if transitions else ()
 
+    external: Any = {path: x.external for path, x in cameras.items() if x.external}
     schema, steps, rows = _survey(episodes(), size, shifted, given)
     if into is None:
         colours = [path for path, x in cameras.items() if x.is_colour and _takes_jpeg(x.trace)]
+        compressed = {} if jpeg is None else dict.fromkeys(colours, JPEG(jpeg))
         into = CircularTraces(
             sum(rows),
             shifted=shifted,
             directory=directory,
-            compressed={} if jpeg is None else dict.fromkeys(colours, JPEG(jpeg)),
+            compressed=external or compressed,
             transitions=transitions,
         )
     traces = backstage.traces_of(into)
     streams = _deal(into, steps, rows)
-    cure = "Pass jpeg=90 to compress its pictures, size=(height, width) to shrink them, or "
-    cure = f"{cure}directory= to keep it on disk." if cameras else "Give its traces a directory=."
-    purpose = f"this dataset of {steps:,} steps"
-    backstage.require_memory(traces, _nested(schema), sum(rows), purpose, cure)
+    cure = "Give its traces a directory=."
+    if cameras:
+        cure = (
+            f"Pass {first_cure}jpeg=90 to compress its pictures, size=(height, width) to shrink "
+            "them, or directory= to keep it on disk."
+        )
+    if not external:
+        purpose = f"this dataset of {steps:,} steps"
+        backstage.require_memory(traces, _nested(schema), sum(rows), purpose, cure)
 
     pieces = partial(_steps, schema=schema, shifted=shifted, size=size)
     if cameras.keys() & schema.keys() and (backstage.owner_of(into) is not traces or traces.full):
@@ -219,7 +228,7 @@ def _survey(
             with blaming(episode.source):
                 for path, array in piece.items():
                     stored = ("state", *path[1:]) if path[0] == "next_state" else path
-                    if not declared and path == stored:
+                    if path == stored and (not declared or schema[path].dtype.kind == "U"):
                         schema[path] = _widened(schema.get(path), array)
                     if (array.shape[1:], array.dtype) != (
                         schema[stored].shape,
@@ -325,7 +334,7 @@ def _steps(
         low, last, kept = rows.stop, episode.last[rows], is_step[rows]
         steps = {path: piece[path][: len(last)] for path in schema}
         for path in (path for path in schema if path[0] in shifted):
-            twin = (f"next_{path[0]}", *path[1:])
+            twin = _twin(path)
             if twin in piece:
                 steps[twin] = piece[twin]
                 continue
@@ -333,15 +342,25 @@ def _steps(
             goes_on = ~last | (episode.final and path[0] == "state")
             steps[twin] = window[np.arange(len(last)) + goes_on]
         steps |= {path: flag[rows] for path, flag in flags.items()}
+        if not kept.all():
+            steps = {path: x[kept] for path, x in steps.items()}
+        for path in (path for path, x in episode.pictures.items() if x.external):
+            for each in steps.keys() & {path, _twin(path)}:
+                steps[each] = backstage.Codes(steps[each])
         if kept.any():
-            yield _nested(steps if kept.all() else {path: x[kept] for path, x in steps.items()})
+            yield _nested(steps)
+
+
+def _twin(path: Path) -> Path:
+    return f"next_{path[0]}", *path[1:]
 
 
 def _pieces(episode: Episode, paths: Collection[Path], size: Size) -> Iterator[dict[Path, Any]]:
     """The rows of these paths and of their given twins, a few megabytes at a time."""
-    twins = [("next_state", *path[1:]) for path in paths if path[0] == "state"]
+    twins = [_twin(path) for path in paths if path[0] == "state"]
     arrays = {path: episode.arrays[path] for path in (*paths, *twins) if path in episode.arrays}
-    cameras = {path: x for path, x in episode.pictures.items() if path in paths}
+    arrays |= {path: x.numbers for path, x in episode.pictures.items() if x.external}
+    cameras = {path: x for path, x in episode.pictures.items() if path in paths and not x.external}
     frames = {path: x.read(x.numbers) for path, x in cameras.items()}
     nbytes = sum(8 * math.prod(x.shape[1:]) for x in arrays.values())
     nbytes += sum(x.stored(size).nbytes for x in cameras.values())
@@ -353,7 +372,7 @@ def _pieces(episode: Episode, paths: Collection[Path], size: Size) -> Iterator[d
         for path, pictures in cameras.items():
             trace, count = pictures.stored(size), len(pictures.numbers[low : low + span])
             piece[path] = np.empty((count, *trace.shape), trace.dtype)
-            jobs.append(partial(fill, piece[path], frames[path], pictures))
+            jobs.append(partial(_decode, piece[path], frames[path], pictures))
         backstage.share(jobs)
         yield piece
 
@@ -364,21 +383,24 @@ def _array(rows: Any, path: Path) -> NDArray[Any]:
     return array[:, 0] if path == ("reward",) and array.shape[1:] == (1,) else array
 
 
-def fill(places: Iterable[NDArray[Any]], frames: Iterator[Any], pictures: Pictures) -> None:
-    """Put the next frames there, channels first and resized one by one, so that none pile up."""
-    due = pictures.trace
+def _decode(block: NDArray[Any], frames: Iterator[Any], pictures: Pictures) -> None:
     with blaming(pictures.source):
-        for place in places:
-            frame = next(frames)
-            planes = frame.transpose(2, 0, 1)
-            if planes.shape != due.shape or not np.can_cast(frame.dtype, due.dtype, "equiv"):
-                raise SchemaError(f"a picture is {Trace(planes.shape, frame.dtype)}, not {due}.")
-            if place.shape != due.shape:
-                place[:] = _resized(planes, place.shape[1:], pictures.is_colour)
-            elif _takes_jpeg(due):
-                backstage.to_planes(frame, place)
-            else:
-                place[:] = planes
+        fill(block, frames, pictures.trace, pictures.is_colour)
+
+
+def fill(places: Any, frames: Iterator[Any], due: Trace, is_colour: bool) -> None:
+    """Put the next frames there, channels first and resized one by one, so that none pile up."""
+    for place in places:
+        frame = next(frames)
+        planes = frame.transpose(2, 0, 1)
+        if planes.shape != due.shape or not np.can_cast(frame.dtype, due.dtype, "equiv"):
+            raise SchemaError(f"a picture is {Trace(planes.shape, frame.dtype)}, not {due}.")
+        if place.shape != due.shape:
+            place[:] = _resized(planes, place.shape[1:], is_colour)
+        elif _takes_jpeg(due):
+            backstage.to_planes(frame, place)
+        else:
+            place[:] = planes
 
 
 def _resized(planes: NDArray[Any], size: Any, is_colour: bool) -> NDArray[Any]:

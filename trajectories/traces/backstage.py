@@ -16,6 +16,8 @@ from ..errors import SchemaError
 from ..kernels import planes, threads
 from .circular import CircularTraces, store_of, writer_of
 from .storage import memory
+from .storage.column import Codes as Codes
+from .storage.external import External as External
 from .storage.priorities import check_priorities
 from .storage.schema import FLAGS, Leaf, Trace, check_name, check_transitions
 from .stream import Stream
@@ -189,8 +191,9 @@ def _likely_bytes(leaf: Leaf) -> int:
 
 
 def fix_schema(traces: CircularTraces, schema: Mapping[str, Any]) -> None:
-    """Give them exactly this schema, unless they have one."""
+    """Give them exactly this schema. If they have one, only their text gets as wide as there."""
     store_of(traces).declare(schema)
+    store_of(traces).widen_text(dict(leaves(schema)))
 
 
 def share(jobs: Sequence[Callable[[], None]]) -> None:
@@ -206,8 +209,3 @@ def share(jobs: Sequence[Callable[[], None]]) -> None:
 def to_planes(picture: NDArray[np.uint8], out: NDArray[np.uint8]) -> None:
     """Copy a picture of shape (H, W, 3) into a contiguous array of shape (3, H, W)."""
     planes.to_planes(picture.ravel(), out.reshape(-1))
-
-
-def widen_text(traces: CircularTraces, schema: Mapping[str, Any]) -> None:
-    """Let each trace of text hold as many characters as it has in `schema`, if that is more."""
-    store_of(traces).widen_text(dict(leaves(schema)))

@@ -359,13 +359,15 @@ class CircularTraces(KnownAttributes):
         public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
         if self._store.device is not None:
             public["_device"] = str(self._store.device)
+        if self._store.external():
+            public["_compressed"] = self._store.compressed
         return public | {"_checkpoint": checkpoint.dumps(self._store)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """It takes a pickle's state, or that with the store which a checkpoint gave."""
         vars(self).update(state)
-        data, device = (vars(self).pop(name, None) for name in ("_checkpoint", "_device"))
-        self._attach(state.get("_store") or checkpoint.loads(data, "traces", device))
+        data, *rest = (vars(self).pop(x, None) for x in ("_checkpoint", "_device", "_compressed"))
+        self._attach(state.get("_store") or checkpoint.loads(data, "traces", *rest))
 
 
 #: The package's ways from traces to what stands behind them.

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from ..._util import checks
 from ..._util.extras import needs
 from .._datasets import Source, load
 
@@ -26,6 +27,7 @@ def load_dataset(
     jpeg: int | None = None,
     directory: str | os.PathLike[str] | None = None,
     transitions: bool = False,
+    decode: bool = True,
 ) -> Any:
     """A local folder of version 2.0, 2.1 or 3.0, as traces.
 
@@ -50,6 +52,8 @@ def load_dataset(
         directory: keep the steps on disk there, not in RAM.
         transitions: whether steps have a `next_state`, by the rule of `add_episode`. A camera `X`
             outside `state` has a `next_X` too. Otherwise every frame is a step.
+        decode: with False, the pictures stay in their files, and each batch decodes those that it
+            needs. Such traces take no pushes and cannot be saved, but `extend_from` copies them.
 
     Returns:
         `into`, or the new traces.
@@ -61,8 +65,14 @@ def load_dataset(
         ValueError: if `into` is too small. It gives the capacity that would do.
         MemoryError: before any video is decoded, if the dataset cannot fit.
     """
-    folder = Folder(root, episodes, cameras, features, terminated)
-    return load(folder.episodes, into, size, jpeg, directory, transitions)
+    if not checks.flag("decode", decode) and any(x is not None for x in (into, jpeg, directory)):
+        raise ValueError(
+            "decode=False leaves the pictures in their files, so it takes no into=, jpeg= or "
+            "directory=. Leave it out, or copy some episodes with extend_from."
+        )
+    folder = Folder(root, episodes, cameras, features, terminated, decode)
+    cure = "decode=False to leave its pictures in their videos, "
+    return load(folder.episodes, into, size, jpeg, directory, transitions, cure)
 
 
 @contextlib.contextmanager

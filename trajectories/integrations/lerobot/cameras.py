@@ -12,6 +12,7 @@ from ... import SchemaError
 from ...errors import warn
 from .._datasets import Pictures, blaming, is_colour
 from .clips import Clip, Decoders, Stills, Video
+from .footage import Footage
 from .metadata import Metadata
 
 #: The number of rows of each episode in a video, by its begin and its end in seconds.
@@ -19,15 +20,17 @@ Spans = dict[tuple[float, float], int]
 
 
 class Camera:
-    """One feature of videos or of pictures."""
+    """One feature of videos or of pictures. Without `decode`, they stay in their files."""
 
-    def __init__(self, name: str, meta: Metadata) -> None:
+    def __init__(self, name: str, meta: Metadata, decode: bool) -> None:
         feature = meta.features[name]
         info = (feature.get("video_info") or {}) | (feature.get("info") or {})
         info = {key.removeprefix("video."): x for key, x in info.items() if x is not None}
-        self._decoders = Decoders(info if info.get("is_depth_map") else None, 0)
+        # A batch has a thread for each of its frames, and so its decoders need none.
+        self._decoders = Decoders(info if info.get("is_depth_map") else None, 0 if decode else 1)
+        self._footage = None if decode else Footage(name)
         self._name, self._meta, self._shape = name, meta, feature["shape"]
-        self._stills: Stills | None = None
+        self._stills: dict[Path, Stills] = {}
         self._timelines: dict[Path, _Timeline] = {}
         self._warned: set[int] = set()
         self._spans: dict[Path, Spans] = collections.defaultdict(dict)
@@ -54,17 +57,21 @@ class Camera:
                 )
         else:
             with blaming(source := f"{self._name!r} in episode {index} of {data}"):
-                if self._stills is None or self._stills.path != data.absolute():
-                    self._stills = Stills(data, self._name, self._decoders.depth, rows[0])
-            clip, numbers = self._stills, rows
+                if data not in self._stills:
+                    if self._footage is None:  # only one file's pictures are in memory at a time
+                        self._stills.clear()
+                    self._stills[data] = Stills(data, self._name, self._decoders.depth, rows[0])
+            clip, numbers = self._stills[data], rows
         channels, *sides = clip.trace.shape
         if tuple(sides) not in (self._shape[:2], self._shape[1:]):
             raise SchemaError(
                 f"{source}: its pictures have a height and width of {sides}, but info.json gives "
                 f"the shape {list(self._shape)}."
             )
-        channels = min(channels, math.prod(self._shape) // math.prod(sides))
-        return Pictures(source, clip.trace, is_colour(self._name, channels), clip.read, numbers)
+        colour = is_colour(self._name, min(channels, math.prod(self._shape) // math.prod(sides)))
+        if self._footage is not None:
+            numbers = self._footage.add(index, clip, numbers, colour)
+        return Pictures(source, clip.trace, colour, clip.read, numbers, self._footage)
 
 
 class _Timeline:

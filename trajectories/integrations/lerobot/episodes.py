@@ -52,6 +52,7 @@ class Folder:
         cameras: Any = None,
         features: Any = None,
         terminated: Any = None,
+        decode: bool = True,
     ) -> None:
         datasets.check_terminated(terminated)
         self._meta = meta = Metadata(pathlib.Path(root).expanduser())
@@ -80,7 +81,7 @@ class Folder:
                     raise SchemaError(
                         f"no trace holds {name!r}, of {dtype!r}. Choose with features=."
                     )
-            self._cameras = {name: Camera(name, meta) for name in seen}
+            self._cameras = {name: Camera(name, meta, decode) for name in seen}
         self._columns = {*names, *self._terminal, *(x for x in _PLACES if x in others)}
         self._files: dict[pathlib.Path, _File] = {}
         self._kept_bytes, self._texts = 0, set(meta.tasks.values())
@@ -184,7 +185,7 @@ class Folder:
 
     def _tasks(self, indices: list[int], entry: Entry) -> NDArray[Any]:
         tasks = self._meta.tasks
-        for index in set(indices):
+        for index in (distinct := set(indices)):
             if index not in tasks:
                 raise SchemaError(
                     f"it has the task_index {index}, which the metadata does not list."
@@ -194,6 +195,8 @@ class Folder:
                 raise SchemaError(
                     f"its task is {tasks[index]!r}, but it is listed with {entry.tasks}."
                 )
+        if len(distinct) == 1:
+            return np.broadcast_to(_text([tasks[indices[0]]]), len(indices))
         return _text([tasks[index] for index in indices])
 
 

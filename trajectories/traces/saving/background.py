@@ -54,6 +54,8 @@ def save(
     store: Store, path: container.PathLike, describe: Callable[[], Any], progress: bool, wait: bool
 ) -> Future[None] | None:
     """`describe` gives the manifest's part on the trajectory, in the same moment as the steps."""
+    for kind in store.external():
+        kind.refuse("cannot be saved")
     path, future = os.path.realpath(os.path.expanduser(path)), _Save()
 
     def write() -> None:

@@ -115,7 +115,7 @@ def _settings(store: Store) -> dict[str, Any]:
         given = {name: getattr(store.priorities, name) for name in ("alpha", "beta", "eps")}
         settings["priorities"] = given | {"largest": store.max_priority}
     settings["compressed"] = list(store.compressed)
-    if isinstance(store.compressed, dict):
+    if isinstance(store.compressed, dict) and not store.external():
         settings["kinds"] = list(map(_encode_kind, store.compressed.values()))
     settings["numbers_text"] = store.schema.numbers_text
     return settings | {"suspects_resets": store.suspects_resets}
@@ -184,9 +184,10 @@ def dumps(store: Store) -> bytes:
     return file.getvalue()
 
 
-def loads(data: bytes, what: str, device: Any = None) -> Store:
+def loads(data: bytes, what: str, device: Any = None, compressed: Any = None) -> Store:
+    """`compressed` is the store's own, if it has kinds that no manifest can name."""
     with container.blaming(f"the pickled {what}"):
-        return read(container.FileReader(io.BytesIO(data)), device=device)
+        return read(container.FileReader(io.BytesIO(data)), device=device, compressed=compressed)
 
 
 def read(
@@ -195,10 +196,11 @@ def read(
     directory: Any = None,
     progress: bool = False,
     device: Any = None,
+    compressed: Any = None,
 ) -> Store:
     """The store of a checkpoint. Its rows go to RAM or under `directory`, or stay if `mapped`."""
     saved = reader.manifest["traces"]
-    store = _empty_store(saved, directory, device)
+    store = _empty_store(saved, directory, device, compressed or saved.get("compressed"))
     if saved["schema"] is None:
         reader.expect({})
         return store
@@ -226,8 +228,8 @@ def read(
     return store
 
 
-def _empty_store(saved: Any, directory: Any, device: Any) -> Store:
-    given, compressed = saved["priorities"], saved.get("compressed")
+def _empty_store(saved: Any, directory: Any, device: Any, compressed: Any) -> Store:
+    given = saved["priorities"]
     priorities = None if given is None else Priorities(given["alpha"], given["beta"], given["eps"])
     if "kinds" in saved:
         kinds = map(_decode_kind, saved["kinds"])

@@ -13,7 +13,7 @@ from ...kernels import threads
 from ...kernels.coder import SPAN, Page
 from ...kernels.tables import Ring
 from ...kernels.write import Encoding
-from .column import Codes, Later, Saver, Site, Take, Wanted
+from .column import Codes, Later, Saver, Site, Take, Wanted, places_by_row
 from .index import laps, runs
 from .pages import Paged, pieces
 from .schema import Leaf
@@ -142,13 +142,7 @@ class Coded(Paged):
         return self.pages.logs.pages[page].data[begin:end]
 
     def read(self, ring: Ring, wanted: Wanted, later: Later) -> None:
-        targets: dict[int, list[NDArray[Any]]] = {}
-        for rows, out in wanted:
-            frames = out.reshape(rows.size, *self.leaf.trace.shape)
-            for i, row in enumerate(rows.ravel().tolist()):
-                targets.setdefault(row, []).append(frames[i, ...])
-        for frame in targets.pop(-1, []):
-            frame[...] = 0
+        targets = places_by_row(wanted, self.leaf.trace)
         work = list(
             zip(self.codes_at(ring, np.array([*targets], "i8")), targets.values(), strict=True)
         )

@@ -145,3 +145,15 @@ class Encoder(Column):
     def read(self, ring: Ring, wanted: Wanted, later: Later) -> None:
         """Fill one array of a batch, or two if it is shifted, now or `later`."""
         raise NotImplementedError
+
+
+def places_by_row(wanted: Wanted, trace: Trace) -> dict[int, list[NDArray[Any]]]:
+    """Where each row goes in a batch, so that it is decoded once. Those of -1 get their zeros."""
+    places: dict[int, list[NDArray[Any]]] = {}
+    for rows, out in wanted:
+        values = out.reshape(rows.size, *trace.shape)
+        for i, row in enumerate(rows.ravel().tolist()):
+            places.setdefault(row, []).append(values[i, ...])
+    for place in places.pop(-1, []):
+        place[...] = 0
+    return places

@@ -20,6 +20,7 @@ from .cache import Cache
 from .column import Column, Site
 from .device import Resident, is_resident
 from .differences import Differences
+from .external import External
 from .index import cleared, make_index, rows_at
 from .priorities import Priorities
 from .schema import Kind, Leaf, Schema, Trace, check_compressed, check_shifted
@@ -260,6 +261,11 @@ class Store:
         with self.lock:
             if (bad := kernel(self.ring.index.handle, keys, *arguments)) >= 0:
                 raise KeyError(f"key {keys[bad]} never named a step of these traces.")
+
+    def external(self) -> list[External]:
+        """The kinds of its columns whose values lie elsewhere."""
+        kinds = self.compressed.values() if isinstance(self.compressed, dict) else ()
+        return [kind for kind in kinds if isinstance(kind, External)]
 
     def check_writable(self) -> None:
         if not self.ring.memory.flags.writeable:
