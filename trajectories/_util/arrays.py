@@ -41,11 +41,9 @@ def as_numpy(value: Any, borrow: bool = False) -> NDArray[Any]:
     the array must not outlive the user's call.
     """
     if is_tensor(value):
-        if value.dtype is library(value).bfloat16 or (
-            value.itemsize == 1 and value.is_floating_point()
-        ):
+        if value.dtype.is_floating_point and value.dtype not in _numpys_floats():
             value = value.float()
-        return _borrowed(value) if borrow and value.is_cpu else np.asarray(value.numpy(force=True))
+        return _borrowed(value) if borrow and value.is_cpu else value.numpy(force=True)
     refuse_masked(value)
     if isinstance(value, list | tuple) and _holds_tensors(value):
         return np.asarray([as_numpy(item, borrow) for item in value])
@@ -53,12 +51,19 @@ def as_numpy(value: Any, borrow: bool = False) -> NDArray[Any]:
     return array.astype(np.float32) if array.dtype.type.__module__ == "ml_dtypes" else array
 
 
+@functools.cache
+def _numpys_floats() -> tuple[Any, ...]:
+    torch = sys.modules["torch"]
+    return torch.float32, torch.float64, torch.float16
+
+
 def _borrowed(tensor: Any) -> NDArray[Any]:
-    tensor = tensor.detach().resolve_neg()
-    with contextlib.suppress(BufferError, RuntimeError, TypeError):  # torch's own words follow
-        if type(tensor) is library(tensor).Tensor and tensor.data_ptr():
-            return np.from_dlpack(tensor)
-    return np.asarray(tensor.clone().numpy(force=True))
+    """A small one is quicker to copy."""
+    if tensor.numel() > _FEW_BYTES and type(tensor) is library(tensor).Tensor:
+        with contextlib.suppress(BufferError, RuntimeError, TypeError):  # torch's own words follow
+            if tensor.data_ptr():
+                return np.from_dlpack(tensor.detach().resolve_neg())
+    return tensor.clone().numpy(force=True)
 
 
 def refuse_masked(value: Any) -> None:

@@ -162,7 +162,7 @@ class CircularTraces(KnownAttributes):
     def cuts(self) -> int:
         """How often an episode was cut because a step did not follow the one before."""
         with self._store.lock:
-            return int(self._store.ring.index.streams["cuts"].sum())
+            return sum(self._store.ring.index.streams["cuts"].tolist())
 
     def __len__(self) -> int:
         return self._store.count()

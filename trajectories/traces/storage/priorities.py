@@ -25,7 +25,11 @@ class Priorities:
 
     def of_masses(self, masses: NDArray[np.float64]) -> NDArray[np.float64]:
         """|p|, as nearly as each mass tells it. With alpha 0 it tells only 0 from the rest."""
-        return np.maximum(masses ** (1 / self.alpha) - self.eps, 0) if self.alpha else masses
+        if not self.alpha:
+            return masses
+        sizes = masses ** (1 / self.alpha)
+        sizes -= self.eps
+        return sizes.clip(0, None, out=sizes)
 
     def check(self, priorities: NDArray[np.float64]) -> None:
         good = np.abs(priorities) < self.limit

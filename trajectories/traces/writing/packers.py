@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
+from numpy import ndarray
 from numpy.typing import NDArray
 
 from ..._util.trees import Path, label
@@ -19,7 +20,6 @@ from .values import Lead, Mask, convert, parse_where, parts_of
 
 _LARGE = 1 << 17  # bytes, beyond which a copy costs more than referring to the user's array
 _NO_BYTES = np.zeros(0, np.uint8)
-_NOT_A_NUMBER = (None, None)
 
 
 class Write(Protocol):
@@ -51,12 +51,14 @@ class Packer:
     ) -> None:
         self.path, self.trace, self._now, self._private = path, trace, now, private
         self.values = Values(data=_NO_BYTES, array=None)
-        self._dtype, self._room = trace.dtype, _NO_BYTES
+        self._dtype, self._room = np.dtype(trace.dtype.str), _NO_BYTES
 
     def reshape(self, lead: Lead) -> None:
         """Take values with these axes in front of the trace's own."""
         self.lead, self._shape = lead, lead + self.trace.shape
-        self._limits = {} if self._shape else _limits(self._dtype)
+        is_number = not self._shape and self._dtype.kind != "U"
+        self._scalar = self._dtype.type if is_number else None
+        self._limits = _limits(self._dtype) if is_number else {}
         nbytes = math.prod(lead) * self.trace.nbytes
         self._copy = None
         if nbytes <= _LARGE or self._private:
@@ -73,14 +75,20 @@ class Packer:
 
     def pack(self, value: Any, write: Write) -> None:
         """An exact array or a number in range needs no conversion."""
-        if type(value) is np.ndarray:
-            is_exact = value.dtype == self._dtype and value.shape == self._shape
+        kind = type(value)
+        if kind is ndarray:
+            is_exact = value.dtype is self._dtype and value.shape == self._shape
+        elif kind is self._scalar:
+            is_exact = True
+        elif kind in self._limits:
+            low, high = self._limits[kind]
+            is_exact = low <= value <= high
         else:
-            low, high = self._limits.get(type(value), _NOT_A_NUMBER)
-            is_exact = low is not None and low <= value <= high
+            is_exact = False
         if not is_exact:
-            if isinstance(value, Codes):
-                return self.borrow(value, write)
+            if kind is Codes:
+                self.borrow(value, write)
+                return
             value = self.converted(value, write)
         if self._copy is not None:
             self._copy[()] = value
@@ -88,7 +96,6 @@ class Packer:
             array = np.ascontiguousarray(value, self._dtype).reshape(self._shape)
             self.borrow(array, write)
             self.values.data = np.frombuffer(array, np.uint8)
-        return None
 
     def borrow(self, value: Any, write: Write) -> None:
         write.borrowers.append(self)
@@ -134,20 +141,16 @@ def structure_packer(node: Any, path: Path, parts: list[Pack], is_twin: bool) ->
 
 
 @functools.cache
-def _limits(dtype: np.dtype[Any]) -> dict[Any, Any]:
-    """The types of number that may be stored as they are, and between which limits."""
-    if dtype.kind == "U":
-        return {}
-    flags: dict[Any, Any] = dict.fromkeys([bool, np.bool_], (False, True))
-    if dtype.kind == "b":
-        return flags
-    if dtype.kind != "f":
-        whole = np.iinfo(dtype).min, np.iinfo(dtype).max
-        return flags | dict.fromkeys([int, np.int64, dtype.type], whole)
-    most = float(np.finfo(dtype).max)
-    exact = min(most, 2.0**53)  # a larger integer would be rounded twice
-    floats = dict.fromkeys([float, np.float64, dtype.type], (-most, most))
-    return flags | floats | dict.fromkeys([int, np.int64], (-exact, exact))
+def _limits(dtype: np.dtype[Any]) -> dict[type, tuple[Any, Any]]:
+    """Other types of number that may be stored as they are, and between which limits."""
+    limits: dict[type, Any] = {bool: (False, True)}
+    if dtype.kind in "iu":
+        limits[int] = limits[np.int64] = np.iinfo(dtype).min, np.iinfo(dtype).max
+    if dtype.kind == "f":
+        most = float(np.finfo(dtype).max)
+        limits[float] = limits[np.float64] = -most, most
+        limits[int] = max(-most, -(2**53)), min(most, 2**53)  # a larger one would round twice
+    return limits
 
 
 def _fill(later: Any, now: Any, may_lack: Any, path: Path) -> Any:

@@ -1,8 +1,8 @@
 """The steps of one write: from what users push to the inputs of the write kernel."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,7 +39,6 @@ class Steps:
         self.packers: dict[Path, Packer] = {}
         order = dict.fromkeys([*FLAGS, *schema.step])  # a next_x of None needs the flags and x
         self._packs = [(name, self._pack_of(schema.step[name], (name,))) for name in order]
-        self._names = schema.step.keys()
 
         self.slots = dict(self.packers)  # the packers of what the slots get
         self._encodings: list[tuple[int, Encoding]] = []
@@ -93,33 +92,39 @@ class Steps:
         self._no_flags = dict.fromkeys(FLAGS, np.zeros(lead, bool) if lead else False)
         self.lead, self.count, self.has_where = lead, math.prod(lead), True
 
-    def pack(self, step: Mapping[str, Any], where: Any, priority: Any, lead: Lead) -> None:
+    def pack(self, step: dict[str, Any], where: Any, priority: Any, lead: Lead) -> None:
         """Each value has the axes in `lead` in front of its own."""
         if lead != self.lead:
             self._reshape(lead)
-        if len(step) != len(self._names):
-            step = self._no_flags | step  # type: ignore[operator]
-        if step.keys() != self._names:
-            self._refuse_names(step)
+        if len(step) != len(self._packs):
+            step = self._no_flags | step
+            self._check_names(step)
         if where is not None:
             self.has_where = True
             self._pack_where(where, self)
         elif self.has_where:
             self.where.values.array[()], self.has_where = True, False
-        for name, pack in self._packs:
-            pack(step[name], self)
+        try:
+            for name, pack in self._packs:
+                pack(step[name], self)
+        except KeyError:
+            self._check_names(step)
+            raise
         self.has_priority = priority is not None
         if priority is not None:
             self._pack_priority(priority, self)
 
-    def _refuse_names(self, step: Mapping[str, Any]) -> NoReturn:
+    def _check_names(self, step: dict[str, Any]) -> None:
+        known = self.schema.step
+        if step.keys() == known.keys():
+            return
         for name in step:
-            if name not in self._names:
+            if name not in known:
                 check_name(name)
                 if name == "next_state":
                     check_transitions(self.schema.shifted, "a step with a 'next_state'")
-                raise SchemaError(f"there is no trace {name!r}. A step has {list(self._names)}.")
-        missing = next(name for name in self._names if name not in step)
+                raise SchemaError(f"there is no trace {name!r}. A step has {list(known)}.")
+        missing = next(name for name in known if name not in step)
         given = [name for name in step if name not in FLAGS]
         raise SchemaError(f"trace {missing!r} is missing. Got only {given}.")
 

@@ -81,6 +81,8 @@ def numbers(value: Any, path: Path) -> NDArray[Any]:
 
 
 def _read(value: Any, path: Path) -> NDArray[Any]:
+    if type(value) is np.ndarray and value.dtype.kind in "biuf":
+        return value
     try:
         array = as_numpy(value, borrow=True)
         if array.dtype == object:  # as a dataframe has a column of vectors
@@ -144,11 +146,14 @@ def convert(value: Any, trace: Trace, path: Path, lead: Lead, where: Mask = None
     counts = None if where is None else where.reshape(lead + (1,) * len(trace.shape))
     if trace.dtype.kind in "iu" and _may_be_rounded(value, array):
         return _integers(_exact(value, path).reshape(array.shape), trace, path, counts)
-    if array.dtype.kind == "b" or (trace.dtype == np.float64 and array.itemsize <= 8):
+    if array.dtype.kind == "b":
         return array.astype(trace.dtype, order="C")
-    if trace.dtype == np.float32:
-        with contextlib.suppress(FloatingPointError), np.errstate(all="ignore", over="raise"):
-            return array.astype(trace.dtype, order="C")
+    if trace.dtype.char in "fd":
+        try:
+            with np.errstate(all="ignore", over="raise"):
+                return array.astype(trace.dtype, order="C")
+        except FloatingPointError:
+            pass  # whether that step counts is seen below
 
     with np.errstate(all="ignore"):
         stored = array.astype(trace.dtype, order="C")

@@ -1,6 +1,5 @@
 """The one way in: every step that is stored passes through a `Writer`."""
 
-from collections.abc import Mapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -68,7 +67,7 @@ class Writer:
 
     def add(
         self,
-        step: Mapping[str, Any],
+        step: dict[str, Any],
         where: Any,
         priority: Any,
         many: bool,
@@ -89,7 +88,7 @@ class Writer:
         if cut >= 0 and store.first_time("cut"):
             _warn_of_cut(store.schema.leaves[cut].path)
 
-    def pack(self, step: Mapping[str, Any], where: Any, priority: Any, many: bool) -> Steps | None:
+    def pack(self, step: dict[str, Any], where: Any, priority: Any, many: bool) -> Steps | None:
         """Check the arguments of `add`. It gives None for no steps where there is no schema.
 
         The caller holds the lock. Until they are handed back, the `Steps` are the caller's own.
@@ -105,7 +104,7 @@ class Writer:
             steps.pack(step, where, priority, lead)
         return steps
 
-    def _new_steps(self, step: Mapping[str, Any], lead: Lead) -> Steps | None:
+    def _new_steps(self, step: dict[str, Any], lead: Lead) -> Steps | None:
         store = self.store
         store.check_writable()
         schema, columns = store.schema, store.ring.columns
