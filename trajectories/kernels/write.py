@@ -58,6 +58,8 @@ class Inputs(Bundle):
     later: Bundles[Values]  # the next_x of the shifted columns, which are the first
     where: Values  # bools
     priority: Values  # float64
+    has_priority: bool
+    count: int  # of items
     placed: Ints  # if not empty, it gets each item's key, times 2, plus 1 if it begins an episode
     state: int  # how many columns it has, which are the very first
     reward: int  # its column, if it is one number, or -1
@@ -172,19 +174,19 @@ def _store(ring: Ring, inputs: Inputs, item: int, row: int, after: int, begins: 
 
 
 @entry
-def write(ring: Ring, inputs: Inputs, to: Destination, count: int, has_priority: bool) -> int:
-    """Compare, place and store `count` items. With NO_ROOM, nothing has changed."""
+def write(ring: Ring, inputs: Inputs, to: Destination) -> int:
+    """Compare, place and store the items. With NO_ROOM, nothing has changed."""
     index, where, priorities = ring.index, inputs.where.data, inputs.priority.data
     if index.grows:
         for owner in to.owners:
             stream = index.streams[owner]
-            if stream.end - stream.start + 2 * (count // len(to.owners)) > stream.size:
+            if stream.end - stream.start + 2 * (inputs.count // len(to.owners)) > stream.size:
                 return NO_ROOM
 
     terminated, truncated = inputs.now[-2].data, inputs.now[-1].data
     mass = mass_of(index, index.settings[LARGEST]) if len(index.levels) else 0.0
     outcome, steps, episodes, turn = STORED, 0, 0, -1
-    for item in range(count):
+    for item in range(inputs.count):
         turn = turn + 1 if turn + 1 < len(to.owners) else 0
         if turn + _AHEAD < len(to.owners):
             _fetch(ring, to.owners[np.uint64(turn + _AHEAD)])
@@ -209,7 +211,7 @@ def write(ring: Ring, inputs: Inputs, to: Destination, count: int, has_priority:
         ends = terminated[item] != 0 or truncated[item] != 0
         stream.status = FLAGGED if ends else OPEN
         steps, episodes = steps + 1, episodes + ends
-        if has_priority:
+        if inputs.has_priority:
             priority = load(priorities, 8 * item, np.float64)
             mass = mass_of(index, priority)
             index.settings[LARGEST] = max(index.settings[LARGEST], abs(priority))
@@ -224,14 +226,14 @@ def write(ring: Ring, inputs: Inputs, to: Destination, count: int, has_priority:
 
 
 @entry
-def after_ends(ring: Ring, inputs: Inputs, to: Destination, count: int) -> int:
+def after_ends(ring: Ring, inputs: Inputs, to: Destination) -> int:
     """What comes after the flags in a write.
 
     It is OTHER_STATE if any item begins from another state than its episode's last. Otherwise it
     is SAME_STATE if one looks like an autoreset: after a termination, that has a reward of 0.
     """
     streams, where, found = len(to.owners), inputs.where.data, NO_END
-    for item in range(count):
+    for item in range(inputs.count):
         if not where[item]:
             continue
         stream, before = ring.index.streams[to.owners[item % streams]], item - streams

@@ -18,6 +18,7 @@ from .storage.index import rows_at
 from .storage.memory import PIECE_BYTES
 from .storage.schema import FLAGS, Trace, check_transitions, twin
 from .storage.store import Store
+from .writing.steps import Steps
 from .writing.writer import Writer
 
 
@@ -47,7 +48,7 @@ def copy_steps(source: Store, writer: Writer, episodes: Any) -> None:
             _dealt(source, target, firsts, lengths),
             max(source.max_priority, target.max_priority),
         )
-        _check(source, writer.of(0), chosen)
+        _check(source, target, chosen)
         for keys, numbers in _chunks(source, chosen):
             owners = chosen.owners[numbers]
             endings = np.where(keys == chosen.firsts[numbers], chosen.endings[numbers], GO_ON)
@@ -81,9 +82,8 @@ def _dealt(source: Store, target: Store, firsts: Any, lengths: Any) -> _Episodes
     return _Episodes(firsts, lengths, owners, endings, lasts[is_open])
 
 
-def _check(source: Store, writer: Writer, chosen: _Episodes) -> None:
+def _check(source: Store, target: Store, chosen: _Episodes) -> None:
     """Give the target a schema if it has none, or else try every step that might not fit."""
-    target = writer.store
     if not target.schema:
         twins = set(map(twin, target.shifted or source.shifted))
         schema = target.schema_of({k: x for k, x in source.schema.step.items() if k not in twins})
@@ -96,7 +96,7 @@ def _check(source: Store, writer: Writer, chosen: _Episodes) -> None:
     if not alike or (ours and theirs and ours.limit > theirs.limit):
         for keys, _ in _chunks(source, chosen):
             steps, priorities = _read(source, keys, target, chosen.open_lasts)
-            writer.pack(steps, None, priorities, True)
+            Steps(target.schema, theirs).pack(steps, None, priorities, keys.shape)
 
 
 def _chunks(source: Store, chosen: _Episodes) -> Iterator[tuple[NDArray[np.int64], Any]]:

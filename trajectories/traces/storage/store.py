@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,7 @@ class Store:
         schema: empty, and so false, until it is declared or the first push fixes it.
         ring: without rows until then. Growing and clearing replace it whole.
         mutex: what `lock` gives. Whoever touches the ring or the next four holds it.
-        selectors, readers, packers: what those have worked out for this schema, with their memory.
+        selectors, readers, spare_steps: what those have worked out for this schema, with their memory.
         snapshots: of the saves in progress. Each is told before rows change.
         hooks: what is called before each use.
         removals: how often it was cleared, or had episodes dropped.
@@ -75,7 +76,7 @@ class Store:
         self.mutex: Any = threading.RLock()
         self._held = threading.Condition(self.mutex)
         self.selectors, self.readers = Cache(), Cache()
-        self.packers: dict[Any, Any] = {}
+        self.spare_steps: dict[Any, list[Any]] = defaultdict(list)
         self.snapshots: list[Any] = []
         self.hooks: list[Callable[[], None]] = []
         self.removals, self.suspects_resets = 0, bool(self.shifted)
@@ -126,7 +127,13 @@ class Store:
                 for column, leaf in zip(self.ring.columns, schema.leaves, strict=True):
                     if leaf.trace != column.leaf.trace:
                         column.leaf = leaf
-                self.schema, self.packers, self.readers = schema, {}, Cache()
+                self.take_schema(schema)
+
+    def take_schema(self, schema: Schema) -> None:
+        """One that the rows fit as they are. What was worked out for the old one goes."""
+        for spare in self.spare_steps.values():
+            spare.clear()
+        self.schema, self.readers = schema, Cache()
 
     def columns_of(self, schema: Schema) -> list[Column]:
         row_bytes = sum(leaf.width for leaf in schema.leaves if is_resident(leaf))

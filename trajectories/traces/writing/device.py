@@ -21,17 +21,20 @@ from ..storage.device import is_resident, to_read, to_write
 from ..storage.index import last_rows, rows_at
 from ..storage.priorities import Priorities
 from ..storage.schema import Schema, Trace, twin_path
-from .packers import Pack, Packer
-from .steps import Steps
+from .packers import Packer
+from .steps import Finish, Steps
 from .tensors import as_tensor
-from .values import Mask
+from .values import Lead, Mask
 
 
 class _TensorPacker(Packer):
-    def pack(self, value: Any, write: Any) -> None:
-        value = self.filled(value, write)
-        tensor = as_tensor(value, self.trace, self.path, self.lead, write.device, write.mask)
-        self.borrow(tensor, write)
+    def reshape(self, lead: Lead) -> None:
+        self.lead, self.copy, self.dtype, self.limits = lead, None, None, {}
+
+    def pack(self, value: Any, steps: Any) -> None:
+        value = self.filled(value, steps)
+        tensor = as_tensor(value, self.trace, self.path, self.lead, steps.device, steps.mask)
+        self.borrow(tensor, steps)
 
 
 class DeviceSteps(Steps):
@@ -49,14 +52,10 @@ class DeviceSteps(Steps):
         kind = _TensorPacker if (now.path if now else path) in self._resident else Packer
         return kind(path, trace, now)
 
-    def _packing(self, packer: Packer) -> Pack:
-        def pack_or_wait(value: Any, write: Any) -> None:
-            if is_ordinary(value) and value.device == write.device:
-                write.waiting.append((packer, value))
-            else:
-                packer.pack(value, write)
-
-        return packer.pack if type(packer) is _TensorPacker else pack_or_wait
+    def defers(self, packer: Packer, value: Any) -> bool:
+        if is_there := is_ordinary(value) and value.device == self.device:
+            self.waiting.append((packer, value))
+        return is_there
 
     def _download(self) -> None:
         waiting, self.waiting = self.waiting, []
@@ -72,8 +71,8 @@ class DeviceSteps(Steps):
         self._download()
         return super().may_lack()
 
-    def encode(self, ring: Ring, owners: NDArray[np.int64]) -> None:
-        """It also allocates all that `finish` needs."""
+    def encode(self, ring: Ring, owners: NDArray[np.int64]) -> Finish:
+        """It also allocates all that `_put` needs."""
         torch, shifted = sys.modules["torch"], []
         for path, place in self._resident.items():
             self.slots[path].values.array[()] = False
@@ -88,6 +87,7 @@ class DeviceSteps(Steps):
         self._pinned, shape = self.device.type == "cuda", (3, self.count)
         self._sent = torch.empty(shape, dtype=torch.int64, device=self.device)
         self._places = torch.empty(shape, dtype=torch.int64, device="cpu", pin_memory=self._pinned)
+        return (self._put,)
 
     def _compare(self, ring: Ring, owners: NDArray[np.int64], paths: list[Path]) -> None:
         """A stand-in is True where a step's x is not the next_x of its stream's step before."""
@@ -108,7 +108,7 @@ class DeviceSteps(Steps):
     def _tensor(self, path: Path) -> Any:
         return self.packers[path].values.array
 
-    def finish(self, ring: Ring) -> None:
+    def _put(self, ring: Ring) -> None:
         placed, streams = self.inputs.placed, len(ring.index.streams)
         own = rows_at(ring.index, placed >> 1)
         first = np.where(placed & 1, own, -1)

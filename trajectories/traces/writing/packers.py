@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy import ndarray
@@ -16,26 +16,28 @@ from ..storage.column import Codes
 from ..storage.priorities import Priorities, check_priorities
 from ..storage.schema import Trace
 from .timeline import has_none
-from .values import Lead, Mask, convert, parse_where, parts_of
+from .values import Lead, convert, parse_where, parts_of
 
 _LARGE = 1 << 17  # bytes, beyond which a copy costs more than referring to the user's array
 _NO_BYTES = np.zeros(0, np.uint8)
 
 
-class Write(Protocol):
-    """What a packer may need of the write that it is a part of."""
-
-    #: The packers that refer to something of the user's.
-    borrowers: list["Packer"]
-
-    def mask(self) -> Mask:
-        """`where`, if it was given."""
-
-    def may_lack(self) -> NDArray[np.bool_]:
-        """Which steps may have None for a next_x."""
-
-
-Pack = Callable[[Any, Any], None]
+def pack_parts(packers: Sequence[tuple[Any, Any]], values: Any, steps: Any) -> None:
+    """Pack `values[key]` for each key. An exact array or a number in range is only copied."""
+    for key, packer in packers:
+        value = values[key]
+        kind = type(value)
+        if kind is ndarray:
+            is_exact = value.dtype is packer.dtype and value.shape == packer.shape
+        elif kind in packer.limits:
+            limits = packer.limits[kind]
+            is_exact = limits is None or limits[0] <= value <= limits[1]
+        else:
+            is_exact = False
+        if is_exact:
+            packer.copy[()] = value
+        else:
+            packer.pack(value, steps)
 
 
 class Packer:
@@ -44,78 +46,83 @@ class Packer:
     Args:
         now: for a next_x, the packer of x, which stands in for a None.
         private: copy even a large one, so that no other thread can change what has been checked.
+
+    Attributes:
+        dtype, shape, limits: of the arrays and numbers that may go into `copy` as they are.
     """
 
     def __init__(
         self, path: Path, trace: Trace, now: "Packer | None" = None, private: bool = False
     ) -> None:
         self.path, self.trace, self._now, self._private = path, trace, now, private
-        self.values = Values(data=_NO_BYTES, array=None)
-        self._dtype, self._room = np.dtype(trace.dtype.str), _NO_BYTES
+        self.values, self._room = Values(data=_NO_BYTES, array=None), _NO_BYTES
 
     def reshape(self, lead: Lead) -> None:
         """Take values with these axes in front of the trace's own."""
-        self.lead, self._shape = lead, lead + self.trace.shape
-        is_number = not self._shape and self._dtype.kind != "U"
-        self._scalar = self._dtype.type if is_number else None
-        self._limits = _limits(self._dtype) if is_number else {}
+        self.lead, self.shape = lead, lead + self.trace.shape
+        self.copy: Any = None
+        self.dtype, self.limits = None, {}
         nbytes = math.prod(lead) * self.trace.nbytes
-        self._copy = None
         if nbytes <= _LARGE or self._private:
             if nbytes > len(self._room):
                 self._room = np.empty(1 << nbytes.bit_length(), np.uint8)
-            self._copy = np.ndarray(self._shape, self._dtype, self._room)
+            self.dtype = np.dtype(self.trace.dtype.str)  # numpy's own, and not an unpickled one
+            self.copy = np.ndarray(self.shape, self.dtype, self._room)
+            self.limits = {} if self.shape else _limits(self.dtype)
         self.give_back()
+
+    def pack(self, value: Any, steps: Any) -> None:
+        """Any value, for the `Steps` that this is a part of."""
+        if type(value) is Codes:
+            self.borrow(value, steps)
+        elif not steps.defers(self, value):
+            array = self.converted(value, steps)
+            if self.copy is not None:
+                self.copy[()] = array
+            else:
+                self.borrow(array, steps)
+                self.values.data = np.frombuffer(array, np.uint8)
+
+    def converted(self, value: Any, steps: Any) -> Any:
+        return convert(self.filled(value, steps), self.trace, self.path, self.lead, steps.mask())
+
+    def filled(self, value: Any, steps: Any) -> Any:
+        if self._now is None or not has_none(value, len(self.lead)):
+            return value
+        may_lack = steps.may_lack()
+        return _fill(value, self._now.values.array, may_lack, self.path)
+
+    def borrow(self, value: Any, steps: Any) -> None:
+        steps.borrowers.append(self)
+        self.values.array = value
 
     def give_back(self) -> None:
         """Let go of what it has borrowed."""
         if self.values.data is not self._room:
             self.values.data = self._room
-        self.values.array = self._copy
+        self.values.array = self.copy
 
-    def pack(self, value: Any, write: Write) -> None:
-        """An exact array or a number in range needs no conversion."""
-        kind = type(value)
-        if kind is ndarray:
-            is_exact = value.dtype is self._dtype and value.shape == self._shape
-        elif kind is self._scalar:
-            is_exact = True
-        elif kind in self._limits:
-            low, high = self._limits[kind]
-            is_exact = low <= value <= high
+
+class StructurePacker:
+    """For a dict or a tuple of traces. A next_x of None is None for each part."""
+
+    def __init__(self, node: Any, path: Path, parts: list[Any], is_twin: bool) -> None:
+        self.dtype, self.limits = None, ()
+        self._node, self._path, self._is_twin = node, path, is_twin
+        self._parts = list(enumerate(parts))
+
+    def pack(self, value: Any, steps: Any) -> None:
+        if value is None and self._is_twin:
+            pack_parts(self._parts, [None] * len(self._parts), steps)
         else:
-            is_exact = False
-        if not is_exact:
-            if kind is Codes:
-                self.borrow(value, write)
-                return
-            value = self.converted(value, write)
-        if self._copy is not None:
-            self._copy[()] = value
-        else:
-            array = np.ascontiguousarray(value, self._dtype).reshape(self._shape)
-            self.borrow(array, write)
-            self.values.data = np.frombuffer(array, np.uint8)
-
-    def borrow(self, value: Any, write: Write) -> None:
-        write.borrowers.append(self)
-        self.values.array = value
-
-    def converted(self, value: Any, write: Write) -> Any:
-        return convert(self.filled(value, write), self.trace, self.path, self.lead, write.mask())
-
-    def filled(self, value: Any, write: Write) -> Any:
-        if self._now is None or not has_none(value, len(self.lead)):
-            return value
-        may_lack = write.may_lack()
-        return _fill(value, self._now.values.array, may_lack, self.path)
+            pack_parts(self._parts, parts_of(value, self._node, self._path), steps)
 
 
 class WherePacker(Packer):
     def __init__(self) -> None:
         super().__init__(("where",), Trace((), "bool"), private=True)
 
-    def converted(self, value: Any, write: Write) -> Any:
+    def converted(self, value: Any, steps: Any) -> Any:
         return parse_where(value, self.lead)
 
 
@@ -124,36 +131,28 @@ class PriorityPacker(Packer):
         super().__init__(("priority",), Trace((), "float64"), private=True)
         self._settings = settings
 
-    def pack(self, value: Any, write: Write) -> None:
-        super().pack(value, write)
-        check_priorities(self._settings, self.values.array, write.mask())
-
-
-def structure_packer(node: Any, path: Path, parts: list[Pack], is_twin: bool) -> Pack:
-    """For a dict or a tuple of traces. A next_x of None is None for each part."""
-
-    def pack(value: Any, write: Write) -> None:
-        values = [None] * len(parts) if value is None and is_twin else parts_of(value, node, path)
-        for i, pack_part in enumerate(parts):
-            pack_part(values[i], write)
-
-    return pack
+    def converted(self, value: Any, steps: Any) -> Any:
+        values = convert(value, self.trace, self.path, self.lead).copy()
+        check_priorities(self._settings, values, steps.mask())
+        return values
 
 
 @functools.cache
-def _limits(dtype: np.dtype[Any]) -> dict[type, tuple[Any, Any]]:
-    """Other types of number that may be stored as they are, and between which limits."""
-    limits: dict[type, Any] = {bool: (False, True)}
+def _limits(dtype: np.dtype[Any]) -> dict[type, Any]:
+    """The types of number that may be stored as they are: between two limits, or with None all."""
+    if dtype.kind == "U":
+        return {}
+    limits: dict[type, Any] = {bool: None}
     if dtype.kind in "iu":
         limits[int] = limits[np.int64] = np.iinfo(dtype).min, np.iinfo(dtype).max
     if dtype.kind == "f":
         most = float(np.finfo(dtype).max)
         limits[float] = limits[np.float64] = -most, most
         limits[int] = max(-most, -(2**53)), min(most, 2**53)  # a larger one would round twice
-    return limits
+    return limits | {dtype.type: None}
 
 
-def _fill(later: Any, now: Any, may_lack: Any, path: Path) -> Any:
+def _fill(later: Any, now: Any, may_lack: NDArray[np.bool_], path: Path) -> Any:
     """`later`, with `now` in the place of each None, along the axes of `may_lack`."""
     if later is None:
         if not may_lack.all():

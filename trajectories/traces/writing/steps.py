@@ -1,7 +1,7 @@
 """The steps of one write: from what users push to the inputs of the write kernel."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,11 @@ from ...kernels.write import Encoding, Inputs
 from ..storage.column import Column
 from ..storage.priorities import Priorities
 from ..storage.schema import FLAGS, Schema, Trace, check_name, check_transitions, twin_path
-from .packers import Pack, Packer, PriorityPacker, WherePacker, structure_packer
+from .packers import Packer, PriorityPacker, StructurePacker, WherePacker, pack_parts
 from .values import Lead, Mask
+
+#: What is left to do once the write kernel has run. Each cannot fail, and may run twice.
+Finish = tuple[Callable[[Ring], None], ...]
 
 
 class Steps:
@@ -35,10 +38,9 @@ class Steps:
     ) -> None:
         self.schema, self.borrowers = schema, list[Packer]()
         self.where, self.priority = WherePacker(), PriorityPacker(priorities)
-        self._pack_where, self._pack_priority = map(self._packing, (self.where, self.priority))
         self.packers: dict[Path, Packer] = {}
         order = dict.fromkeys([*FLAGS, *schema.step])  # a next_x of None needs the flags and x
-        self._packs = [(name, self._pack_of(schema.step[name], (name,))) for name in order]
+        self._parts = [(name, self._packer_of(schema.step[name], (name,))) for name in order]
 
         self.slots = dict(self.packers)  # the packers of what the slots get
         self._encodings: list[tuple[int, Encoding]] = []
@@ -50,26 +52,25 @@ class Steps:
             later=Bundles(self.slots[twin_path(x.path)].values for x in schema.leaves if x.shifted),
             where=self.where.values,
             priority=self.priority.values,
+            count=0,
+            has_priority=False,
             placed=np.zeros(0, np.int64),
             state=sum(leaf.path[0] == "state" and leaf.shifted for leaf in schema.leaves),
             reward=schema.column(("reward",)) if _is_number(schema.step.get("reward")) else -1,
         )
         self.lead: Lead | None = None
 
-    def _pack_of(self, node: Any, path: Path) -> Pack:
+    def _packer_of(self, node: Any, path: Path) -> Any:
         stored = self.schema.stored_name(str(path[0]))
         if not isinstance(node, Trace):
-            parts = [self._pack_of(x, (*path, key)) for key, x in children(node).items()]
-            return structure_packer(node, path, parts, stored != path[0])
+            parts = [self._packer_of(x, (*path, key)) for key, x in children(node).items()]
+            return StructurePacker(node, path, parts, stored != path[0])
         now = self.packers.get((stored, *path[1:]))
         self.packers[path] = self._packer(path, node, now)
-        return self._packing(self.packers[path])
+        return self.packers[path]
 
     def _packer(self, path: Path, trace: Trace, now: Packer | None) -> Packer:
         return Packer(path, trace, now)
-
-    def _packing(self, packer: Packer) -> Pack:
-        return packer.pack
 
     def _add_slots(self, column: Column) -> None:
         path, shifted = column.leaf.path, column.leaf.shifted
@@ -90,29 +91,30 @@ class Steps:
         for packer in {self.where, self.priority, *self.packers.values(), *self.slots.values()}:
             packer.reshape(lead)
         self._no_flags = dict.fromkeys(FLAGS, np.zeros(lead, bool) if lead else False)
-        self.lead, self.count, self.has_where = lead, math.prod(lead), True
+        self.count = self.inputs.count = math.prod(lead)
+        self.lead, self.has_where = lead, True
 
     def pack(self, step: dict[str, Any], where: Any, priority: Any, lead: Lead) -> None:
         """Each value has the axes in `lead` in front of its own."""
         if lead != self.lead:
             self._reshape(lead)
-        if len(step) != len(self._packs):
+        if len(step) != len(self._parts):
             step = self._no_flags | step
             self._check_names(step)
         if where is not None:
             self.has_where = True
-            self._pack_where(where, self)
+            self.where.pack(where, self)
         elif self.has_where:
             self.where.values.array[()], self.has_where = True, False
         try:
-            for name, pack in self._packs:
-                pack(step[name], self)
+            pack_parts(self._parts, step, self)
         except KeyError:
             self._check_names(step)
             raise
-        self.has_priority = priority is not None
         if priority is not None:
-            self._pack_priority(priority, self)
+            self.priority.pack(priority, self)
+        if self.inputs.has_priority != (priority is not None):
+            self.inputs.has_priority = priority is not None
 
     def _check_names(self, step: dict[str, Any]) -> None:
         known = self.schema.step
@@ -127,6 +129,10 @@ class Steps:
         missing = next(name for name in known if name not in step)
         given = [name for name in step if name not in FLAGS]
         raise SchemaError(f"trace {missing!r} is missing. Got only {given}.")
+
+    def defers(self, packer: Packer, value: Any) -> bool:
+        """Whether it will hand this value to the packer again later, in another form."""
+        return False
 
     def mask(self) -> Mask:
         return self.where.values.array if self.has_where else None
@@ -143,13 +149,11 @@ class Steps:
         mask = self.mask()
         return walk(values, self.schema.step), None if mask is None else mask.reshape(self.count)
 
-    def encode(self, ring: Ring, owners: NDArray[np.int64]) -> None:
+    def encode(self, ring: Ring, owners: NDArray[np.int64]) -> Finish:
         """Do whatever else can fail, and change nothing that is stored."""
         for place, encoding in self._encodings:
             ring.columns[place].encode(ring, encoding, owners)
-
-    def finish(self, ring: Ring) -> None:
-        """After the write kernel, store what that cannot. It never fails, and may run twice."""
+        return ()
 
     def give_back(self) -> None:
         while self.borrowers:

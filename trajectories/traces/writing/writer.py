@@ -9,7 +9,7 @@ from ..._util.trees import label
 from ...errors import SchemaError, warn
 from ...kernels import write as kernels
 from ...kernels.tables import OPEN, WRITES, Ring
-from ...kernels.write import END, GO_ON, JOIN, NO_ROOM, Destination
+from ...kernels.write import END, GO_ON, JOIN, NO_ROOM, Destination, write
 from ..storage.schema import twin
 from ..storage.store import Store
 from .device import DeviceSteps
@@ -54,6 +54,7 @@ class Writer:
         self.lead: Lead = (len(streams),) if isinstance(streams, range) else ()
         self.owners = np.array(streams, np.int64).reshape(-1)
         self._to = self.destination(self.owners, [END] if afresh else [])
+        self._spare = store.spare_steps[self.lead], store.spare_steps[None]  # pushes, extends
         self._others: dict[tuple[int | range, bool], Writer] = {}
 
     def of(self, streams: int | range, afresh: bool = False) -> "Writer":
@@ -77,34 +78,27 @@ class Writer:
         """A push, or with `many` an extend. It is all or nothing."""
         store = self.store
         with store.lock:
-            steps = self.pack(step, where, priority, many)
+            lead, spare = self.lead, self._spare[many]
+            if where is not None and not lead:
+                raise SchemaError(_NO_STREAMS)
+            if many:
+                step, times = by_time(step, store.schema or None, store.shifted)
+                lead = (times, *lead)
+            # While they are in use nobody else has them, not even a signal handler that pushes.
+            steps = spare.pop() if spare else self.new_steps(step, lead)
             if steps is None:
                 return
-            cut = self.write(steps, to or self._to, observer)
+            steps.pack(step, where, priority, lead)
+            cut = self.store_steps(steps, to or self._to, observer)
             if steps.borrowers:
                 steps.give_back()
             if steps.count <= _MOST_KEPT:
-                store.packers[None if many else self.lead] = steps
+                spare.append(steps)
         if cut >= 0 and store.first_time("cut"):
             _warn_of_cut(store.schema.leaves[cut].path)
 
-    def pack(self, step: dict[str, Any], where: Any, priority: Any, many: bool) -> Steps | None:
-        """Check the arguments of `add`. It gives None for no steps where there is no schema.
-
-        The caller holds the lock. Until they are handed back, the `Steps` are the caller's own.
-        """
-        store, lead = self.store, self.lead
-        if where is not None and not lead:
-            raise SchemaError(_NO_STREAMS)
-        if many:
-            step, times = by_time(step, store.schema or None, store.shifted)
-            lead = (times, *lead)
-        steps = store.packers.pop(None if many else lead, None) or self._new_steps(step, lead)
-        if steps is not None:
-            steps.pack(step, where, priority, lead)
-        return steps
-
-    def _new_steps(self, step: dict[str, Any], lead: Lead) -> Steps | None:
+    def new_steps(self, step: dict[str, Any], lead: Lead) -> Steps | None:
+        """For the store's schema, or else that which `step` implies. No steps imply none."""
         store = self.store
         store.check_writable()
         schema, columns = store.schema, store.ring.columns
@@ -117,35 +111,33 @@ class Writer:
             return Steps(schema, store.priorities, columns)
         return DeviceSteps(schema, store.priorities, columns, store.device)
 
-    def write(self, steps: Steps, to: Destination, observer: Observer | None = None) -> int:
-        """Store what `pack` gave. Returns the column that cut an episode, or a negative number."""
+    def store_steps(self, steps: Steps, to: Destination, observer: Observer | None = None) -> int:
+        """Store packed steps. Returns the column that cut an episode, or a negative number."""
         store, ring = self.store, self.store.ring
         if steps.schema is not store.schema:  # a first push fixes it only once nothing can fail
             ring = store.allocate(store.columns_of(steps.schema))
             ring = store.with_room(ring, to.owners, _times(steps, to))
-        steps.encode(ring, to.owners)
+        finish = steps.encode(ring, to.owners)
         is_cleared = self.lead and store.suspects_resets and _clears_of_resets(ring, steps, to)
         if observer is not None:
             flat = steps.flat()
             observer.check(*flat)
+            finish += (lambda _: observer.learn(*flat),)
         if store.snapshots:
             for snapshot in tuple(store.snapshots):
                 snapshot.keep_ahead(ring, to.owners, _times(steps, to))
         store.schema, store.ring = steps.schema, ring
 
-        writes = ring.index.changes.item(WRITES)
-        arguments = steps.inputs.handle, to.handle, steps.count, steps.has_priority
+        writes = finish and ring.index.changes.item(WRITES)
         try:
-            while (outcome := kernels.write(ring.handle, *arguments)) == NO_ROOM:
+            while (outcome := write(ring.handle, steps.inputs.handle, to.handle)) == NO_ROOM:
                 ring = store.ring = store.with_room(ring, to.owners, _times(steps, to))
-            steps.finish(ring)
-            if observer is not None:
-                observer.learn(*flat)
+            for each in finish:
+                each(ring)
         except BaseException:  # a Ctrl-C must not part the kernel from what follows it
             if ring.index.changes.item(WRITES) != writes:
-                steps.finish(ring)
-                if observer is not None:
-                    observer.learn(*flat)
+                for each in finish:
+                    each(ring)
             raise
         if is_cleared:
             store.suspects_resets = False
@@ -190,7 +182,7 @@ AUTORESET = (
 
 def _clears_of_resets(ring: Ring, steps: Steps, to: Destination) -> bool:
     """Refuse an autoreset step. A mistaken loop errs at every end, so one good end clears it."""
-    found = kernels.after_ends(ring.handle, steps.inputs.handle, to.handle, steps.count)
+    found = kernels.after_ends(ring.handle, steps.inputs.handle, to.handle)
     if found == kernels.SAME_STATE and not steps.has_where:
         raise SchemaError(AUTORESET)
     return found == kernels.OTHER_STATE
