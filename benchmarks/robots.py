@@ -258,13 +258,13 @@ def main() -> None:
     args = parser.parse_args()
 
     rows, limits, versions = [], [], {}
-    for title in chosen([*DATASETS, "growth", "pushes", "cloning"], args.text):
+    for title in chosen([*DATASETS, "growth", "encoding", "cloning"], args.text):
         if title in DATASETS:
             footage = DATASETS[title].footage
             root = recorded(args.python, footage) if footage else args.pusht
             *lines, versions = measure(title, root, args.python, args.runs)
             rows, limits = rows + lines[0], limits + lines[1]
-        elif title == "pushes":
+        elif title == "encoding":
             limits += pushes(recorded(args.python, DATASETS["2 × 240×320"].footage))
         else:
             limits += growth(args.pusht) if title == "growth" else cloning(args.pusht)

@@ -302,20 +302,18 @@ def _deal(into: Any, steps: int, rows: list[int]) -> list[int]:
 def _store(owner: Any, streams: list[int], episodes: Iterable[Iterable[dict[str, Any]]]) -> None:
     """Extend a stream by each episode's pieces. After any error or a Ctrl-C, drop them again."""
     traces = backstage.traces_of(owner)
-    newest = backstage.newest_keys(traces)
+    newest, used = backstage.newest_keys(traces), {x: owner.stream(x) for x in set(streams)}
     try:
         for index, pieces in zip(streams, episodes, strict=True):
-            stream = owner.stream(index)
-            stream.end_episode()
+            used[index].end_episode()
             for steps in pieces:
-                stream.extend(**steps)
-        for index in set(streams):
-            owner.stream(index).end_episode()
+                used[index].extend(**steps)
+        for stream in used.values():
+            stream.end_episode()
     except BaseException:
         stored = traces.episodes()
-        traces.drop(
-            stored.key[np.isin(stored.stream, streams) & (stored.key > newest[stored.stream])]
-        )
+        is_new = np.isin(stored.stream, streams) & (stored.key > newest[stored.stream])
+        traces.drop(stored.key[is_new])
         raise
 
 
@@ -385,22 +383,21 @@ def _array(rows: Any, path: Path) -> NDArray[Any]:
 
 def _decode(block: NDArray[Any], frames: Iterator[Any], pictures: Pictures) -> None:
     with blaming(pictures.source):
-        fill(block, frames, pictures.trace, pictures.is_colour)
+        for place in block:
+            fill(place, next(frames), pictures.trace, pictures.is_colour)
 
 
-def fill(places: Any, frames: Iterator[Any], due: Trace, is_colour: bool) -> None:
-    """Put the next frames there, channels first and resized one by one, so that none pile up."""
-    for place in places:
-        frame = next(frames)
-        planes = frame.transpose(2, 0, 1)
-        if planes.shape != due.shape or not np.can_cast(frame.dtype, due.dtype, "equiv"):
-            raise SchemaError(f"a picture is {Trace(planes.shape, frame.dtype)}, not {due}.")
-        if place.shape != due.shape:
-            place[:] = _resized(planes, place.shape[1:], is_colour)
-        elif _takes_jpeg(due):
-            backstage.to_planes(frame, place)
-        else:
-            place[:] = planes
+def fill(place: NDArray[Any], frame: NDArray[Any], due: Trace, is_colour: bool) -> None:
+    """Put a frame there, with channels first. Each is resized as it comes, so none pile up."""
+    planes = frame.transpose(2, 0, 1)
+    if planes.shape != due.shape or not np.can_cast(frame.dtype, due.dtype, "equiv"):
+        raise SchemaError(f"a picture is {Trace(planes.shape, frame.dtype)}, not {due}.")
+    if place.shape != due.shape:
+        place[:] = _resized(planes, place.shape[1:], is_colour)
+    elif _takes_jpeg(due):
+        backstage.to_planes(frame, place)
+    else:
+        place[:] = planes
 
 
 def _resized(planes: NDArray[Any], size: Any, is_colour: bool) -> NDArray[Any]:

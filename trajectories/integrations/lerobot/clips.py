@@ -119,40 +119,40 @@ class Video(Clip):
         self.check()
         kept, left = self._decoders.take(self._codec), len(numbers)
         _, decoder, reformatter = kept
-        for run in self.runs(list(numbers)):
-            frames, frame = self._decode(run, decoder), None
-            for number in run:
-                with contextlib.suppress(av.FFmpegError, StopIteration):
-                    while frame is None or frame.pts < number:
-                        frame = next(frames)
-                if frame is None or frame.pts != number or frame.is_corrupt:
-                    raise SchemaError(f"the video is damaged at frame {number}.")
-                if (millimetres := self._decoders.millimetres) is not None:
-                    picture = millimetres[frame.to_ndarray(format="gray12le")[..., None]]
-                else:
-                    rgb = reformatter.reformat(frame, src_color_range=frame.color_range, **_TO_RGB)
-                    picture = rgb.to_ndarray()
-                if not (left := left - 1):  # now, since nobody asks for more than the last
-                    frames.close()
-                    self._decoders.idle.append(kept)
-                yield picture
+        with open(self.path, "rb", buffering=0) as file:
+            for run in self.runs(list(numbers)):
+                frames, frame = self._decode(file, run, decoder), None
+                for number in run:
+                    with contextlib.suppress(av.FFmpegError, StopIteration):
+                        while frame is None or frame.pts < number:
+                            frame = next(frames)
+                    if frame is None or frame.pts != number or frame.is_corrupt:
+                        raise SchemaError(f"the video is damaged at frame {number}.")
+                    picture = self._picture(frame, reformatter)
+                    if not (left := left - 1):  # now, since nobody asks for more than the last
+                        self._decoders.idle.append(kept)
+                    yield picture
 
-    def _decode(self, run: list[int], decoder: Any) -> Any:
+    def _picture(self, frame: Any, reformatter: VideoReformatter) -> NDArray[Any]:
+        if (millimetres := self._decoders.millimetres) is not None:
+            return millimetres[frame.to_ndarray(format="gray12le")[..., None]]
+        rgb = reformatter.reformat(frame, src_color_range=frame.color_range, **_TO_RGB)
+        plane = rgb.planes[0]  # `to_ndarray` would take longer than converting a small frame
+        return np.ndarray((rgb.height, rgb.width, 3), np.uint8, plane, 0, (plane.line_size, 3, 1))
+
+    def _decode(self, file: Any, run: list[int], decoder: Any) -> Iterator[Any]:
         """The frames up to the last of a run, each with its number as `pts`."""
         end = 1 + max(self._frames.item(number)[0] for number in run)
         packets = self._packets[self._frames.item(run[0])[1] : end].tolist()
         decoder.flush_buffers()
-        with open(self.path, "rb", buffering=0) as file:
-            for place, size, number in packets:
-                if (
-                    number >= packets[0][2]
-                ):  # any other needs an earlier keyframe, and is not wanted
-                    packet: Any = av.Packet(size)
-                    packet.pts = number
-                    file.seek(place)
-                    if file.readinto(packet) < size:
-                        return
-                    yield from decoder.decode(packet)
+        for place, size, number in packets:
+            if number >= packets[0][2]:  # any other needs an earlier keyframe, and is not wanted
+                packet: Any = av.Packet(size)
+                packet.pts = number
+                file.seek(place)
+                if file.readinto(packet) < size:
+                    return
+                yield from decoder.decode(packet)
         yield from decoder.decode(None)  # which gives those that it has held back
 
 

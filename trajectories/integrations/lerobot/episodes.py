@@ -185,7 +185,7 @@ class Folder:
 
     def _tasks(self, indices: list[int], entry: Entry) -> NDArray[Any]:
         tasks = self._meta.tasks
-        for index in (distinct := set(indices)):
+        for index in set(indices):
             if index not in tasks:
                 raise SchemaError(
                     f"it has the task_index {index}, which the metadata does not list."
@@ -195,8 +195,6 @@ class Folder:
                 raise SchemaError(
                     f"its task is {tasks[index]!r}, but it is listed with {entry.tasks}."
                 )
-        if len(distinct) == 1:
-            return np.broadcast_to(_text([tasks[indices[0]]]), len(indices))
         return _text([tasks[index] for index in indices])
 
 

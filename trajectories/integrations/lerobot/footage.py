@@ -13,6 +13,7 @@ from .._datasets import blaming, fill
 from .clips import Clip
 
 _ROOM = 1 << 32  # of each clip, among the numbers
+_JOB_BYTES = 200_000  # of small pictures, which are not worth opening a file for each
 
 
 class Footage(backstage.External):
@@ -40,23 +41,32 @@ class Footage(backstage.External):
         jobs, done = [], 0
         for count, group in itertools.groupby(numbers, lambda number: number // _ROOM):
             clip = self._clips[count - 1]
-            for run in clip.runs([number % _ROOM for number in group]):
-                jobs.append(partial(self._decode, clip, run, places[done : done + len(run)]))
-                done += len(run)
+            runs = clip.runs([number % _ROOM for number in group])
+            step = 1 + _JOB_BYTES // clip.trace.nbytes
+            for low in range(0, len(runs), step):
+                part = [number for run in runs[low : low + step] for number in run]
+                jobs.append(partial(self._decode, clip, part, places[done : done + len(part)]))
+                done += len(part)
         backstage.share(jobs)
 
-    def _decode(self, clip: Clip, run: list[int], places: list[NDArray[Any]]) -> None:
-        with blaming(self._source(clip, self._bases[clip] + run[0])):
-            fill(places, clip.read(run), clip.trace, self._is_colour)
+    def _decode(self, clip: Clip, numbers: list[int], places: list[NDArray[Any]]) -> None:
+        frames = clip.read(numbers)
+        for number, place in zip(numbers, places, strict=True):
+            try:
+                fill(place, next(frames), clip.trace, self._is_colour)
+            except Exception:
+                with blaming(self._source(clip, number)):
+                    raise
 
     def _source(self, clip: Clip, number: int) -> str:
-        _, index = self._episodes[bisect.bisect_left(self._episodes, (number + 1,)) - 1]
+        after = bisect.bisect_left(self._episodes, (self._bases[clip] + number + 1,))
+        _, index = self._episodes[after - 1]
         return f"episode {index} of {clip.path}"
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        for clip, base in self._bases.items():
-            with blaming(self._source(clip, base + _ROOM - 1)):
+        for clip in self._clips:
+            with blaming(self._source(clip, _ROOM - 1)):
                 clip.check()
 
     def __repr__(self) -> str:
