@@ -12,11 +12,15 @@ from .loading import load
 from .plotting import plot
 from .ragged import Ragged
 from .samplers.combined import MetaSampler, MultiBatchSampler
-from .samplers.episodes import EpisodesSampler
 from .samplers.hindsight import HindsightSampler
-from .samplers.offsets import OffsetSampler
-from .samplers.sequences import SequenceSampler
-from .samplers.windows import BatchSampler, MultiStepSampler, NStepBatchSampler
+from .samplers.windows import (
+    BatchSampler,
+    EpisodesSampler,
+    MultiStepSampler,
+    NStepBatchSampler,
+    OffsetSampler,
+    SequenceSampler,
+)
 from .traces.circular import CircularTraces
 from .traces.prioritized import CircularPrioritizedTraces
 from .traces.storage.jpeg import JPEG

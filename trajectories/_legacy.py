@@ -5,14 +5,17 @@ from collections import namedtuple
 from types import ModuleType
 from typing import Any
 
-from .samplers.windows import BatchSampler, MultiStepSampler, NStepBatchSampler
+from .samplers import windows
 from .traces.storage.schema import Trace
 from .transforms.cast import Cast
 
 _MOVED: dict[str, Any] = {
-    "samplers.multistep": MultiStepSampler,
-    "samplers.nstep": NStepBatchSampler,
-    "samplers.single": BatchSampler,
+    "samplers.episodes": windows.EpisodesSampler,
+    "samplers.multistep": windows.MultiStepSampler,
+    "samplers.nstep": windows.NStepBatchSampler,
+    "samplers.offsets": windows.OffsetSampler,
+    "samplers.sequences": windows.SequenceSampler,
+    "samplers.single": windows.BatchSampler,
     "traces.reader": namedtuple("Request", "form size names stack zero_padding weighted"),
     "traces.schema": Trace,
     "transforms.dtypes": Cast,

@@ -4,7 +4,7 @@ from typing import Any
 
 from ._util.devices import find_device
 from .checkpoints import container, records
-from .samplers.base import Sampler
+from .samplers.combined import Sampler
 from .traces.prioritized import traces_over
 from .traces.saving import checkpoint, mapped
 from .trajectory import Trajectory

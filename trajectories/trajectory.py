@@ -14,7 +14,8 @@ from .checkpoints.container import PathLike
 from .controllers import AsyncInsertSampleRatioController, Controller, InsertSampleRatioController
 from .errors import NotEnoughData, warn
 from .pacing import Gate, Prefetcher
-from .samplers.base import Sampler, WindowSampler, check_sampler, drafts
+from .samplers.base import WindowSampler
+from .samplers.combined import Sampler, check_sampler, drafts
 from .samplers.epochs import Epoch
 from .traces.circular import HOW_TO_SAMPLE, CircularTraces, check_traces
 from .traces.prioritized import CircularPrioritizedTraces

@@ -91,6 +91,30 @@ def test_other_epochs_of_the_sampler_neither_take_its_place_nor_move_it(saved):
     assert len(keys_of(resumed.epoch())) == 23
 
 
+def saved_in_the_second_of(first, second):
+    sampler = tj.BatchSampler(batch_size=2, seed=0)
+    list(sampler.epoch(first))
+    batches = iter(sampler.epoch(second))
+    next(batches)
+    return pickle.loads(pickle.dumps(sampler)), keys_of(batches)
+
+
+def test_larger_traces_with_the_same_keys_leave_a_place_to_its_own():
+    training, held_out = filled([5, 5, 5]), filled([5])
+    resumed, rest = saved_in_the_second_of(training, held_out)
+    assert len(keys_of(resumed.epoch(training))) == 15
+    assert keys_of(resumed.epoch(held_out)) == rest
+
+
+@pytest.mark.parametrize(("saved_with", "resumed_with"), [([5], [5]), ([5, 5], [5, 5, 5])])
+def test_a_place_that_may_be_of_other_traces_is_refused_once(saved_with, resumed_with):
+    resumed, _ = saved_in_the_second_of(filled(saved_with), filled([5]))
+    traces = filled(resumed_with)
+    with pytest.raises(ValueError, match="a sampler of its own"):
+        resumed.epoch(traces)
+    assert len(keys_of(resumed.epoch(traces))) == len(traces)
+
+
 @pytest.mark.parametrize("count", [2, 3, 1])
 def test_every_rank_resumes_from_the_checkpoint_of_one(saved, count):
     runs = [build([12, 12]) for _ in range(2)]

@@ -46,6 +46,13 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def choice(name: str, value: Any, *choices: str) -> Any:
+    if not isinstance(value, str) or value not in choices:
+        listed = ", ".join(map(repr, choices[:-1]))
+        raise ValueError(f"{name} must be {listed} or {choices[-1]!r}, but got {value!r}.")
+    return value
+
+
 def paths(name: str, value: Any) -> tuple[Any, ...]:
     """As `names`, but an item may be a nested path too. One of a single name is that name."""
     listed = [value] if isinstance(value, str) or not np.iterable(value) else list(value)

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 Path = tuple[str | int, ...]
 
 
@@ -13,7 +15,7 @@ class Kept:
 
 
 def is_branch(path: Path, node: Any) -> bool:
-    return isinstance(node, (dict, tuple, Mapping))
+    return type(node) is not np.ndarray and isinstance(node, (dict, tuple, Mapping))
 
 
 def children(node: Any) -> Mapping[Any, Any]:
@@ -55,7 +57,9 @@ def walk(
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    return walk(lambda _, leaf: function(leaf), tree)
+    if not is_branch((), tree):
+        return function(tree)
+    return rebuild(tree, {key: map_leaves(function, x) for key, x in children(tree).items()})
 
 
 def indexed(tree: Any, index: Any) -> Any:

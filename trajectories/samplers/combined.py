@@ -1,12 +1,32 @@
-"""Samplers made of other samplers."""
+"""What any sampler must be, and samplers made of others."""
 
-from typing import Any
+import functools
+from typing import Any, Protocol, runtime_checkable
 
 from .._util import checks
 from .._util.parts import KnownAttributes, Part, built_in, show
 from ..traces.circular import CircularTraces, check_traces
 from ..traces.storage.column import Later
-from .base import Sampler, check_sampler, drafts
+
+
+@runtime_checkable
+class Sampler(Protocol):
+    """Anything that a `Trajectory` can draw from."""
+
+    def sample(self, traces: CircularTraces, /) -> Any:
+        """One batch. Raises `NotEnoughData` if nothing is eligible."""
+
+
+def check_sampler(name: str, sampler: Any) -> Sampler:
+    if isinstance(sampler, type) or not isinstance(sampler, Sampler):
+        raise TypeError(f"{name} must be an object with sample(traces), but got {sampler!r}.")
+    return sampler
+
+
+@functools.cache
+def drafts(kind: type) -> bool:
+    """Whether this class's `sample` takes the lock itself, and has a `draft_batch` beside it."""
+    return next(("draft_batch" in vars(x) for x in kind.__mro__ if "sample" in vars(x)), False)
 
 
 @built_in

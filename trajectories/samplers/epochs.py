@@ -3,18 +3,21 @@
 import copy
 import dataclasses
 import weakref
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._util import checks
+from .._util.keys import convert_keys
 from .._util.parts import KnownAttributes
 from ..batch import Batch
 from ..errors import NotEnoughData
 from ..kernels import random
-from ..traces.circular import CircularTraces
+from ..traces.circular import CircularTraces, check_traces
+from ..traces.storage.store import Store
 
 Item = TypeVar("Item")
 Keys = NDArray[np.int64]
@@ -30,6 +33,7 @@ class Place:
         seed: of their order, or None if they are not shuffled.
         parts: how many there are.
         done: how many starts each part has given.
+        own, others: at a save, the `_extent` of its traces, and of the sampler's other ones.
     """
 
     starts: Keys
@@ -37,6 +41,8 @@ class Place:
     seed: int | None
     parts: int
     done: int = 0
+    own: int = 0
+    others: Sequence[int] = ()
 
     def rest(self, rank: int) -> Keys:
         """What that part has yet to give. All are equally long, so a few starts may be in none."""
@@ -67,35 +73,69 @@ class Bookmarks:
     """A sampler's places: those of the loops that run now, and those that were loaded."""
 
     def __init__(self, records: Any = ()) -> None:
-        self.running = weakref.WeakValueDictionary[tuple[int, int], Place]()  # by traces and place
+        self.running = weakref.WeakValueDictionary[tuple[Store, int], Place]()  # with its own id
         self._loaded = [Place.from_record(record) for record in records]
+        self._served = weakref.WeakSet[Store]()
 
     def records(self) -> list[dict[str, Any]]:
         """Of loops over the same starts, only the latest counts."""
-        latest = {
-            (traces, place.selection, place.seed is None): place
-            for (traces, _), place in list(self.running.items())
-        }
+        latest = {}
+        for (store, _), place in list(self.running.items()):
+            place.own = _extent(store)
+            place.others = [_extent(x) for x in self._served if x is not store] or place.others
+            latest[store, place.selection, place.seed is None] = place
         return [place.to_record() for place in [*latest.values(), *self._loaded]]
 
-    def take(
-        self, traces: CircularTraces, selection: int | None, shuffle: bool, parts: int
-    ) -> Place | None:
-        """The first loaded place of such an epoch, if these traces have had all its starts."""
+    def place_for(self, sampler: Any, traces: Any, keys: Any, shuffle: bool, parts: int) -> Place:
+        """Where the sampler's next epoch begins: at a loaded place, or else afresh."""
+        store, selection = check_traces(traces), None
+        self._served.add(store)
+        if keys is not None:
+            keys = convert_keys(keys)
+            traces.locate(keys)  # which refuses a key that never named a step
+            selection = zlib.crc32(np.sort(keys).tobytes())
+        if place := self._take(traces, selection, shuffle):
+            if place.parts != parts:
+                rest = np.concatenate([place.rest(rank) for rank in range(place.parts)])
+                place = dataclasses.replace(place, starts=rest, parts=parts, done=0)
+            self.running[store, id(place)] = place  # until its loop begins
+            return place
+        starts = sampler.eligible(traces)
+        if keys is not None:
+            starts, indices, _ = np.intersect1d(keys, starts, return_indices=True)
+            if not shuffle:
+                starts = keys[np.sort(indices)]
+        if not shuffle:
+            return Place(starts, selection, None, parts)
+        seed = np.empty(1, np.int64)  # of a stream of its own, so that this one moves by one draw
+        random.fill_below(sampler.random_stream, 2**53, seed)
+        return Place(starts, selection, seed.item(), parts)
+
+    def _take(self, traces: CircularTraces, selection: int | None, shuffle: bool) -> Place | None:
+        """The first loaded place of such an epoch of these traces."""
+        extent = _extent(check_traces(traces))
         for index, place in enumerate(self._loaded):
-            if place.selection != selection or (place.seed is not None) != shuffle:
+            is_alike = place.selection == selection and (place.seed is not None) == shuffle
+            if not is_alike or (extent in place.others and extent != place.own):
                 continue
             try:
                 traces.locate(place.starts)
-            except KeyError:  # it is a place in other traces
+            except KeyError:  # these traces never had its starts
                 continue
-            if place.parts != parts:
-                rest = np.concatenate([place.rest(rank) for rank in range(place.parts)])
-                place = Place(rest, selection, place.seed, parts)
             del self._loaded[index]
-            self.running[id(traces), id(place)] = place  # until its loop begins
+            if place.others and (extent in place.others or extent != place.own):
+                raise ValueError(
+                    "this sampler served several traces and was saved in mid-epoch, and cannot "
+                    "tell whether that was in these. Give each a sampler of its own. The place is "
+                    "now forgotten, so the next epoch() is a whole one."
+                )
             return place
         return None
+
+
+def _extent(store: Store) -> int:
+    """A number that grows with every push, and outlasts a save."""
+    return int(store.newest_keys().sum())
 
 
 def _in_turn(count: int, make: Callable[[int], Batch]) -> Iterator[tuple[int, Any]]:
@@ -113,7 +153,7 @@ class Epoch(KnownAttributes, Generic[Item]):
     A start that has gone meanwhile is skipped, and so is a batch that has none left.
     """
 
-    _traces: CircularTraces
+    _store: Store
     _bookmarks: Bookmarks
     _place: Place
     _count: int
@@ -130,14 +170,14 @@ class Epoch(KnownAttributes, Generic[Item]):
 
     def __iter__(self) -> Iterator[Item]:
         running, place = self._bookmarks.running, copy.copy(self._place)
-        running.pop((id(self._traces), id(self._place)), None)
-        running[id(self._traces), id(place)] = place
+        running.pop((self._store, id(self._place)), None)
+        running[self._store, id(place)] = place
         try:
             for number, batch in self._deliver(self._count, self._make):
                 place.done = self._place.done + (number + 1) * self._size
                 yield batch
         finally:
-            running.pop((id(self._traces), id(place)), None)
+            running.pop((self._store, id(place)), None)
 
     def __repr__(self) -> str:
         return f"Epoch({self._count} batches)"

@@ -13,17 +13,18 @@ from .._util.arrays import is_tensor, put_rows, take_rows
 from .._util.parts import OwnsGenerator, title_of
 from .._util.trees import Path, indexed, leaves, map_leaves, part_at, walk
 from ..batch import Batch
-from ..errors import SchemaError
+from ..errors import NotEnoughData, SchemaError
+from ..kernels import address
 from ..kernels.eligible import Rule
-from ..traces.circular import CircularTraces, check_traces
 from ..traces.reading.plans import Request, StepsPlan
-from ..traces.reading.selectors import Starts
+from ..traces.reading.selectors import Starts, starts_of
 from ..traces.storage.column import Later
 from ..traces.storage.schema import Schema, Trace, check_transitions
 from ..traces.storage.store import Store
 from ..traces.writing.tensors import as_tensor
 from ..traces.writing.values import convert
-from .base import Names, Padding, Selector, StepSampler
+from .base import Names, Padding, StepSampler, setting
+from .epochs import Keys
 from .windows import BatchSampler
 
 Strategy = Literal["future", "final", "episode"]
@@ -33,7 +34,7 @@ _ANY_STEP = Rule()
 _FLAGS = Request(StepsPlan, names=("terminated",), weighted=False)
 
 #: For each stream of a store, the key up to which no stored step is terminated.
-_unterminated = weakref.WeakKeyDictionary[Store, NDArray[np.int64]]()
+_unterminated = weakref.WeakKeyDictionary[Store, Keys]()
 
 
 class HindsightSampler(OwnsGenerator, StepSampler):
@@ -61,7 +62,8 @@ class HindsightSampler(OwnsGenerator, StepSampler):
         names: the traces to gather. The functions get those, the goals and the reward.
     """
 
-    _form = Request(StepsPlan)
+    share: float = setting("share", "The chance that a step is relabelled.", checks.number, high=1)
+    _share: float
     _undecided = False  # about `terminated`. Pickles that lack this keep the stored flags.
 
     def __init__(
@@ -80,10 +82,7 @@ class HindsightSampler(OwnsGenerator, StepSampler):
         newest: int | None = None,
         seed: int | None = None,
     ) -> None:
-        if not isinstance(strategy, str) or strategy not in ("future", "final", "episode"):
-            raise ValueError(
-                f"strategy must be 'future', 'final' or 'episode', but got {strategy!r}."
-            )
+        self._strategy = checks.choice("strategy", strategy, "future", "final", "episode")
         self._judges: dict[str, Any] = {"reward": reward}
         self._undecided = terminated is None
         if terminated not in (None, "stored"):
@@ -100,72 +99,41 @@ class HindsightSampler(OwnsGenerator, StepSampler):
                 f"achieved and desired must name two parts of 'state', but got {achieved!r} and "
                 f"{desired!r}."
             )
-        self._strategy, self._achieved, self._desired = strategy, achieved, desired
+        self._achieved, self._desired = achieved, desired
+        super().__init__(batch_size, stack, padding, names, newest, seed)
+        self.share = share
         # Checkpoints have the stream of the starts in this part, beside the goals' generator.
         self._steps = BatchSampler(batch_size=1, seed=seed)
-        super().__init__(batch_size, stack, padding, names, seed)
-        self.share, self.newest = share, newest
+        self.random_stream = self._steps.random_stream
 
-    @property
-    def random_stream(self) -> NDArray[np.uint64]:
-        return self._steps.random_stream
-
-    @random_stream.setter
-    def random_stream(self, value: NDArray[np.uint64]) -> None:
-        self._steps.random_stream = value
-
-    @property
-    def share(self) -> float:
-        """The probability that a step is relabelled. It can be set at any time."""
-        return self._share
-
-    @share.setter
-    def share(self, value: float) -> None:
-        self._share = checks.number("share", value, high=1)
-
-    def _batch(
-        self,
-        traces: CircularTraces,
-        select: Selector,
-        rule: Rule,
-        request: Request,
-        later: Later | None = None,
-    ) -> Batch:
-        """The steps and their new goals are read at one moment, and put together after it."""
-        store = check_traces(traces)
-        names = request.names
+    def select_starts(self, store: Store, starts: Starts) -> int:
         check_transitions(store.shifted, "HindsightSampler")
-        if names is not None:
+        return super().select_starts(store, starts)
+
+    def _read(self, store: Store, starts: Starts, count: int, form: Request, later: Later) -> Batch:
+        """The steps and their new goals are read at one moment, and put together `later`."""
+        of_goals = _request_for_goals(store.schema, self._achieved, self._desired)
+        if (names := form.names) is not None:
             desired = [(x, self._desired) for x in ("state", "next_state")]
-            needed = (*desired, ("next_state", self._achieved), *self._judges)
-            request = request._replace(names=names + needed)
-        jobs = [] if later is None else later
-        drawn: list[NDArray[np.int64]] = []  # the batch's own keys may be on a device
-
-        def noting(store: Store, starts: Starts) -> int:
-            count = select(store, starts)
-            drawn.append(starts.windows.key[:count])
-            return count
-
-        with store.lock:
-            of_goals = _request_for_goals(store.schema, self._achieved, self._desired)
-            if self._undecided and self._share:
-                self._refuse_terminated(traces, store)
-            batch = super()._batch(traces, noting, rule, request, jobs)
-            rows = (self._generator.random(len(batch.key)) < self._share).nonzero()[0]
-            if len(rows):
-                keys = drawn[0].take(rows)
-                _, _, before, after = traces.locate(keys)
-                sources = keys + self._distances(before, after) * store.streams
-                goals = functools.partial(self._select_remaining, sources)
-                reached = super()._batch(traces, goals, _ANY_STEP, of_goals, jobs)
-                jobs.append(functools.partial(self._relabel, batch, rows, reached, before))
-        if later is None:
-            for job in jobs:
-                job()
+            form = form._replace(names=(*names, *desired, *of_goals.names, *self._judges))
+        batch = super()._read(store, starts, count, form, later)
+        rows = (self._generator.random(count) < self._share).nonzero()[0]
+        keys = starts.windows.key.take(rows)  # the batch's own may be on a device
+        if self._undecided and self._share:
+            self._refuse_terminated(store)
+        if len(rows):
+            streams, before, after = np.empty_like(keys), np.empty_like(keys), np.empty_like(keys)
+            address.locate(store.ring.index.handle, keys, streams, before, after)
+            keys += self._distances(before, after) * store.streams
+            reached = self._read_steps(store, keys, of_goals, later)
+            later.append(functools.partial(self._relabel, batch, rows, reached, before))
         return batch if names is None else _only(batch, store.schema, names)
 
-    def _refuse_terminated(self, traces: CircularTraces, store: Store) -> None:
+    def _read_steps(self, store: Store, keys: Keys, request: Request, later: Later) -> Batch:
+        starts = starts_of(store, _ANY_STEP)
+        return super()._read(store, starts, starts.by_key(store, keys), request, later)
+
+    def _refuse_terminated(self, store: Store) -> None:
         """It reads the flags of only the steps that have come since the last batch."""
         newest, checked = store.newest_keys(), _unterminated.get(store, -1)
         if not (newest > checked).any():
@@ -174,8 +142,7 @@ class HindsightSampler(OwnsGenerator, StepSampler):
         counts = np.maximum((newest - firsts) // store.streams + 1, 0)
         ages = np.repeat(counts.cumsum() - 1, counts) - np.arange(counts.sum())
         keys = np.repeat(newest, counts) - ages * store.streams
-        select = functools.partial(self._select_remaining, keys)
-        if len(keys) and super()._batch(traces, select, _ANY_STEP, _FLAGS).terminated.any():
+        if self._read_steps(store, keys, _FLAGS, []).terminated.any():
             raise ValueError(
                 "a stored step is terminated, and under a new goal its flag may be wrong. If "
                 "reaching the goal ends an episode, give HindsightSampler terminated=, a function "
@@ -183,7 +150,7 @@ class HindsightSampler(OwnsGenerator, StepSampler):
             )
         _unterminated[store] = newest
 
-    def _distances(self, before: NDArray[np.int64], after: NDArray[np.int64]) -> NDArray[np.int64]:
+    def _distances(self, before: Any, after: Any) -> Any:
         """From each step to the one whose achieved goal it gets."""
         if self._strategy == "final":
             return after
@@ -198,11 +165,11 @@ class HindsightSampler(OwnsGenerator, StepSampler):
             goals = _checked(goals, target[:, -1] if self.stack else target, name + path, rows)
             self._put_goals(target, rows, goals, before)
             self._put_goals(part_at(batch.next_state[self._desired], path), rows, goals, before + 1)
-        single = dict(batch)
+        single = dict(batch.items())
         if self.stack:
             for twin in ("state", "next_state"):
                 single[twin] = indexed(batch[twin], (slice(None), -1))
-        steps = Batch(walk(lambda _, array: take_rows(array, rows), single))
+        steps = Batch(map_leaves(lambda array: take_rows(array, rows), single))
         for trace, judge in self._judges.items():
             result = judge(steps.next_state[self._achieved], steps.state[self._desired], steps)
             try:
@@ -238,37 +205,39 @@ class HindsightSampler(OwnsGenerator, StepSampler):
         return StepSampler.part_state(self) | OwnsGenerator.part_state(self)
 
     def load_part_state(self, record: dict[str, Any]) -> None:
-        self._load_settings_and_epochs(record)
+        self._load_settings(record)
         OwnsGenerator.load_part_state(self, record)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_goals" in state:  # version 0.2 had the batch_size and the rest in `_steps`
-            steps = state["_steps"].__getstate__()
-            state = state | {"_size": steps["_size"], "_request": steps["_request"]}
+            state = state["_steps"].__getstate__() | state
             del state["_goals"]
-        super().__setstate__(state)
+        super().__setstate__(state | {"random_stream": state["_steps"].random_stream})
+        self.random_stream = self._steps.random_stream
 
 
 @functools.lru_cache(16)
-def _request_for_goals(schema: Schema, achieved: str, desired: str) -> Request:
-    """It checks that the schema has what hindsight needs, if it is fixed yet."""
-    if schema:
-        state: Any = schema.step["state"]
-        for name in (achieved, desired):
-            if type(state) is not dict or name not in state:
-                has = f"has {list(state)}" if type(state) is dict else "is no dict"
-                raise SchemaError(
-                    f"hindsight needs the goal 'state'[{name!r}], but 'state' {has}. Name the "
-                    "goals with achieved= and desired=."
-                )
-        one, other = (map_leaves(lambda x: x.shape, state[name]) for name in (achieved, desired))
-        if one != other:
+def _request_for_goals(schema: Schema, achieved: str, desired: str) -> Any:
+    """It checks that the schema has what hindsight needs."""
+    if not schema:
+        raise NotEnoughData("nothing has been pushed yet.")
+    check_transitions(schema.shifted, "HindsightSampler")
+    state: Any = schema.step["state"]
+    for name in (achieved, desired):
+        if type(state) is not dict or name not in state:
+            has = f"has {list(state)}" if type(state) is dict else "is no dict"
             raise SchemaError(
-                f"the goals 'state'[{achieved!r}] and 'state'[{desired!r}] must have one shape, "
-                f"but have {one} and {other}."
+                f"hindsight needs the goal 'state'[{name!r}], but 'state' {has}. Name the "
+                "goals with achieved= and desired=."
             )
-        if "reward" not in schema.step:
-            raise SchemaError(f"hindsight needs a trace 'reward', but got {list(schema.step)}.")
+    one, other = (map_leaves(lambda x: x.shape, state[name]) for name in (achieved, desired))
+    if one != other:
+        raise SchemaError(
+            f"the goals 'state'[{achieved!r}] and 'state'[{desired!r}] must have one shape, "
+            f"but have {one} and {other}."
+        )
+    if "reward" not in schema.step:
+        raise SchemaError(f"hindsight needs a trace 'reward', but got {list(schema.step)}.")
     return Request(StepsPlan, names=(("next_state", achieved),), weighted=False)
 
 
