@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import trajectories as tj
+from benchmarks.contenders.plain import NStep as PlainNStep
 from trajectories.__main__ import main
 from trajectories.commands import bench, harness
 
@@ -48,7 +49,7 @@ def run(monkeypatch, capsys, tmp_path):
 def test_every_sampler_and_plain_numpy_are_timed(run, flags):
     rows = json.loads(run(f"--capacity 600 --batch-size 8 --json {flags}"))
     assert [row["work"] for row in rows if row["buffer"] == "trajectories"] == list(bench.OURS)
-    assert [row["work"] for row in rows if row["buffer"] == "plain numpy"] == list(bench.PLAIN)
+    assert [row["work"] for row in rows if row["buffer"] == "plain numpy"] == ["Uniform"]
     for row in rows:
         assert row["samples_a_second"] == pytest.approx(8e6 / row["batch_us"])
         assert row["push_us"] > 0
@@ -81,14 +82,14 @@ def test_a_checkpoint_gives_real_steps(run, flags):
         )
     traces.save("steps")
     rows = json.loads(run(f"steps --capacity 200 --json {flags}"))
-    assert len(rows) == len(bench.OURS) + len(bench.PLAIN)
+    assert len(rows) == len(bench.OURS) + 1
     assert rows[1]["bytes_a_step"] == 2 * 20 + traces["action"].itemsize + 4 + 2
 
 
 @pytest.mark.parametrize("settings", [{}, {"num_envs": 3}, {"stack": 3}])
 def test_plain_numpy_does_the_same_work_as_our_sampler(settings):
     work = bench.make_work(capacity=1200, batch_size=2000, state=(2,), **settings)
-    ours, plain = (harness.filled(kind, work) for kind in (bench.NStep, bench.PlainNStep))
+    ours, plain = (harness.filled(kind, work) for kind in (bench.NStep, PlainNStep))
     expected = ours.sampler.gather(ours.traces, ours.sampler.eligible(ours.traces))
     found = plain.sample()
     rows = {int(number): row for row, number in enumerate(expected.action[:, 0])}

@@ -72,7 +72,7 @@ class Prioritized(Uniform):
         return batch
 
 
-class PlainUniform:
+class Plain:
     """Arrays of `[row, environment]`, with no checks and no care for the write head."""
 
     def __init__(self, work: Work) -> None:
@@ -115,13 +115,6 @@ class PlainUniform:
     def gather(self, index: Any) -> Steps:
         return {name: self.take(name, index) for name in self.columns}
 
-    def windows(self) -> tuple[Any, Any]:
-        """The index of `n` steps from each start, and which of them are in its episode."""
-        ahead = self.streams * np.arange(self.work.n)
-        index = self.rng.integers(self.size - ahead[-1], size=(self.work.batch_size, 1)) + ahead
-        ended = self.ended(index)
-        return index, ended.cumsum(axis=1) == ended
-
     def draw(self) -> Steps:
         return self.gather(self.rng.integers(self.size, size=self.work.batch_size))
 
@@ -130,24 +123,8 @@ class PlainUniform:
         return tj.to_torch(batch, device=self.device) if self.device else batch
 
 
-class PlainNStep(PlainUniform):
-    def draw(self) -> Steps:
-        (index, valid), gamma = self.windows(), self.work.gamma
-        start, count = index[:, 0], valid.sum(axis=1)
-        last = start + self.streams * (count - 1)
-        powers = valid * np.float32(gamma) ** np.arange(self.work.n, dtype=np.float32)
-        return {
-            "state": self.take("state", start),
-            "action": self.take("action", start),
-            "reward": np.einsum("bn...,bn->b...", self.take("reward", index), powers),
-            "next_state": self.take("next_state", last),
-            "discount": np.float32(gamma**count * ~self.take("terminated", last)),
-        }
-
-
 #: Each kind of work, by the name of the class that does it in a file for `--against`.
 OURS = {"Uniform": Uniform, "NStep": NStep, "Prioritized": Prioritized, "Sequences": Sequences}
-PLAIN = {"Uniform": PlainUniform, "NStep": PlainNStep}
 
 
 def positive(text: str) -> int:
@@ -297,7 +274,7 @@ def run(path: Path | None, as_json: bool, against: list[Path] | None, **flags: A
         raise ValueError(
             "a checkpoint has its own shapes: leave out --state, --action and --dtype."
         )
-    contenders: dict[str, Any] = {"trajectories": OURS, "plain numpy": PLAIN}
+    contenders: dict[str, Any] = {"trajectories": OURS, "plain numpy": {"Uniform": Plain}}
     for file in against or []:
         contenders[str(file)] = harness.read_contenders(file)
         if not contenders[str(file)].keys() & OURS.keys():
