@@ -24,7 +24,7 @@ def microseconds(time: float | None) -> str:
 
 
 def times(ratio: float) -> str:
-    return f"{ratio:,.{(ratio < 10) + (ratio < 100)}f}×"
+    return f"{ratio:,.{int(ratio < 10) + int(ratio < 100)}f}×"
 
 
 def verdict(

@@ -42,7 +42,9 @@ def hindsight(_folder: Path) -> tuple[Run, Run]:
         steps[name] = {"observation": steps[name], "achieved_goal": goals, "desired_goal": desired}
     traces = tj.CircularTraces(MILLION + MILLION // EPISODE)
     traces.extend(**steps)
-    sampler = tj.HindsightSampler(batch_size=SIZE, reward=goal_reward, share=0.8, seed=0)
+    sampler = tj.HindsightSampler(
+        batch_size=SIZE, reward=goal_reward, share=0.8, terminated="stored", seed=0
+    )
     ours = tj.Trajectory(traces, sampler, transform=tj.ToDevice("cpu"))
     theirs = peers.classes("Stable-Baselines3")["hindsight"](steps, goal_reward)
 
