@@ -5,7 +5,6 @@ minutes more, and is kept under results/.
 """
 
 import functools
-import gc
 import itertools
 import json
 import os
@@ -16,7 +15,6 @@ import sys
 import tempfile
 import time
 import timeit
-import tracemalloc
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,6 +30,7 @@ import trajectories as tj
 from trajectories.integrations.lerobot import load_dataset
 
 from . import tables
+from .memory import in_new_process, resident
 from .timing import RESULTS, chosen, command_line, environment, repeated
 
 SIZE, QUALITY, MOST_EPISODES = 32, 90, 12
@@ -92,15 +91,13 @@ def decode(root: Path, frames: int) -> None:
             reformatter.reformat(frame, format="rgb24").to_ndarray()
 
 
-def held(root: Path, **options: Any) -> int:
-    """The bytes that traces keep: their arrays, and Python's objects."""
-    tracemalloc.start()
-    traces = load_dataset(root, **options)
-    gc.collect()
-    nbytes = tracemalloc.get_traced_memory()[0]
-    tracemalloc.stop()
-    del traces
-    return nbytes
+def opening(root: Path, small: Path, cameras: Any) -> tuple[float, int, int, int]:
+    """The seconds and the memory that it takes, then the episodes and the steps that it gives."""
+    load_dataset(small, decode=False)
+    before, began = resident(), time.perf_counter()
+    traces = load_dataset(root, cameras=cameras, decode=False)
+    seconds = time.perf_counter() - began
+    return seconds, resident() - before, len(traces.episodes().key), len(traces)
 
 
 def compare(batch: Any, answers: Any) -> None:
@@ -201,13 +198,13 @@ def growth(root: Path) -> Iterator[Line]:
     for count in times, 10 * times:
         with tempfile.TemporaryDirectory() as folder:
             repeat(root, count, Path(folder))
-            began = time.perf_counter()
-            traces = load_dataset(folder, decode=False)
-            seconds, title = time.perf_counter() - began, f"{len(traces.episodes().key):,} episodes"
-            costs.append((seconds, held(Path(folder), decode=False)))
-            pictures = (costs[-1][1] - held(Path(folder), cameras=[])) / len(traces)
-        yield limit(f"opening {title}", seconds, " s")
-        yield limit(f"{title}: memory for each picture", pictures, " bytes", most=64)
+            seconds, nbytes, episodes, steps = in_new_process(opening, folder, root, None)
+            bare_seconds, bare_bytes, *_ = in_new_process(opening, folder, root, [])
+        costs.append((seconds, nbytes))
+        yield limit(f"{episodes:,} episodes: opening", seconds, " s")
+        yield limit(f"{episodes:,} episodes: loading without the camera", bare_seconds, " s")
+        each = (nbytes - bare_bytes) / steps
+        yield limit(f"{episodes:,} episodes: memory for each picture", each, " bytes", most=64)
     for name, small, large in zip(("time", "memory"), *costs, strict=True):
         yield limit(f"ten times the episodes: {name}", large / small, most=11)
 

@@ -74,6 +74,26 @@ def test_a_batch_decodes_only_the_packets_that_it_needs_each_once(tmp_path, deco
         assert len(decoded) == packets
 
 
+@pytest.mark.parametrize(
+    ("before", "decodes"),
+    [
+        ([], False),
+        ([tj.ToDevice("cpu"), tj.ScaleImage(names=[("state", "images.top")])], False),
+        ([tj.Cast("float64", names=[("state", "images.top"), "action"])], True),
+        ([lambda batch: batch], True),
+    ],
+)
+def test_normalize_learns_without_the_pictures_unless_a_stage_before_it_may_need_them(
+    written, decoded, before, decodes
+):
+    traces = load_dataset(written, decode=False, transitions=True)
+    normalize = tj.Normalize([("state", "state")])
+    tj.Compose(*before, normalize).update(traces)
+    assert bool(decoded) == decodes
+    (mean,) = normalize.mean.values()
+    assert mean[0] == pytest.approx(np.delete(ALL, [14, 19, 26]).mean())
+
+
 def test_a_batch_is_decoded_outside_the_lock(written, monkeypatch):
     traces, real, was_free = load_dataset(written, decode=False), av.Packet, []
 

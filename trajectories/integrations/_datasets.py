@@ -164,10 +164,9 @@ def load(
         transitions = given.transitions
     episodes = partial(source, transitions)
     cameras = next((episode.pictures for episode in episodes()), {})
-    if given is not None:
-        shifted = given.shifted
-    else:  # a camera beside `state`, as openpi names them, has a next picture too
-        shifted = ("state", *(str(x[0]) for x in cameras if len(x) == 1)) if transitions else ()
+    # A camera beside `state`, as openpi names them, has a next picture too.
+    shifted = ("state", *(str(x[0]) for x in cameras if len(x) == 1)) if transitions else ()
+    shifted = shifted if given is None else given.shifted
 
     external: Any = {path: x.external for path, x in cameras.items() if x.external}
     schema, steps, rows = _survey(episodes(), size, shifted, given)
@@ -227,14 +226,7 @@ def _survey(
         for piece in _pieces(replace(episode, pictures={}), before, size):
             with blaming(episode.source):
                 for path, array in piece.items():
-                    stored = ("state", *path[1:]) if path[0] == "next_state" else path
-                    if path == stored and (not declared or schema[path].dtype.kind == "U"):
-                        schema[path] = _widened(schema.get(path), array)
-                    if (array.shape[1:], array.dtype) != (
-                        schema[stored].shape,
-                        schema[stored].dtype,
-                    ):
-                        backstage.exact_copy(array, schema[stored], path, array.shape[:1])
+                    _fit(schema, path, array, bool(declared))
         for path in filter(before.__contains__, episode.pictures):
             found = episode.pictures[path].stored(size)
             if schema.setdefault(path, found) != found:
@@ -244,30 +236,30 @@ def _survey(
                 )
         is_step = _are_steps(episode, shifted)
         closes = episode.terminated | episode.truncated | episode.last | _before(~is_step)
-        steps += int(is_step.sum())
-        rows.append(int(is_step.sum() + (is_step & closes).sum()))
+        steps += (count := int(np.count_nonzero(is_step)))
+        rows.append(count + int(np.count_nonzero(is_step & closes)))
     if not steps:
-        raise NotEnoughData(
-            "the chosen episodes have no step" + " with a next state" * bool(shifted)
-        )
+        raise NotEnoughData("the chosen episodes have no step, or none with a next state.")
     if given is not None and not declared and ("reward",) in schema:  # as a first push would fix it
         schema["reward",] = Trace(schema["reward",].shape)
     return schema, steps, rows
 
 
-def _widened(trace: Trace | None, array: NDArray[Any]) -> Trace:
-    if trace is None:
-        return Trace(array.shape[1:], array.dtype)
-    if trace.dtype == array.dtype:
-        return trace
-    return Trace(trace.shape, np.result_type(trace.dtype, array.dtype))
+def _fit(schema: dict[Path, Trace], path: Path, array: NDArray[Any], is_declared: bool) -> None:
+    """See that the schema holds this array. A declared one only lets its text get wider."""
+    stored = ("state", *path[1:]) if path[0] == "next_state" else path
+    trace = schema[stored] = schema.get(stored) or Trace(array.shape[1:], array.dtype)
+    if (array.shape[1:], array.dtype) != (trace.shape, trace.dtype):
+        if path == stored and (not is_declared or trace.dtype.kind == "U"):
+            trace = schema[path] = Trace(trace.shape, np.result_type(trace.dtype, array.dtype))
+        backstage.exact_copy(array, trace, path, array.shape[:1])
 
 
 def _are_steps(episode: Episode, shifted: tuple[str, ...]) -> Flags:
     """No transition is invented: a row with no next state is a step only if it is terminal."""
     has_next = episode.final or any(path[0] == "next_state" for path in episode.arrays)
     if all(name == "state" and has_next for name in shifted):
-        return np.ones_like(episode.last)
+        return np.ones(len(episode.last), bool)
     return ~episode.last | episode.terminated
 
 

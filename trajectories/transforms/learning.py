@@ -25,7 +25,7 @@ from ..traces.storage.memory import PIECE_BYTES
 from ..traces.storage.store import Store
 from .base import STEPS, ArrayTransform, Stage, Transform, revision, run
 from .device import on_host
-from .naming import batches_in
+from .naming import batches_in, check_paths
 from .values import cast, widest_float
 
 #: Rows of a step's shape: count, mean, population variance, and for a range least and greatest.
@@ -142,7 +142,7 @@ class Teacher:
             if not (learner.frozen or learner.taught()):
                 with self._store.lock:
                     lesson = Lesson(resident=self._resident, only_new=True)
-                    _study(self._stages, [(learner, lesson)], _stored(self._store))
+                    _study_stored(self._store, self._stages, learner, lesson)
                     learner.learn(lesson)
 
     def check(self, values: dict[str, Any], where: NDArray[np.bool_] | None) -> None:
@@ -172,8 +172,10 @@ def teach(transform: Transform, steps: Any) -> None:
         for learner in _learners_of(stages):
             if not learner.frozen:
                 lesson = Lesson(sampled=store is None)
-                pieces = _given(steps) if store is None else _stored(store)
-                _study(stages, [(learner, lesson)], pieces)
+                if store is None:
+                    _study(stages, [(learner, lesson)], _given(steps))
+                else:
+                    _study_stored(store, stages, learner, lesson)
                 learner.learn(lesson)
 
 
@@ -224,12 +226,33 @@ def _nbytes(values: Any) -> int:
     return values.nbytes
 
 
-def _stored(store: Store) -> Iterator[Batch]:
-    """The caller holds the lock."""
-    if store.schema:
-        step_bytes = sum(leaf.width for leaf in store.schema.leaves)
-        for keys in _pieces(store.keys(), step_bytes, store.device):
-            yield read(store, keys)
+def _study_stored(store: Store, stages: list[Stage], learner: Learner, lesson: Lesson) -> None:
+    """The caller holds the lock. Pictures stay in their videos unless the lesson may need them."""
+    if not (schema := store.schema):
+        return
+    stages, stored, names = stages[: stages.index(learner) + 1], schema.leaves, None
+    pictures = {leaf.path for leaf in stored if leaf.compressed in store.external()}
+    if pictures and (others := _without(pictures, stages)) is not None:
+        stages, stored = others, [leaf for leaf in stored if leaf.path not in pictures]
+        paths = (path for path, _ in leaves(schema.step))
+        names = tuple(path for path in paths if schema.leaves[schema.column(path)] in stored)
+    pieces = _pieces(store.keys(), sum(leaf.width for leaf in stored), store.device)
+    _study(stages, [(learner, lesson)], (read(store, keys, names) for keys in pieces))
+
+
+def _without(pictures: set[Path], stages: list[Any]) -> list[Stage] | None:
+    """The stages that do more than change these, or None if the last may depend on them."""
+    others = []
+    for stage in stages:
+        if not is_built_in(stage) or stage.part_arguments().get("out_names"):
+            return None
+        given, learns = stage.part_arguments().get("names"), stage is stages[-1]
+        names = check_paths("names", given or "state") if given or learns else ()
+        if learns or not names or not pictures.issuperset(names):
+            if any(path[: len(name)] == name for name in names for path in pictures):
+                return None
+            others.append(stage)
+    return others
 
 
 def _given(steps: Any) -> list[Any]:

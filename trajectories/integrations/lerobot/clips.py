@@ -137,7 +137,7 @@ class Video(Clip):
         if (millimetres := self._decoders.millimetres) is not None:
             return millimetres[frame.to_ndarray(format="gray12le")[..., None]]
         rgb = reformatter.reformat(frame, src_color_range=frame.color_range, **_TO_RGB)
-        plane = rgb.planes[0]  # `to_ndarray` would take longer than converting a small frame
+        plane: Any = rgb.planes[0]  # `to_ndarray` takes longer than converting a small frame
         return np.ndarray((rgb.height, rgb.width, 3), np.uint8, plane, 0, (plane.line_size, 3, 1))
 
     def _decode(self, file: Any, run: list[int], decoder: Any) -> Iterator[Any]:
