@@ -18,11 +18,9 @@ from numpy.typing import NDArray
 from .extending import Bundle, Bundles, load, move, store
 from .jit import entry, kernel
 from .ring import row_of
-from .tables import Bytes, Index, Ints, Slots, rows_of, table
+from .tables import Bytes, Index, Ints, Slots, int64, rows_of, table
 from .values import blank, prefetch_run, same
 from .write import Encoding
-
-int64: Any = np.int64  # to a type checker, an `int`
 
 Span = tuple[int, int, int, int]
 SPAN = np.dtype([(field, np.uint32) for field in ("page", "place", "begin", "end")])

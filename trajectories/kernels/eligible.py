@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .extending import Bundle
-from .jit import kernel
+from .jit import entry, kernel
 from .ring import (
     Stream,
     episode_span,
@@ -48,6 +48,7 @@ class Candidates(Bundle):
     before: int
     newest: int  # whoever changes it must also reset `counted`
     recent: Annotated[NDArray[Any], rows_of(RECENT)]  # for each stream, if that is not 0
+    lows: Ints  # where each stream's run begins. If it is empty, that is at the oldest row
     totals: Ints  # the running total of the runs' lengths. Each ends with its stream's newest step
     counted: Ints  # the index's count of changes when those were made, and of RESETS
 
@@ -56,9 +57,17 @@ def candidates_for(rule: Rule, streams: int) -> Candidates:
     return Candidates(
         **rule._asdict(),
         recent=np.zeros(streams if rule.newest else 0, RECENT),
+        lows=np.zeros(streams if rule.stack > 1 or rule.back or rule.newest else 0, np.int64),
         totals=np.zeros(streams, np.int64),
         counted=np.full(2, -1, np.int64),
     )
+
+
+def up_to_date(candidates: Candidates, index: Index) -> int:
+    """Their handle, for a kernel that selects."""
+    if len(candidates.lows):
+        find_lows(index.handle, candidates.handle)
+    return candidates.handle
 
 
 def too_rare(done: int, spent: int) -> bool:
@@ -80,14 +89,14 @@ def steps_of(index: Index, stream: Stream, stack: int) -> int:
 
 
 @kernel
-def _newest_from(index: Index, stream: Stream, wanted: int, recent: Any, fresh: bool) -> int:
-    """The position of the oldest of a stream's newest steps. It moves on from the last answer."""
+def _move_recent(index: Index, stream: Stream, wanted: int, recent: Any, fresh: bool) -> None:
+    """To a stream's newest steps, from where they were last. `low` is -1 if those are all."""
     low, high, steps = recent.low, recent.high, recent.steps
     if fresh or low < oldest(stream) or steps < wanted:
         stored = steps_of(index, stream, 1)
         if stored <= wanted:
             recent.low = -1
-            return oldest(stream)
+            return
         if fresh or low < oldest(stream):  # begin at the nearer end
             high = stream.end - 1
             low, steps = (oldest(stream), stored) if 2 * wanted > stored else (high, 0)
@@ -100,28 +109,36 @@ def _newest_from(index: Index, stream: Stream, wanted: int, recent: Any, fresh: 
         steps -= mark_at(index, stream, low) & STEP
         low += 1
     recent.low, recent.high, recent.steps = low, stream.end - 1, steps
-    return low
+
+
+@entry
+def find_lows(index: Index, rule: Candidates) -> None:
+    """Where each stream's run begins, for a rule that looks back or has a `newest`."""
+    if rule.counted[0] == index.changes[WRITES]:
+        return
+    wanted = -(-rule.newest // len(index.streams))
+    fresh, rule.counted[1] = rule.counted[1] != index.changes[RESETS], index.changes[RESETS]
+    for owner in range(len(index.streams)):
+        stream = index.streams[owner]
+        rule.lows[owner] = first_eligible(index, stream, rule.stack, rule.back)
+        if wanted:
+            _move_recent(index, stream, wanted, rule.recent[owner], fresh)
+            rule.lows[owner] = max(rule.lows[owner], rule.recent[owner].low)
 
 
 @kernel
 def count_candidates(index: Index, rule: Candidates) -> int:
     """Bring the runs up to date, and return their rows in all."""
-    looks_back = rule.stack + rule.back > 1
-    newest = -(-rule.newest // len(index.streams))
-    changes = index.changes[WRITES if looks_back or newest else RESIZES]
+    changes = index.changes[WRITES if len(rule.lows) else RESIZES]
     if rule.counted[0] != changes:
         total = 0
         for owner in range(len(index.streams)):
             stream = index.streams[owner]
-            low = oldest(stream)
-            if looks_back:
-                low = first_eligible(index, stream, rule.stack, rule.back)
-            if newest:
-                fresh = rule.counted[1] != index.changes[RESETS]
-                low = max(low, _newest_from(index, stream, newest, rule.recent[owner], fresh))
-            total += max(stream.end - 1 - low, 0)
+            low = rule.lows[owner] if len(rule.lows) else oldest(stream)
+            if low < stream.end:
+                total += stream.end - 1 - low
             rule.totals[owner] = total
-        rule.counted[0], rule.counted[1] = changes, index.changes[RESETS]
+        rule.counted[0] = changes
     return rule.totals[-1]
 
 

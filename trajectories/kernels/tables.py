@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 from .extending import Bundle, Bundles
 
+int64: Any = np.int64  # to a type checker, an `int`
+
 Bytes = Annotated[NDArray[np.uint8], numba.uint8[::1]]
 ReadOnlyBytes = Annotated[NDArray[np.uint8], numba.types.Array(numba.uint8, 1, "C", readonly=True)]
 Ints = Annotated[NDArray[np.int64], numba.int64[::1]]

@@ -41,23 +41,24 @@ def total_mass(index: Index) -> float:
 
 
 @kernel
-def _recompute(index: Index, level: int, node: int) -> None:
-    children = index.levels[level - 1] + WIDTH * node
-    index.sums[index.levels[level] + node] = _sum_of(index.sums, children)
-
-
-@kernel
-def refresh(index: Index, first: int, last: int) -> None:
-    """Recompute all that lies above the leaves `first` to `last`."""
+def refresh(index: Index, one: int, other: int) -> None:
+    """Recompute all that lies above two leaves."""
     for level in range(1, len(index.levels)):
-        first, last = first // WIDTH, last // WIDTH
-        for node in range(first, last + 1):
-            _recompute(index, level, node)
+        one, other = one >> _BITS, other >> _BITS
+        below, here = index.levels[level - 1], index.levels[level]
+        index.sums[here + one] = _sum_of(index.sums, below + WIDTH * one)
+        if other != one:
+            index.sums[here + other] = _sum_of(index.sums, below + WIDTH * other)
 
 
 @entry
 def rebuild(index: Index, first: int, last: int) -> None:
-    refresh(index, first, last)
+    """Likewise above all leaves from `first` to `last`."""
+    for level in range(1, len(index.levels)):
+        first, last = first >> _BITS, last >> _BITS
+        below, here = index.levels[level - 1], index.levels[level]
+        for node in range(first, last + 1):
+            index.sums[here + node] = _sum_of(index.sums, below + WIDTH * node)
 
 
 @kernel

@@ -6,9 +6,11 @@ import numpy as np
 
 from .extending import load, move, prefetch
 from .jit import kernel
-from .tables import FLOAT16, FLOAT32, FLOAT64, INT8, INT64, Bytes
+from .tables import FLOAT16, FLOAT32, FLOAT64, INT8, INT64, Bytes, int64
 
 CACHE_LINE = 64
+_UNSIGNED = 2**63 - 1  # all bits but the sign
+_INFINITIES = 0x7C << 56, 0x7F8 << 52, 0x7FF << 52  # of each float, by `_bits`. A NaN is larger.
 
 
 @kernel
@@ -46,8 +48,10 @@ def prefetch_run(source: Bytes, at: int, size: int) -> None:
     """Of a long run it asks for only the beginning: the processor notices the rest by itself."""
     prefetch(source, at)
     if size > 8:
-        for offset in range(CACHE_LINE, min(size, 8 * CACHE_LINE), CACHE_LINE):
+        offset = CACHE_LINE
+        while offset < size and offset < 8 * CACHE_LINE:
             prefetch(source, at + offset)
+            offset += CACHE_LINE
         prefetch(source, at + size - 1)
 
 
@@ -59,38 +63,50 @@ def itemsize(dtype: int) -> int:
 
 
 @kernel
+def _bits(source: Bytes, at: int, size: int) -> int:
+    """Those of a number of `size` bytes, in the highest of 64. So its sign is this one's."""
+    bits = 0
+    for byte in range(size):
+        bits |= int64(source[at + byte]) << 8 * (byte + 8 - size)
+    return bits
+
+
+@kernel
 def read_number(source: Bytes, at: int, dtype: int) -> float:
     """The number that begins at this byte."""
     if dtype == FLOAT32:
         return np.float64(load(source, at, np.float32))
     if dtype == FLOAT64:
         return np.float64(load(source, at, np.float64))
-    bits, size = 0, itemsize(dtype)
-    for byte in range(size):
-        bits |= int(np.int64(source[at + byte])) << 8 * byte
+    size = itemsize(dtype)
+    bits = _bits(source, at, size)
     if dtype == FLOAT16:  # which numba lacks on the CPU
-        sign, exponent, fraction = 1.0 - 2 * (bits >> 15), (bits >> 10) & 31, bits & 1023
+        sign, exponent, fraction = -1.0 if bits < 0 else 1.0, bits >> 58 & 31, bits >> 48 & 1023
         if exponent == 31:
             return math.nan if fraction else sign * math.inf
         significand = fraction if exponent == 0 else (1024 + fraction) << (exponent - 1)
         return sign * significand / 2**24
-    if dtype <= INT64:  # the shifts repeat its sign bit
-        return float(bits << (64 - 8 * size) >> (64 - 8 * size))
-    return float(np.uint64(bits))
+    if dtype <= INT64:
+        return float(bits >> 64 - 8 * size)
+    return float(np.uint64(bits) >> np.uint64(64 - 8 * size))
 
 
 @kernel
 def same(one: Bytes, at: int, other: Bytes, other_at: int, size: int, dtype: int) -> bool:
     """Whether two runs of `size` bytes hold equal numbers. A NaN equals a NaN, and 0 equals -0."""
     differences = 0
-    for offset in range(0, size - 7, 8):
-        differences |= load(one, at + offset, np.int64) ^ load(other, other_at + offset, np.int64)
-    for offset in range(size & ~7, size):
+    for word in range(size >> 3):
+        differences |= load(one, at + 8 * word, int64) ^ load(other, other_at + 8 * word, int64)
+    offset = size & ~7
+    while offset < size:
         differences |= load(one, at + offset, np.int8) ^ load(other, other_at + offset, np.int8)
+        offset += 1
     if differences == 0 or dtype > FLOAT64:
         return differences == 0
-    for offset in range(0, size, itemsize(dtype)):
-        a, b = read_number(one, at + offset, dtype), read_number(other, other_at + offset, dtype)
-        if a != b and (a == a or b == b):
+    step, infinity = itemsize(dtype), _INFINITIES[dtype]
+    for element in range(size // step):
+        a, b = _bits(one, at + element * step, step), _bits(other, other_at + element * step, step)
+        are_nans = a & _UNSIGNED > infinity and b & _UNSIGNED > infinity
+        if a != b and (a | b) & _UNSIGNED != 0 and not are_nans:
             return False
     return True

@@ -132,14 +132,6 @@ def _place(index: Index, owner: int, row: int, begins: bool) -> int:
 
 
 @kernel
-def _set_mass(index: Index, row: int, after: int, mass: float) -> None:
-    index.sums[row], index.sums[after] = mass, 0.0
-    refresh(index, row, max(row, after))
-    if after < row:
-        refresh(index, after, after)
-
-
-@kernel
 def _fetch(ring: Ring, owner: int) -> None:
     """Ask for a stream's newest rows. Those of many streams are more than a processor foresees."""
     stream = ring.index.streams[np.uint64(owner)]
@@ -216,7 +208,8 @@ def write(ring: Ring, inputs: Inputs, to: Destination) -> int:
             mass = mass_of(index, priority)
             index.settings[LARGEST] = max(index.settings[LARGEST], abs(priority))
         if len(index.levels):
-            _set_mass(index, row, after, mass)
+            index.sums[row], index.sums[after] = mass, 0.0
+            refresh(index, row, after)
         if len(inputs.placed):
             inputs.placed[item] = 2 * key_of(index, owner, stream.end - 2) + begins
     index.changes[WRITES] += 1

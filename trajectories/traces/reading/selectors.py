@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...kernels import select, sieve
-from ...kernels.eligible import Rule, candidates_for, too_rare
+from ...kernels.eligible import Rule, candidates_for, too_rare, up_to_date
 from ...kernels.tables import WINDOW_BYTES, Index, Random, make_windows
 from ..storage.cache import Reusable
 from ..storage.index import empty_tree
@@ -50,7 +50,7 @@ class Starts(Reusable):
         """With replacement, by priority if there are any. It chooses fewer if there is no start."""
         if count > self._size:
             self.reserve(count)
-        candidates, windows = self._candidates.handle, self.windows.handle
+        candidates, windows = up_to_date(self._candidates, store.ring.index), self.windows.handle
         if self._sifts:
             done = 0
         elif self._steps is None:
@@ -68,8 +68,8 @@ class Starts(Reusable):
         return self._add(store, np.array(keys, np.int64), 0, len(keys))
 
     def _add(self, store: Store, keys: NDArray[np.int64], done: int, count: int) -> int:
-        handles = store.ring.index.handle, self._candidates.handle, self.windows.handle
-        return select.by_key(*handles, keys, done, count)
+        index, candidates = store.ring.index, up_to_date(self._candidates, store.ring.index)
+        return select.by_key(index.handle, candidates, self.windows.handle, keys, done, count)
 
     def mass(self, store: Store) -> float:
         """Their chances of a draw in all. Without priorities each has 1."""
@@ -94,7 +94,7 @@ class Starts(Reusable):
             lows, ends = np.full((2, store.streams), 2**62, np.int64)  # nothing has been sifted
             tree, seen = index.but(**empty_tree(len(index.marks))), index.changes.copy()
             known = self._sieve = sieve.Sieve(tree=tree, seen=seen, lows=lows, ends=ends)
-        sieve.catch_up(index.handle, self._candidates.handle, known.handle)
+        sieve.catch_up(index.handle, up_to_date(self._candidates, index), known.handle)
         return known.tree
 
 

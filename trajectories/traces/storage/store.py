@@ -14,7 +14,7 @@ from ..._util import checks
 from ..._util.devices import dtype_on, find_device
 from ..._util.trees import map_leaves, walk
 from ...kernels import episodes, select
-from ...kernels.eligible import Rule, candidates_for
+from ...kernels.eligible import Rule, candidates_for, up_to_date
 from ...kernels.tables import LARGEST, Ring
 from . import forks, layout, memory
 from .cache import Cache
@@ -35,7 +35,7 @@ class Store:
         schema: empty, and so false, until it is declared or the first push fixes it.
         ring: without rows until then. Growing and clearing replace it whole.
         mutex: what `lock` gives. Whoever touches the ring or the next four holds it.
-        selectors, readers, spare_steps: what those have worked out for this schema, with their memory.
+        selectors, readers, spare_steps: what has been worked out for this schema, with its memory.
         snapshots: of the saves in progress. Each is told before rows change.
         hooks: what is called before each use.
         removals: how often it was cleared, or had episodes dropped.
@@ -226,7 +226,8 @@ class Store:
         """Those of the starts, by default of all steps: oldest first, stream after stream."""
         with self.lock:
             keys, candidates = np.empty(self.count(), np.int64), candidates_for(rule, self.streams)
-            return keys[: select.list_eligible(self.ring.index.handle, candidates.handle, keys)]
+            index = self.ring.index
+            return keys[: select.list_eligible(index.handle, up_to_date(candidates, index), keys)]
 
     def episode_totals(self, stack: int, partial: bool) -> NDArray[np.int64]:
         """The running total of the streams' admitted episodes, dropped or not."""
