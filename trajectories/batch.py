@@ -42,8 +42,11 @@ class Batch(Kept, Mapping[str, Any]):
     # The traces are the instance's attributes, which makes both kinds of access fast.
 
     def __init__(self, traces: Any = (), /, **more: Any) -> None:
-        self.__dict__.update(traces, **more)
-        _register_pytrees()
+        self.__dict__.update(traces)
+        if more:
+            self.__dict__.update(more)
+        if len(sys.modules) != _modules_seen:
+            _register_pytrees()
 
     def __getitem__(self, name: str) -> Any:
         try:
@@ -241,13 +244,19 @@ _PARTS = ("values", "offsets")
 _unregistered = {"torch": _register_with_torch, "jax": _register_with_jax}
 
 
+_modules_seen = 0  # how many there were at the last look
+
+
 def _register_pytrees() -> None:
     """Make `Batch` and `Ragged` pytrees of torch and of JAX, once the user has imported those."""
+    global _modules_seen
+    count = len(sys.modules)
     for name in list(_unregistered):
         if sys.modules.get(name) is not None:
             importlib.import_module(name)  # which waits, if another thread is still importing it
             if register := _unregistered.pop(name, None):
                 register()
+    _modules_seen = count
 
 
 _register_pytrees()

@@ -31,7 +31,7 @@ def table(store: Store) -> Batch:
             windows = make_windows(count)
             store.call_on_keys(place_keys, keys, windows.handle)
             request = Request(FoldedPlan, names=(*FLAGS, *summed), weighted=False)
-            reader = Reader(store, request, count, count, often=False)
+            reader = Reader(store, request, count, count)
             sums = reader.read(store, windows, count, count, 2**62, 1.0, [])
         is_newest = keys + (sums["steps"] - 1) * store.streams == store.newest_keys()[owners]
         return Batch(

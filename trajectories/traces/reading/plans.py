@@ -44,6 +44,7 @@ class Plan:
     """
 
     ragged = False
+    offsets: NDArray[np.int64]  # of a ragged one's windows
     _kernel: Any  # of `kernels/cut.py`
     _filled: Any  # the bundle that this fills
 

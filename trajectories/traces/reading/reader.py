@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,43 +22,57 @@ from ..storage.column import Later
 from ..storage.device import is_resident, to_read
 from ..storage.memory import round_up
 from ..storage.store import Store
-from .outputs import Part, Slabs, empty
-from .plans import RaggedPlan, Request, Rows, StepsPlan
+from .outputs import Pool, allocator, empty, require
+from .plans import Request, Rows, StepsPlan
 
 _CHUNK_BYTES = 3 << 10  # of output: about what the processor can be fetching at once
+_OFFSETS = None  # the name of a ragged batch's, which no trace can have
 
 
-class Reader(Slabs):
+class Part(NamedTuple):
+    """One array of a batch, in its block."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    offset: int
+
+
+class Reader(Pool):
     """Builds the batches of one request, of up to `size` starts, or if ragged `room` steps."""
 
-    def __init__(self, store: Store, request: Request, size: int, room: int, often: bool) -> None:
+    def __init__(self, store: Store, request: Request, size: int, room: int) -> None:
         if not store.schema:
             raise NotEnoughData("nothing has been pushed yet.")
         self._plan = plan = request.plan(store, request, size, room)
         paths, outputs = zip(*leaves(plan.outputs), strict=True)
-        flat = all(len(path) == 1 for path in paths)
-        self._names = list(enumerate(path[0] if flat else i for i, path in enumerate(paths)))
-        self._nest, self._full = None if flat else nester(plan.outputs), size
+        is_flat = all(len(path) == 1 for path in paths)
+        self._names = [path[0] for path in paths] if is_flat else range(len(paths))
+        self._nest, self._full = None if is_flat else nester(plan.outputs), size
         self._is_trace = [isinstance(output, Rows) for output in outputs]
-        if isinstance(plan, RaggedPlan):
-            outputs += (plan.offsets,)
-        outputs = self._on_host(store, outputs)
+        outputs = self._on_host(store, outputs + ((plan.offsets,) if plan.ragged else ()))
 
         parts, nbytes = _lay_out(store, outputs)
-        super().__init__(nbytes, parts, plan.nbytes, often)
+        require(nbytes + plan.nbytes)
+        super().__init__(nbytes)
+        self.nbytes, self._record = plan.nbytes, _record_of(parts, nbytes)
+        self._fields = [
+            (name, str(place))
+            for place, name in enumerate([*self._names, _OFFSETS][: len(outputs)])
+        ]
+
         gathered, made, self._sample_bytes = [], {}, 0
-        self._encoded: dict[int, list[tuple[NDArray[np.int64], int]]] = {}  # rows, and their place
-        for place, (output, part) in enumerate(zip(outputs, parts, strict=True)):
+        self._encoded: dict[int, list[tuple[Any, NDArray[np.int64]]]] = {}  # names, and rows
+        for (name, _), output, part in zip(self._fields, outputs, parts, strict=True):
             if not isinstance(output, Rows):
                 made[id(output)] = Made(source=np.frombuffer(output, "u1"), target=part.offset)
-            elif store.ring.columns[output.column].dense:
+            elif (column := store.ring.columns[output.column]).dense:
                 rows, each = output.rows.reshape(-1), math.prod(output.rows.shape[1:])
                 gathered.append(
                     Gathered(column=output.column, rows=rows, each=each, target=part.offset)
                 )
-                self._sample_bytes += each * store.schema.leaves[output.column].width
+                self._sample_bytes += each * column.leaf.width
             else:
-                self._encoded.setdefault(output.column, []).append((output.rows, place))
+                self._encoded.setdefault(output.column, []).append((name, output.rows))
         self._outputs = Outputs(
             gathered=Bundles(sorted(gathered, key=lambda x: x.column)),
             made=Bundles(made.values()),
@@ -80,30 +94,32 @@ class Reader(Slabs):
         later: Later,
     ) -> Batch:
         """The batch of `count` windows. `used` is that too, or if they are ragged their steps."""
-        ring, (slab, row) = store.ring, self.take()
+        ring, allocate = store.ring, allocator.get()
+        block = self.block() if allocate is None else allocate(self.size)
         self._plan.fill(store, windows, count, used, n, gamma)
         if used * self._sample_bytes < threads.WORTHWHILE:
-            gather(ring.handle, self._outputs.handle, 0, used, slab[-1][row])
+            gather(ring.handle, self._outputs.handle, 0, used, block)
         else:
-            copy = functools.partial(_gather, ring, self._outputs, slab[-1][row])
-            threads.share(copy, used, used * self._sample_bytes)
-        for column, pairs in self._encoded.items():
-            wanted = [(rows[:used], slab[place][row, :used]) for rows, place in pairs]
-            ring.columns[column].read(ring, wanted, later)
+            threads.share(
+                functools.partial(_gather, ring, self._outputs, block),
+                used,
+                used * self._sample_bytes,
+            )
 
-        traces: dict[Any, Any] = {}
+        record, arrays = self._record(block), {}
+        for name, field in self._fields:
+            arrays[name] = record[field]
+        for column in self._encoded:
+            wanted = [(rows[:used], arrays[name][:used]) for name, rows in self._encoded[column]]
+            ring.columns[column].read(ring, wanted, later)
         if self._plan.ragged:
-            offsets = slab[-2][row, : count + 1]
-            for place, name in self._names:
-                if self._is_trace[place]:
-                    traces[name] = trusted(slab[place][row, :used], offsets)
-                else:
-                    traces[name] = slab[place][row, :count]
-        else:
-            index = row if count == self._full else (row, slice(count))
-            for place, name in self._names:
-                traces[name] = slab[place][index]
-        return Batch(self._nest(iter(traces.values())) if self._nest else traces)
+            offsets = arrays.pop(_OFFSETS)[: count + 1]
+            for name, is_trace in zip(self._names, self._is_trace, strict=True):
+                array = arrays[name]
+                arrays[name] = trusted(array[:used], offsets) if is_trace else array[:count]
+        elif count != self._full:
+            arrays = {name: array[:count] for name, array in arrays.items()}
+        return Batch(self._nest(iter(arrays.values())) if self._nest else arrays)
 
 
 def _gather(ring: Any, outputs: Outputs, block: NDArray[np.uint8], low: int, high: int) -> None:
@@ -121,10 +137,8 @@ class DeviceReader(Reader):
         self._resident = {path: x.column for path, x in leaves(self._plan.outputs) if resides(x)}
         return tuple(output.rows if resides(output) else output for output in outputs)
 
-    def take(self) -> tuple[list[NDArray[Any]], int]:
-        if self._pinned:
-            return self.carve(devices.allocate(self._batch_bytes), 1), 0
-        return super().take()
+    def block(self) -> NDArray[np.uint8]:
+        return devices.allocate(self.size) if self._pinned else super().block()
 
     def read(self, store: Store, *arguments: Any) -> Batch:
         batch = super().read(store, *arguments)
@@ -169,13 +183,27 @@ def _lay_out(store: Store, outputs: Sequence[Any]) -> tuple[list[Part], int]:
     return [parts[id(output)] for output in outputs], nbytes
 
 
-def _new_reader(store: Store, request: Request, size: int, room: int, often: bool) -> Reader:
-    return (Reader if store.device is None else DeviceReader)(store, request, size, room, often)
+def _record_of(parts: list[Part], nbytes: int) -> Callable[[NDArray[np.uint8]], Any]:
+    """What gives the arrays in a block, under "0", "1" and so on.
+
+    Taking a record's field is four times as quick as making an array, but records end at 2 GB.
+    """
+    if nbytes >= 2**31:
+        return lambda block: {
+            str(place): np.ndarray(x.shape, x.dtype, block, x.offset)
+            for place, x in enumerate(parts)
+        }
+    fields = {str(place): ((x.dtype, x.shape), x.offset) for place, x in enumerate(parts)}
+    return functools.partial(np.ndarray, (), np.dtype(fields))
+
+
+def _new_reader(store: Store, request: Request, size: int, room: int) -> Reader:
+    return (Reader if store.device is None else DeviceReader)(store, request, size, room)
 
 
 def reader_of(store: Store, request: Request, size: int, room: int) -> Reader:
     key = request, size, room
-    return store.readers.get(key) or store.readers.keep(key, _new_reader(store, *key, True))
+    return store.readers.get(key) or store.readers.keep(key, _new_reader(store, *key))
 
 
 def read(
@@ -189,7 +217,7 @@ def read(
         if often:
             reader = reader_of(store, request, rounded(count), rounded(count))
         else:
-            reader = _new_reader(store, request, count, count, False)
+            reader = _new_reader(store, request, count, count)
         batch = reader.read(store, windows, count, count, 1, 1.0, later)
     for job in later:
         job()
