@@ -10,13 +10,13 @@ def run(monkeypatch, flags):
 
 
 def test_a_short_run_updates_at_the_ratio_and_sets_priorities(monkeypatch, capsys):
-    batches, learn = [], atari.Agent.learn
+    batches, learn = [], atari.learn
 
-    def watched(agent, batch: tj.Batch):
+    def watched(batch, *rest):
         batches.append(batch)
-        return learn(agent, batch)
+        return learn(batch, *rest)
 
-    monkeypatch.setattr(atari.Agent, "learn", watched)
+    monkeypatch.setattr(atari, "learn", watched)
     run(monkeypatch, "--steps 120 --envs 2 --capacity 80 --warm-up 100")
     assert "updates: 6\n" in capsys.readouterr().out
     assert batches[0].state.shape == (32, 4, 84, 84)
@@ -25,10 +25,10 @@ def test_a_short_run_updates_at_the_ratio_and_sets_priorities(monkeypatch, capsy
 
 @pytest.mark.parametrize(("flag", "compressed"), [("", ("state",)), ("--raw", ())])
 def test_frames_are_compressed_by_default(monkeypatch, flag, compressed):
-    given = []
-    monkeypatch.setattr(atari, "train", lambda *arguments: given.extend(arguments) or [])
-    run(monkeypatch, f"--envs 1 --capacity 80 {flag}")
-    assert given[2].traces.compressed == compressed
+    made, make = [], tj.Trajectory
+    monkeypatch.setattr(tj, "Trajectory", lambda *parts: made.append(parts[0]) or make(*parts))
+    run(monkeypatch, f"--steps 1 --envs 1 --capacity 80 {flag}")
+    assert made[0].compressed == compressed
 
 
 @pytest.mark.parametrize("flags", ["--game Pong-v5", "--envs 0", "--capacity 8"])

@@ -18,11 +18,14 @@ def test_a_short_run_learns_and_saves_its_curve(monkeypatch, tmp_path, capsys):
     assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize(
-    ("flag", "value"),
-    [("--env", "Nowhere"), ("--env", "Pendulum-v1"), ("--device", "cuda:99"), ("--n", "0")],
-)
+@pytest.mark.parametrize(("flag", "value"), [("--env", "Pendulum-v1"), ("--steps", "0")])
 def test_a_bad_flag_is_explained(monkeypatch, capsys, flag, value):
     with pytest.raises(SystemExit):
         run(monkeypatch, flag, value)
     assert value in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.parametrize(("flag", "value"), [("--device", "cuda:99"), ("--n", "0")])
+def test_the_package_explains_a_setting_that_it_refuses(monkeypatch, flag, value):
+    with pytest.raises(ValueError, match=value):
+        run(monkeypatch, flag, value)

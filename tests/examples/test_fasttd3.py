@@ -17,10 +17,7 @@ def test_a_short_run_begins_to_swing_the_poles_up(monkeypatch, capsys, device):
     assert run(monkeypatch, capsys, flags) > 40
 
 
-@pytest.mark.parametrize(
-    ("flags", "message"), [("--envs 0", "must be positive"), ("--device cuda:99", "not available")]
-)
-def test_a_bad_flag_is_a_usage_error(monkeypatch, capsys, flags, message):
+def test_a_bad_flag_is_a_usage_error(monkeypatch, capsys):
     with pytest.raises(SystemExit):
-        run(monkeypatch, capsys, flags)
-    assert message in capsys.readouterr().err
+        run(monkeypatch, capsys, "--envs 0")
+    assert "must be positive" in capsys.readouterr().err

@@ -24,4 +24,4 @@ def test_the_same_agent_without_hindsight_reaches_almost_none(monkeypatch, capsy
 def test_a_bad_flag_is_a_usage_error(monkeypatch, capsys, flag):
     with pytest.raises(SystemExit):
         run(monkeypatch, capsys, f"{flag} 0")
-    assert f"{flag} must" in capsys.readouterr().err
+    assert "must be positive" in capsys.readouterr().err

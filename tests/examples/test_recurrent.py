@@ -25,7 +25,7 @@ def test_the_same_agent_without_memory_can_only_guess(monkeypatch, capsys):
 
 def test_stored_memory_and_burn_in_give_the_values_that_the_agent_acted_on():
     torch.manual_seed(0)
-    agent = recurrent.Agent(forgetful=False, device=torch.device("cpu"))
+    q = recurrent.Network(forgetful=False)
     sampler = tj.SequenceSampler(
         n=recurrent.LENGTH,
         burn_in=recurrent.BURN_IN,
@@ -36,15 +36,15 @@ def test_stored_memory_and_burn_in_give_the_values_that_the_agent_acted_on():
     )
     traces = tj.CircularTraces(2_000, num_envs=recurrent.ENVS)
     never = tj.InsertSampleRatioController(ratio=1, threshold=10_000)  # the network stays as it is
-    recurrent.train(agent, tj.Trajectory(traces, sampler, never), 800, np.random.default_rng(0))
+    recurrent.train(q, tj.Trajectory(traces, sampler, never), 800, np.random.default_rng(0))
 
     batch = tj.ToDevice("cpu")(sampler.sample(traces))
     assert not batch.valid[:, 0].all()  # some burn-ins reach back before their episode
     states, memories = tj.to_torch((traces["state"], traces["memory"]))
-    acted_on = agent.q.head(agent.q.remember(states, memories))
+    acted_on = q.head(q.remember(states, memories))
     place = {key: i for i, key in enumerate(sampler.eligible(traces).tolist())}
     starts = [place[key] for key in batch.key.tolist()]
-    torch.testing.assert_close(agent.q(batch)[:, 0], acted_on[starts])
+    torch.testing.assert_close(q(batch)[:, 0], acted_on[starts])
 
 
 def test_a_bad_flag_is_a_usage_error(monkeypatch, capsys):

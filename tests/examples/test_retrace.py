@@ -16,8 +16,7 @@ def test_a_short_run_balances_far_longer_than_chance(monkeypatch, capsys):
     assert float(re.search(r"greedy mean return: (.*)", output)[1]) > 100  # chance gets 22
 
 
-@pytest.mark.parametrize(("flag", "message"), [("--steps", "--steps must"), ("--n", "n must")])
-def test_a_bad_flag_is_a_usage_error(monkeypatch, capsys, flag, message):
+def test_a_bad_flag_is_a_usage_error(monkeypatch, capsys):
     with pytest.raises(SystemExit):
-        run(monkeypatch, capsys, flag, "0")
-    assert message in capsys.readouterr().err
+        run(monkeypatch, capsys, "--steps", "0")
+    assert "must be positive" in capsys.readouterr().err

@@ -15,8 +15,7 @@ def test_a_short_run_swings_the_pendulum_up(monkeypatch, capsys):
     assert run(monkeypatch, capsys, "--steps 2000 --n 3") > -600  # a long run gets about -150
 
 
-@pytest.mark.parametrize(("flag", "message"), [("--steps", "--steps must"), ("--n", "n must")])
-def test_a_bad_flag_is_a_usage_error(monkeypatch, capsys, flag, message):
+def test_a_bad_flag_is_a_usage_error(monkeypatch, capsys):
     with pytest.raises(SystemExit):
-        run(monkeypatch, capsys, f"{flag} 0")
-    assert message in capsys.readouterr().err
+        run(monkeypatch, capsys, "--steps 0")
+    assert "must be positive" in capsys.readouterr().err

@@ -6,7 +6,6 @@ It has prioritized replay, 3-step returns, double Q-learning and a dueling netwo
 
 import copy
 from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser
-from typing import Any
 
 import ale_py
 import numpy as np
@@ -51,66 +50,17 @@ class Network(nn.Module):
         return self.value(features) + advantage - advantage.mean(-1, keepdim=True)
 
 
-class Agent:
-    """A Q-network, its target copy, and the weighted double-DQN update."""
-
-    def __init__(self, actions: int, device: torch.device, transform: tj.Transform) -> None:
-        self.q = Network(actions).to(device)
-        self.target = copy.deepcopy(self.q)
-        self.optimizer = optim.Adam(self.q.parameters(), LEARNING_RATE, eps=1.5e-4, fused=True)
-        self.transform = transform
-        self.updates = 0
-
-    @torch.no_grad()
-    def act(self, states: Any) -> Any:
-        """The greedy action for each stack of frames."""
-        return tj.to_numpy(self.q(self.transform.observation(states)).argmax(-1))
-
-    def learn(self, batch: tj.Batch) -> torch.Tensor:
-        """One update. Returns each sample's error."""
-        with torch.no_grad():
-            best = self.q(batch.next_state).argmax(-1, keepdim=True)
-            future = self.target(batch.next_state).gather(1, best)[:, 0]
-            target = batch.reward + batch.discount * future
-        value = self.q(batch.state).gather(1, batch.action[:, None])[:, 0]
-        tj.check_same_shape(value, target)
-        self.optimizer.zero_grad()
-        (batch.weight * nn.functional.huber_loss(value, target, reduction="none")).mean().backward()
-        nn.utils.clip_grad_norm_(self.q.parameters(), 10.0)
-        self.optimizer.step()
-        self.updates += 1
-        if self.updates % TARGET_EVERY == 0:
-            self.target.load_state_dict(self.q.state_dict())
-        return target - value.detach()
-
-
-def train(agent: Agent, envs: Any, trajectory: tj.Trajectory, steps: int, seed: int) -> list[float]:
-    """Returns the finished episodes' returns, which are sums of clipped rewards."""
-    traces = trajectory.traces
-    assert isinstance(traces, tj.CircularPrioritizedTraces)
-    rng = np.random.default_rng(seed)
-    returns: list[float] = []
-    totals = np.zeros(envs.num_envs)
-    states, _ = envs.reset(seed=int(rng.integers(2**30)))
-    with tqdm(total=steps, unit="step", mininterval=0.5) as progress:
-        while (step := trajectory.controller.inserted) < steps:
-            epsilon = max(FINAL_EPSILON, 1 - step / (EXPLORATION * steps))
-            explore = rng.random(envs.num_envs) < epsilon
-            random = rng.integers(envs.single_action_space.n, size=envs.num_envs)
-            actions = np.where(explore, random, agent.act(states))
-            states, rewards, terminated, truncated, _ = envs.step(actions)
-
-            totals += rewards
-            if (ended := terminated | truncated).any():
-                returns += totals[ended].tolist()
-                totals[ended] = 0
-                progress.set_postfix(recent_return=np.mean(returns[-20:]))
-
-            traces.beta = FIRST_BETA + (1 - FIRST_BETA) * step / steps
-            for batch in trajectory:
-                traces.update_priorities(batch.key, agent.learn(batch))
-            progress.update(min(trajectory.controller.inserted, steps) - step)
-    return returns
+def learn(batch: tj.Batch, q: Network, target: Network, optimizer: optim.Adam) -> torch.Tensor:
+    """One weighted double-DQN update. Returns each sample's error."""
+    with torch.no_grad():
+        best = q(batch.next_state).argmax(-1, keepdim=True)
+        returns = batch.reward + batch.discount * target(batch.next_state).gather(1, best)[:, 0]
+    value = q(batch.state).gather(1, batch.action[:, None])[:, 0]
+    optimizer.zero_grad()
+    (batch.weight * nn.functional.huber_loss(value, returns, reduction="none")).mean().backward()
+    nn.utils.clip_grad_norm_(q.parameters(), 10.0)
+    optimizer.step()
+    return returns - value.detach()
 
 
 def main() -> None:
@@ -124,39 +74,58 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="of every random stream")
     parser.add_argument("--device", default="auto", help="a torch device")
     args = parser.parse_args()
+    for flag, least in {"steps": 1, "envs": 1, "capacity": STACK * args.envs}.items():
+        if (value := getattr(args, flag)) < least:
+            parser.error(f"--{flag} must be at least {least}, but got {value}.")
+    if args.game not in ale_py.roms.get_all_rom_ids():
+        parser.error(f"--game must be a ROM of ale-py, such as pong, but got {args.game}.")
 
-    try:
-        for flag, least in {"steps": 1, "envs": 1, "capacity": STACK * args.envs}.items():
-            if (value := getattr(args, flag)) < least:
-                raise ValueError(f"--{flag} must be at least {least}, but got {value}.")
-        if args.game not in ale_py.roms.get_all_rom_ids():
-            raise ValueError(f"--game must be a ROM of ale-py, such as pong, but got {args.game}.")
-        to_device = tj.ToDevice(args.device)
-        transform = tj.Compose(to_device, tj.ScaleImage())  # frames reach the device as bytes
-        traces = tj.CircularPrioritizedTraces(
-            args.capacity, alpha=ALPHA, num_envs=args.envs, compressed=() if args.raw else "state"
-        )
-        trajectory = tj.Trajectory(
-            traces,
-            tj.NStepBatchSampler(
-                n=N, gamma=GAMMA, batch_size=BATCH_SIZE, stack=STACK, padding="zero", seed=args.seed
-            ),
-            tj.InsertSampleRatioController(ratio=UPDATES_PER_STEP, threshold=args.warm_up),
-            transform,
-        )
-    except ValueError as error:
-        parser.error(str(error))
-
+    traces = tj.CircularPrioritizedTraces(
+        args.capacity, alpha=ALPHA, num_envs=args.envs, compressed=() if args.raw else "state"
+    )
+    sampler = tj.NStepBatchSampler(
+        n=N, gamma=GAMMA, batch_size=BATCH_SIZE, stack=STACK, padding="zero", seed=args.seed
+    )
+    controller = tj.InsertSampleRatioController(ratio=UPDATES_PER_STEP, threshold=args.warm_up)
+    rng, to_device = np.random.default_rng(args.seed), tj.ToDevice(args.device)
+    transform = tj.Compose(to_device, tj.ScaleImage())  # frames reach the device as bytes
+    trajectory = tj.Trajectory(traces, sampler, controller, transform)
     # The agent acts on ale-py's zero-padded stacks, while each frame is stored once.
     atari = ale_py.AtariVectorEnv(
         args.game, args.envs, stack_num=STACK, repeat_action_probability=STICKY_ACTIONS
     )
     envs = Record(atari, trajectory, stacked=True)
+
     torch.manual_seed(args.seed)
-    agent = Agent(int(envs.single_action_space.n), to_device.device, transform)
-    returns = train(agent, envs, trajectory, args.steps, args.seed)
+    q = Network(int(envs.single_action_space.n)).to(to_device.device)
+    target = copy.deepcopy(q)
+    optimizer = optim.Adam(q.parameters(), LEARNING_RATE, eps=1.5e-4, fused=True)
+
+    returns, totals = list[float](), np.zeros(args.envs)  # sums of clipped rewards
+    states, _ = envs.reset(seed=int(rng.integers(2**30)))
+    progress = tqdm(total=args.steps, unit="step", mininterval=0.5)
+    while (step := controller.inserted) < args.steps:
+        explore = rng.random(args.envs) < max(FINAL_EPSILON, 1 - step / (EXPLORATION * args.steps))
+        random = rng.integers(envs.single_action_space.n, size=args.envs)
+        with torch.no_grad():
+            greedy = tj.to_numpy(q(transform.observation(states)).argmax(-1))
+        states, rewards, terminated, truncated, _ = envs.step(np.where(explore, random, greedy))
+        totals += rewards
+        if (ended := terminated | truncated).any():
+            returns += totals[ended].tolist()
+            totals[ended] = 0
+            progress.set_postfix(recent_return=np.mean(returns[-20:]))
+
+        traces.beta = FIRST_BETA + (1 - FIRST_BETA) * step / args.steps
+        for batch in trajectory:
+            traces.update_priorities(batch.key, learn(batch, q, target, optimizer))
+            if controller.sampled % TARGET_EVERY == 0:
+                target.load_state_dict(q.state_dict())
+        progress.update(min(controller.inserted, args.steps) - step)
+    progress.close()
     envs.close()
-    print(f"updates: {agent.updates}")
+
+    print(f"updates: {controller.sampled}")
     print(f"episodes: {len(returns)}")
     if recent := returns[-20:]:
         print(f"mean clipped return of the last {len(recent)}: {np.mean(recent):.1f}")

@@ -112,16 +112,6 @@ def train(
     return episodes, evaluations
 
 
-def save_curve(episodes: dict[int, float], evaluations: dict[int, float], path: Path) -> None:
-    figure = Figure(figsize=(7, 4), layout="constrained")
-    axes = figure.subplots()
-    axes.plot(list(episodes), list(episodes.values()), ".", alpha=0.4, label="training episodes")
-    axes.plot(list(evaluations), list(evaluations.values()), "o-", label="greedy evaluation")
-    axes.set(xlabel="environment steps", ylabel="return")
-    axes.legend()
-    figure.savefig(path)
-
-
 def main() -> None:
     parser = ArgumentParser(description=__doc__, formatter_class=ArgumentDefaultsHelpFormatter)
     parser.add_argument("--env", default="CartPole-v1", help="vector states, discrete actions")
@@ -131,29 +121,32 @@ def main() -> None:
     parser.add_argument("--device", default="auto", help="a torch device")
     parser.add_argument("--plot", type=Path, default="dqn.png", help="where the curve goes")
     args = parser.parse_args()
+    if args.steps < 1:
+        parser.error(f"--steps must be positive, but got {args.steps}.")
+    env: Any = gym.make(args.env)
+    discrete = isinstance(env.action_space, gym.spaces.Discrete)
+    if not discrete or len(env.observation_space.shape or ()) != 1:
+        parser.error(f"{args.env} does not have vector states and discrete actions.")
+    args.plot.parent.mkdir(parents=True, exist_ok=True)
 
-    try:
-        if args.steps < 1:
-            raise ValueError(f"--steps must be positive, but got {args.steps}.")
-        args.plot.parent.mkdir(parents=True, exist_ok=True)
-        env: Any = gym.make(args.env)
-        discrete = isinstance(env.action_space, gym.spaces.Discrete)
-        if not discrete or len(env.observation_space.shape or ()) != 1:
-            raise ValueError(f"{args.env} does not have vector states and discrete actions.")
-        to_device = tj.ToDevice(args.device, dtype=torch.float32)
-        trajectory = tj.Trajectory(
-            tj.CircularTraces(100_000),
-            tj.NStepBatchSampler(n=args.n, gamma=GAMMA, batch_size=BATCH_SIZE, seed=args.seed),
-            tj.InsertSampleRatioController(ratio=UPDATES_PER_STEP, threshold=WARM_UP),
-            to_device,
-        )
-    except (ValueError, OSError, gym.error.Error) as error:
-        parser.error(str(error))
-
+    to_device = tj.ToDevice(args.device, dtype=torch.float32)
+    trajectory = tj.Trajectory(
+        tj.CircularTraces(100_000),
+        tj.NStepBatchSampler(n=args.n, gamma=GAMMA, batch_size=BATCH_SIZE, seed=args.seed),
+        tj.InsertSampleRatioController(ratio=UPDATES_PER_STEP, threshold=WARM_UP),
+        to_device,
+    )
     torch.manual_seed(args.seed)
     torch.set_num_threads(1)  # the network is too small for more to help
     agent = Agent(env.observation_space.shape[0], int(env.action_space.n), to_device)
-    save_curve(*train(agent, env, trajectory, args.steps, args.seed), args.plot)
+    episodes, evaluations = train(agent, env, trajectory, args.steps, args.seed)
+
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.add_subplot(xlabel="environment steps", ylabel="return")
+    axes.plot(list(episodes), list(episodes.values()), ".", alpha=0.4, label="training episodes")
+    axes.plot(list(evaluations), list(evaluations.values()), "o-", label="greedy evaluation")
+    axes.legend()
+    figure.savefig(args.plot)
     print(f"learning curve: {args.plot}")
     print(f"greedy mean return: {evaluate(agent, args.env, 100, 2**31 + 100 * args.seed):.1f}")
 

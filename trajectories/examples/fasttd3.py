@@ -61,86 +61,30 @@ def network(inputs: int, outputs: int) -> nn.Sequential:
     return nn.Sequential(*hidden, nn.Linear(WIDTH, outputs))
 
 
-class Critic(nn.Module):
-    """Two networks, each with a distribution of the return over the same atoms."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.nets = nn.ModuleList(network(STATES + ACTIONS, ATOMS) for _ in range(2))
-
-    def forward(self, state: Tensor, action: Tensor) -> Tensor:
-        """Log-probabilities: [2, B, ATOMS]."""
-        inputs = torch.cat([state, action], -1)
-        return torch.stack([net(inputs) for net in self.nets]).log_softmax(-1)
+def log_chances(critics: nn.ModuleList, state: Tensor, action: Tensor) -> Tensor:
+    """Each critic's distribution of the return, over the same atoms: [2, B, ATOMS]."""
+    inputs = torch.cat([state, action], -1)
+    return torch.stack([critic(inputs) for critic in critics]).log_softmax(-1)
 
 
-class Agent:
-    """An actor, a critic with its target copy, and their updates."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.actor = network(STATES, ACTIONS).to(device)
-        self.critic = Critic().to(device)
-        self.target, self.updates = copy.deepcopy(self.critic), 0
-        self.atoms = torch.linspace(0, MOST_VALUE, ATOMS, device=device)
-        self.actor_optimizer, self.critic_optimizer = (
-            torch.optim.Adam(net.parameters(), LEARNING_RATE, fused=True)
-            for net in (self.actor, self.critic)
-        )
-
-    @torch.no_grad()
-    def act(self, state: Tensor, noise: Tensor | float) -> Tensor:
-        action = self.actor(state).tanh()
-        return (action + noise * torch.randn_like(action)).clamp(-1, 1)
-
-    @torch.no_grad()
-    def targets(self, batch: tj.Batch) -> Tensor:
-        """The more cautious distribution, moved by the reward, and shared among the atoms again."""
-        both = self.target(batch.next_state, self.act(batch.next_state, 0.05)).exp()
-        values = both @ self.atoms
-        chances = torch.where((values[0] < values[1])[:, None], both[0], both[1])
-        # `discount` is 0 after a termination, and bootstraps wherever else the window ended.
-        returns = batch.reward[:, None] + batch.discount[:, None] * self.atoms
-        places = returns * (ATOMS - 1) / MOST_VALUE
-        below = places.long().clamp(max=ATOMS - 2)
-        above = chances * (places - below)
-        shared = torch.zeros_like(chances).scatter_add_(1, below, chances - above)
-        return shared.scatter_add_(1, below + 1, above)
-
-    def learn(self, batch: tj.Batch) -> None:
-        self.critic_optimizer.zero_grad()
-        (-self.targets(batch) * self.critic(batch.state, batch.action)).sum(-1).mean().backward()
-        self.critic_optimizer.step()
-        self.updates += 1
-        if self.updates % 2 == 0:
-            raw = self.actor(batch.state)
-            values = self.critic(batch.state, raw.tanh()).exp() @ self.atoms
-            loss = SATURATION * raw.square().mean() - values.amin(0).mean()
-            self.actor_optimizer.zero_grad()
-            loss.backward(inputs=list(self.actor.parameters()))
-            self.actor_optimizer.step()
-        with torch.no_grad():
-            for old, new in zip(self.target.parameters(), self.critic.parameters(), strict=True):
-                old.lerp_(new, TAU)
+@torch.no_grad()
+def act(actor: nn.Module, state: Tensor, noise: Tensor | float) -> Tensor:
+    action = actor(state).tanh()
+    return (action + noise * torch.randn_like(action)).clamp(-1, 1)
 
 
-def train(agent: Agent, trajectory: tj.Trajectory, envs: SwingUp, steps: int) -> None:
-    noise = 0.05 + 0.75 * torch.rand_like(envs.times)[:, None]  # each explores in its own measure
-    for _ in tqdm(range(steps), unit="step", mininterval=0.5):
-        state = envs.observe()
-        action = agent.act(trajectory.transform.observation(state), noise)
-        trajectory.push(state=state, action=action, **envs.step(action))  # the step's one wait
-        for batch in trajectory:
-            agent.learn(batch)
-
-
-def evaluate(agent: Agent, normalize: tj.Normalize, envs: SwingUp) -> float:
-    """The mean return without noise over each cart's first episode."""
-    returns, playing = torch.zeros_like(envs.times), torch.ones_like(envs.times)
-    for _ in range(LENGTH):
-        outcome = envs.step(agent.act(normalize.observation(envs.observe()), 0))
-        returns += outcome["reward"] * playing
-        playing *= ~outcome["terminated"]
-    return float(returns.mean())
+@torch.no_grad()
+def projected(batch: tj.Batch, both: Tensor, atoms: Tensor) -> Tensor:
+    """The more cautious distribution, moved by the reward, and shared among the atoms again."""
+    values = both @ atoms
+    chances = torch.where((values[0] < values[1])[:, None], both[0], both[1])
+    # `discount` is 0 after a termination, and bootstraps wherever else the window ended.
+    returns = batch.reward[:, None] + batch.discount[:, None] * atoms
+    places = returns * (ATOMS - 1) / MOST_VALUE
+    below = places.long().clamp(max=ATOMS - 2)
+    above = chances * (places - below)
+    shared = torch.zeros_like(chances).scatter_add_(1, below, chances - above)
+    return shared.scatter_add_(1, below + 1, above)
 
 
 def main() -> None:
@@ -154,22 +98,50 @@ def main() -> None:
     if min(args.steps, args.envs, args.batch_size) < 1:
         parser.error("--steps, --envs and --batch-size must be positive.")
 
-    try:
-        traces = tj.CircularTraces(ROWS * args.envs, num_envs=args.envs, device=args.device)
-        trajectory = tj.Trajectory(
-            traces,
-            tj.NStepBatchSampler(n=N, gamma=GAMMA, batch_size=args.batch_size, seed=args.seed),
-            tj.InsertSampleRatioController(UPDATES_PER_STEP / args.envs, WARM_UP * args.envs),
-            normalize := tj.Normalize("state"),
-        )
-    except ValueError as error:
-        parser.error(str(error))
+    traces = tj.CircularTraces(ROWS * args.envs, num_envs=args.envs, device=args.device)
+    sampler = tj.NStepBatchSampler(n=N, gamma=GAMMA, batch_size=args.batch_size, seed=args.seed)
+    controller = tj.InsertSampleRatioController(UPDATES_PER_STEP / args.envs, WARM_UP * args.envs)
+    normalize, device = tj.Normalize("state"), traces.device
+    trajectory = tj.Trajectory(traces, sampler, controller, normalize)
 
     torch.manual_seed(args.seed)
     torch.set_num_threads(1)  # the networks are too small for more to help
-    agent = Agent(traces.device)
-    train(agent, trajectory, SwingUp(args.envs, traces.device), args.steps)
-    print(f"mean return: {evaluate(agent, normalize, SwingUp(100, traces.device)):.1f}")
+    actor = network(STATES, ACTIONS).to(device)
+    critics = nn.ModuleList(network(STATES + ACTIONS, ATOMS) for _ in range(2)).to(device)
+    targets = copy.deepcopy(critics).requires_grad_(False)
+    atoms = torch.linspace(0, MOST_VALUE, ATOMS, device=device)
+    actor_optimizer = torch.optim.Adam(actor.parameters(), LEARNING_RATE, fused=True)
+    critic_optimizer = torch.optim.Adam(critics.parameters(), LEARNING_RATE, fused=True)
+
+    envs = SwingUp(args.envs, device)
+    noise = 0.05 + 0.75 * torch.rand_like(envs.times)[:, None]  # each explores in its own measure
+    for _ in tqdm(range(args.steps), unit="step", mininterval=0.5):
+        state = envs.observe()
+        action = act(actor, normalize.observation(state), noise)
+        trajectory.push(state=state, action=action, **envs.step(action))  # the step's one wait
+        for batch in trajectory:
+            future = log_chances(targets, batch.next_state, act(actor, batch.next_state, 0.05))
+            target = projected(batch, future.exp(), atoms)
+            critic_optimizer.zero_grad()
+            (-target * log_chances(critics, batch.state, batch.action)).sum(-1).mean().backward()
+            critic_optimizer.step()
+            if controller.sampled % 2 == 0:
+                raw = actor(batch.state)
+                values = log_chances(critics, batch.state, raw.tanh()).exp() @ atoms
+                loss = SATURATION * raw.square().mean() - values.amin(0).mean()
+                actor_optimizer.zero_grad()
+                loss.backward(inputs=list(actor.parameters()))
+                actor_optimizer.step()
+            for old, new in zip(targets.parameters(), critics.parameters(), strict=True):
+                old.lerp_(new.detach(), TAU)
+
+    envs = SwingUp(100, device)  # each cart's first episode counts, without noise
+    returns, playing = torch.zeros_like(envs.times), torch.ones_like(envs.times)
+    for _ in range(LENGTH):
+        outcome = envs.step(act(actor, normalize.observation(envs.observe()), 0))
+        returns += outcome["reward"] * playing
+        playing *= ~outcome["terminated"]
+    print(f"mean return: {returns.mean():.1f}")
 
 
 if __name__ == "__main__":

@@ -60,12 +60,15 @@ class BitFlipping:
             which = which & reached(self.achieved, self.desired)
         return self.observe()
 
-    def step(self, actions: NDArray[np.int64]) -> tuple[State, NDArray[np.float64], Bits, Bits]:
-        """The next states, the rewards, and which games are terminated and truncated."""
+    def step(self, actions: NDArray[np.int64]) -> dict[str, Any]:
         self.achieved[np.arange(len(actions)), actions] ^= True
         self.age += 1
-        goals = self.achieved, self.desired
-        return self.observe(), reward(*goals), reached(*goals), self.age >= self.bits
+        return {
+            "next_state": self.observe(),
+            "reward": reward(self.achieved, self.desired),
+            "terminated": reached(self.achieved, self.desired),
+            "truncated": self.age >= self.bits,
+        }
 
 
 class Network(nn.Module):
@@ -83,68 +86,13 @@ class Network(nn.Module):
         return self.value(features) + advantage - advantage.mean(-1, keepdim=True)
 
 
-class Agent:
-    """A Q-network, its target copy, and the double-DQN update. It knows nothing of hindsight."""
-
-    def __init__(self, bits: int, to_device: tj.ToDevice) -> None:
-        self.q = Network(bits).to(to_device.device)
-        self.target = copy.deepcopy(self.q)
-        self.optimizer = torch.optim.Adam(self.q.parameters(), LEARNING_RATE, fused=True)
-        self.to_device = to_device
-        self.updates = 0
-
-    @torch.no_grad()
-    def act(self, state: State) -> NDArray[np.int64]:
-        return tj.to_numpy(self.q(self.to_device.observation(state)).argmax(-1))
-
-    def learn(self, batch: tj.Batch) -> None:
-        with torch.no_grad():
-            best = self.q(batch.next_state).argmax(-1, keepdim=True)
-            next_value = self.target(batch.next_state).gather(1, best)[:, 0]
-            target = batch.reward + GAMMA * ~batch.terminated * next_value
-        value = self.q(batch.state).gather(1, batch.action[:, None])[:, 0]
-        tj.check_same_shape(value, target)
-        self.optimizer.zero_grad()
-        nn.functional.mse_loss(value, target).backward()
-        self.optimizer.step()
-        self.updates += 1
-        if self.updates % TARGET_EVERY == 0:
-            self.target.load_state_dict(self.q.state_dict())
-
-
-def evaluate(agent: Agent, bits: int, goals: int, rng: np.random.Generator) -> float:
-    """The share of fresh goals that the greedy policy reaches in time."""
-    envs = BitFlipping(goals, bits, rng)
-    state, solved = envs.reset(np.ones(goals, bool)), np.zeros(goals, bool)
-    for _ in range(bits):
-        state, _, terminated, _ = envs.step(agent.act(state))
-        solved |= terminated
-    return float(solved.mean())
-
-
-def train(
-    agent: Agent, trajectory: tj.Trajectory, bits: int, steps: int, rng: np.random.Generator
-) -> None:
-    envs = BitFlipping(ENVS, bits, rng)
-    state = envs.reset(np.ones(ENVS, bool))
-    for step in tqdm(range(0, steps, ENVS), unit="step", unit_scale=ENVS, mininterval=0.5):
-        explore = rng.random(ENVS) < EPSILON
-        action = np.where(explore, rng.integers(bits, size=ENVS), agent.act(state))
-        next_state, rewards, terminated, truncated = envs.step(action)
-        # Steps are stored once, with the goal that was asked for. The sampler swaps in others.
-        trajectory.push(
-            state=state,
-            action=action,
-            reward=rewards,
-            next_state=next_state,
-            terminated=terminated,
-            truncated=truncated,
-        )
-        state = envs.reset(terminated | truncated)
-
-        agent.optimizer.param_groups[0]["lr"] = LEARNING_RATE * (1 - step / steps)
-        for batch in trajectory:
-            agent.learn(batch)
+def loss_of(batch: tj.Batch, q: Network, target: Network) -> torch.Tensor:
+    """That of double DQN. It knows nothing of hindsight."""
+    with torch.no_grad():
+        best = q(batch.next_state).argmax(-1, keepdim=True)
+        future = target(batch.next_state).gather(1, best)[:, 0]
+    value = q(batch.state).gather(1, batch.action[:, None])[:, 0]
+    return nn.functional.mse_loss(value, batch.reward + GAMMA * ~batch.terminated * future)
 
 
 def main() -> None:
@@ -155,32 +103,50 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="of every random stream")
     parser.add_argument("--device", default="auto", help="a torch device")
     args = parser.parse_args()
-
-    try:
-        for flag, value in {"--bits": args.bits, "--steps": args.steps}.items():
-            if value < 1:
-                raise ValueError(f"{flag} must be positive, but got {value}.")
-        to_device = tj.ToDevice(args.device)
-        trajectory = tj.Trajectory(
-            tj.CircularTraces(100_000, num_envs=ENVS),
-            tj.HindsightSampler(
-                batch_size=BATCH_SIZE,
-                reward=reward,
-                terminated=reached,  # a step that reaches its new goal must not bootstrap
-                share=0.0 if args.no_hindsight else RELABELLED,
-                seed=args.seed,
-            ),
-            tj.InsertSampleRatioController(ratio=UPDATES_PER_STEP, threshold=WARM_UP),
-            to_device,
-        )
-    except ValueError as error:
-        parser.error(str(error))
+    if min(args.bits, args.steps) < 1:
+        parser.error("--bits and --steps must be positive.")
 
     torch.manual_seed(args.seed)
     torch.set_num_threads(1)  # the network is too small for more to help
-    agent, rng = Agent(args.bits, to_device), np.random.default_rng(args.seed)
-    train(agent, trajectory, args.bits, args.steps, rng)
-    print(f"goals reached: {evaluate(agent, args.bits, 1_000, rng):.1%}")
+    rng, to_device = np.random.default_rng(args.seed), tj.ToDevice(args.device)
+    q = Network(args.bits).to(to_device.device)
+    target = copy.deepcopy(q)
+    optimizer = torch.optim.Adam(q.parameters(), LEARNING_RATE, fused=True)
+
+    sampler = tj.HindsightSampler(
+        batch_size=BATCH_SIZE,
+        reward=reward,
+        terminated=reached,  # a step that reaches its new goal must not bootstrap
+        share=0.0 if args.no_hindsight else RELABELLED,
+        seed=args.seed,
+    )
+    controller = tj.InsertSampleRatioController(ratio=UPDATES_PER_STEP, threshold=WARM_UP)
+    traces = tj.CircularTraces(100_000, num_envs=ENVS)
+    trajectory = tj.Trajectory(traces, sampler, controller, to_device)
+    envs = BitFlipping(ENVS, args.bits, rng)
+    state = envs.reset(np.ones(ENVS, bool))
+    for step in tqdm(range(0, args.steps, ENVS), unit="step", unit_scale=ENVS, mininterval=0.5):
+        greedy = tj.to_numpy(q(to_device.observation(state)).argmax(-1))
+        action = np.where(rng.random(ENVS) < EPSILON, rng.integers(args.bits, size=ENVS), greedy)
+        outcome = envs.step(action)
+        # Steps are stored once, with the goal that was asked for. The sampler swaps in others.
+        trajectory.push(state=state, action=action, **outcome)
+        state = envs.reset(outcome["terminated"] | outcome["truncated"])
+
+        optimizer.param_groups[0]["lr"] = LEARNING_RATE * (1 - step / args.steps)
+        for batch in trajectory:
+            optimizer.zero_grad()
+            loss_of(batch, q, target).backward()
+            optimizer.step()
+            if controller.sampled % TARGET_EVERY == 0:
+                target.load_state_dict(q.state_dict())
+
+    envs, solved = BitFlipping(1_000, args.bits, rng), np.zeros(1_000, bool)
+    envs.reset(~solved)
+    for _ in range(args.bits):
+        greedy = tj.to_numpy(q(to_device.observation(envs.observe())).argmax(-1))
+        solved |= envs.step(greedy)["terminated"]
+    print(f"goals reached: {solved.mean():.1%}")
 
 
 if __name__ == "__main__":

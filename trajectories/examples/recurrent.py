@@ -54,14 +54,14 @@ class Mazes:
         self.place[which], self.way[which] = 0, self.rng.integers(2, size=which.sum())
         return self.observe()
 
-    def step(self, actions: NDArray[np.int64]) -> tuple[Floats, Floats, Flags]:
-        """The next states, the rewards, and which episodes are terminated."""
+    def step(self, actions: NDArray[np.int64]) -> dict[str, Any]:
         self.place += 1
         turned, correct = self.place % CORRIDOR == 0, actions == self.way
         ended = turned & ~correct | (self.place == CORRIDOR * JUNCTIONS)
         self.way[turned] = self.rng.integers(2, size=turned.sum())
         self.way[ended] = -1  # no sign follows an episode's end
-        return self.observe(), (turned & correct).astype(np.float32), ended
+        reward = (turned & correct).astype(np.float32)
+        return {"next_state": self.observe(), "reward": reward, "terminated": ended}
 
 
 class Network(nn.Module):
@@ -74,6 +74,12 @@ class Network(nn.Module):
 
     def remember(self, state: torch.Tensor, memory: torch.Tensor) -> torch.Tensor:
         return self.cell(state, torch.zeros_like(memory) if self.forgetful else memory)
+
+    @torch.no_grad()
+    def act(self, state: Floats, memory: Floats) -> tuple[Any, Any]:
+        """The greedy actions, and the memory for the next step."""
+        after = self.remember(*tj.to_torch((state, memory), device=self.head.weight.device))
+        return tj.to_numpy(self.head(after).argmax(-1)), tj.to_numpy(after)
 
     def forward(self, batch: tj.Batch) -> torch.Tensor:
         """Q-values at each sequence's start and after each of its steps: [B, LENGTH + 1, 2]."""
@@ -89,71 +95,38 @@ class Network(nn.Module):
         return self.head(torch.stack(memories, 1))
 
 
-class Agent:
-    """A recurrent Q-network, its target copy, and the double-DQN update on sequences."""
-
-    def __init__(self, forgetful: bool, device: torch.device) -> None:
-        self.q = Network(forgetful).to(device)
-        self.target = copy.deepcopy(self.q)
-        self.optimizer = torch.optim.Adam(self.q.parameters(), LEARNING_RATE, fused=True)
-        self.device = device
-        self.updates = 0
-
-    @torch.no_grad()
-    def act(self, state: Floats, memory: Floats) -> tuple[Any, Any]:
-        """The greedy actions, and the memory for the next step."""
-        after = self.q.remember(*tj.to_torch((state, memory), device=self.device))
-        return tj.to_numpy(self.q.head(after).argmax(-1)), tj.to_numpy(after)
-
-    def learn(self, batch: tj.Batch) -> None:
-        action, reward, terminated, valid = (
-            batch[name][:, BURN_IN:] for name in ("action", "reward", "terminated", "valid")
-        )
-        values = self.q(batch)
-        with torch.no_grad():
-            best = values[:, 1:].argmax(-1, keepdim=True)
-            next_value = self.target(batch)[:, 1:].gather(2, best)[..., 0]
-            target = reward + GAMMA * ~terminated * next_value
-        value = values[:, :-1].gather(2, action[..., None])[..., 0]
-        tj.check_same_shape(value, target)
-        self.optimizer.zero_grad()
-        nn.functional.mse_loss(value[valid], target[valid]).backward()  # not on the padding
-        self.optimizer.step()
-        self.updates += 1
-        if self.updates % TARGET_EVERY == 0:
-            self.target.load_state_dict(self.q.state_dict())
+def loss_of(batch: tj.Batch, q: Network, target: Network) -> torch.Tensor:
+    """That of double DQN, over the steps after the burn-in."""
+    action, reward, terminated, valid = (
+        batch[name][:, BURN_IN:] for name in ("action", "reward", "terminated", "valid")
+    )
+    values = q(batch)
+    with torch.no_grad():
+        best = values[:, 1:].argmax(-1, keepdim=True)
+        returns = reward + GAMMA * ~terminated * target(batch)[:, 1:].gather(2, best)[..., 0]
+    value = values[:, :-1].gather(2, action[..., None])[..., 0]
+    return nn.functional.mse_loss(value[valid], returns[valid])  # not on the padding
 
 
-def evaluate(agent: Agent, episodes: int, rng: np.random.Generator) -> float:
-    """The greedy policy's mean return over fresh episodes, played side by side."""
-    envs, playing, returns = Mazes(episodes, rng), np.ones(episodes, bool), np.zeros(episodes)
-    state, memory = envs.reset(playing), np.zeros((episodes, MEMORY), np.float32)
-    while playing.any():
-        action, memory = agent.act(state, memory)
-        state, rewards, terminated = envs.step(action)
-        returns += rewards * playing
-        playing &= ~terminated
-    return float(returns.mean())
-
-
-def train(agent: Agent, trajectory: tj.Trajectory, steps: int, rng: np.random.Generator) -> None:
+def train(q: Network, trajectory: tj.Trajectory, steps: int, rng: np.random.Generator) -> None:
+    target = copy.deepcopy(q)
+    optimizer = torch.optim.Adam(q.parameters(), LEARNING_RATE, fused=True)
     envs = Mazes(ENVS, rng)
     state, memory = envs.reset(np.ones(ENVS, bool)), np.zeros((ENVS, MEMORY), np.float32)
     for _ in tqdm(range(0, steps, ENVS), unit="step", unit_scale=ENVS, mininterval=0.5):
-        greedy, next_memory = agent.act(state, memory)
+        greedy, next_memory = q.act(state, memory)
         action = np.where(rng.random(ENVS) < EPSILON, rng.integers(2, size=ENVS), greedy)
-        next_state, rewards, terminated = envs.step(action)
-        trajectory.push(
-            state=state,
-            memory=memory,  # from before the agent saw `state`
-            action=action,
-            reward=rewards,
-            next_state=next_state,
-            terminated=terminated,
-        )
-        state, memory = envs.reset(terminated), next_memory * ~terminated[:, None]
+        outcome = envs.step(action)
+        # The memory is from before the agent saw `state`.
+        trajectory.push(state=state, memory=memory, action=action, **outcome)
+        state = envs.reset(outcome["terminated"])
+        memory = next_memory * ~outcome["terminated"][:, None]
         for batch in trajectory:
-            agent.learn(batch)
+            optimizer.zero_grad()
+            loss_of(batch, q, target).backward()
+            optimizer.step()
+            if trajectory.controller.sampled % TARGET_EVERY == 0:
+                target.load_state_dict(q.state_dict())
 
 
 def main() -> None:
@@ -163,32 +136,29 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="of every random stream")
     parser.add_argument("--device", default="auto", help="a torch device")
     args = parser.parse_args()
-
-    try:
-        if args.steps < 1:
-            raise ValueError(f"--steps must be positive, but got {args.steps}.")
-        to_device = tj.ToDevice(args.device)
-        trajectory = tj.Trajectory(
-            tj.CircularTraces(50_000, num_envs=ENVS),
-            tj.SequenceSampler(
-                n=LENGTH,
-                burn_in=BURN_IN,
-                ends="pad",
-                once=("memory",),
-                batch_size=BATCH_SIZE,
-                seed=args.seed,
-            ),
-            tj.InsertSampleRatioController(ratio=UPDATES_PER_STEP, threshold=WARM_UP),
-            to_device,
-        )
-    except ValueError as error:
-        parser.error(str(error))
+    if args.steps < 1:
+        parser.error(f"--steps must be positive, but got {args.steps}.")
 
     torch.manual_seed(args.seed)
     torch.set_num_threads(1)  # the network is too small for more to help
-    agent, rng = Agent(args.no_memory, to_device.device), np.random.default_rng(args.seed)
-    train(agent, trajectory, args.steps, rng)
-    print(f"greedy mean return: {evaluate(agent, 1_000, rng):.2f}")
+    rng, to_device = np.random.default_rng(args.seed), tj.ToDevice(args.device)
+    q = Network(args.no_memory).to(to_device.device)
+    sampler = tj.SequenceSampler(
+        n=LENGTH, burn_in=BURN_IN, ends="pad", once="memory", batch_size=BATCH_SIZE, seed=args.seed
+    )
+    controller = tj.InsertSampleRatioController(ratio=UPDATES_PER_STEP, threshold=WARM_UP)
+    traces = tj.CircularTraces(50_000, num_envs=ENVS)
+    train(q, tj.Trajectory(traces, sampler, controller, to_device), args.steps, rng)
+
+    envs, playing, total = Mazes(1_000, rng), np.ones(1_000, bool), 0.0
+    envs.reset(playing)
+    memory = np.zeros((1_000, MEMORY), np.float32)
+    while playing.any():
+        action, memory = q.act(envs.observe(), memory)
+        outcome = envs.step(action)
+        total += (outcome["reward"] * playing).mean()
+        playing &= ~outcome["terminated"]
+    print(f"greedy mean return: {total:.2f}")
 
 
 if __name__ == "__main__":

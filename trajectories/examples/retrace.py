@@ -2,7 +2,6 @@
 
 import copy
 from argparse import ArgumentDefaultsHelpFormatter, ArgumentParser
-from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -48,82 +47,36 @@ class Network(nn.Module):
         return self.value(features) + advantage - advantage.mean(-1, keepdim=True)
 
 
-class Agent:
-    """A Q-network, its target copy, and the Retrace update."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.q = Network().to(device)
-        self.target = copy.deepcopy(self.q)
-        self.optimizer = torch.optim.Adam(self.q.parameters(), LEARNING_RATE, fused=True)
-        self.device = device
-        self.updates = 0
-
-    @torch.no_grad()
-    def values(self, states: Any) -> torch.Tensor:
-        return self.q(tj.to_torch(states, device=self.device)).cpu()
-
-    def learn(self, batch: tj.Batch) -> None:
-        # The networks see the steps of all windows as one flat batch, with no padding.
-        state, next_state = batch.state.values, batch.next_state.values
-        action = batch.action.values[:, None]
-        values = self.q(state)
-        with torch.no_grad():
-            policy = epsilon_greedy(values, TARGET_EPSILON)
-            next_policy = epsilon_greedy(self.q(next_state), TARGET_EPSILON)
-            targets = retrace(
-                batch,
-                q=self.target(state).gather(1, action)[:, 0],
-                next_values=(next_policy * self.target(next_state)).sum(-1),
-                ratios=policy.gather(1, action)[:, 0] / batch.probability.values,
-                gamma=GAMMA,
-                lam=LAMBDA,
-            )
-        taken = values.gather(1, action)[:, 0]
-        tj.check_same_shape(taken, targets)
-        self.optimizer.zero_grad()
-        nn.functional.mse_loss(taken, targets.values).backward()
-        self.optimizer.step()
-        self.updates += 1
-        if self.updates % TARGET_EVERY == 0:
-            self.target.load_state_dict(self.q.state_dict())
+def loss_of(batch: tj.Batch, q: Network, target: Network) -> torch.Tensor:
+    # The networks see the steps of all windows as one flat batch, with no padding.
+    state, next_state = batch.state.values, batch.next_state.values
+    action = batch.action.values[:, None]
+    values = q(state)
+    with torch.no_grad():
+        policy = epsilon_greedy(values, TARGET_EPSILON)
+        next_policy = epsilon_greedy(q(next_state), TARGET_EPSILON)
+        targets = retrace(
+            batch,
+            q=target(state).gather(1, action)[:, 0],
+            next_values=(next_policy * target(next_state)).sum(-1),
+            ratios=policy.gather(1, action)[:, 0] / batch.probability.values,
+            gamma=GAMMA,
+            lam=LAMBDA,
+        )
+    return nn.functional.mse_loss(values.gather(1, action)[:, 0], targets.values)
 
 
-def evaluate(agent: Agent, episodes: int, seed: int) -> float:
+def evaluate(q: Network, to_device: tj.ToDevice, episodes: int, seed: int) -> float:
     """The greedy policy's mean return over fresh episodes, played side by side."""
     envs = gym.make_vec(ENV, episodes)
     states, _ = envs.reset(seed=seed)
     returns, playing = np.zeros(episodes), np.ones(episodes, bool)
     while playing.any():
-        actions = tj.to_numpy(agent.values(states).argmax(-1))
+        actions = tj.to_numpy(q(to_device.observation(states)).argmax(-1))
         states, rewards, terminated, truncated, _ = envs.step(actions)
         returns += rewards * playing
         playing &= ~(terminated | truncated)
     return float(returns.mean())
-
-
-def train(agent: Agent, trajectory: tj.Trajectory, steps: int, seed: int) -> None:
-    rng = np.random.default_rng(seed)
-    env = Record(gym.make(ENV), trajectory)
-    state, _ = env.reset(seed=seed)
-    with tqdm(range(1, steps + 1), unit="step", mininterval=0.5) as progress:
-        for step in progress:
-            epsilon = max(FINAL_EPSILON, 1 - (1 - FINAL_EPSILON) * step / EXPLORATION_STEPS)
-            policy = epsilon_greedy(agent.values(state), epsilon)
-            action = tj.to_int(torch.multinomial(policy, 1))
-            # Retrace corrects for the policy that acted, so its probability is stored too.
-            state, _, terminated, truncated, _ = env.step(action, probability=policy[action])
-            if terminated or truncated:
-                state, _ = env.reset()
-
-            agent.optimizer.param_groups[0]["lr"] = LEARNING_RATE * (1 - step / steps)
-            for batch in trajectory:
-                agent.learn(batch)
-
-            if step % EVALUATE_EVERY == 0:
-                score = evaluate(agent, 30, int(rng.integers(2**31)))
-                progress.set_postfix(greedy=score)
-                if score >= SOLVED:
-                    break
 
 
 def main() -> None:
@@ -133,26 +86,47 @@ def main() -> None:
     parser.add_argument("--n", type=int, default=8, help="steps in a window")
     parser.add_argument("--device", default="auto", help="a torch device")
     args = parser.parse_args()
-
-    try:
-        if args.steps < 1:
-            raise ValueError(f"--steps must be positive, but got {args.steps}.")
-        to_device = tj.ToDevice(args.device)
-        trajectory = tj.Trajectory(
-            tj.CircularTraces(100_000),
-            tj.MultiStepSampler(n=args.n, batch_size=BATCH_SIZE, seed=args.seed),
-            tj.InsertSampleRatioController(ratio=UPDATES_PER_STEP, threshold=WARM_UP),
-            to_device,
-        )
-    except ValueError as error:
-        parser.error(str(error))
+    if args.steps < 1:
+        parser.error(f"--steps must be positive, but got {args.steps}.")
 
     torch.manual_seed(args.seed)
     torch.set_num_threads(1)  # the network is too small for more to help
-    agent = Agent(to_device.device)
-    train(agent, trajectory, args.steps, args.seed)
+    rng, to_device = np.random.default_rng(args.seed), tj.ToDevice(args.device)
+    q = Network().to(to_device.device)
+    target = copy.deepcopy(q)
+    optimizer = torch.optim.Adam(q.parameters(), LEARNING_RATE, fused=True)
+
+    trajectory = tj.Trajectory(
+        tj.CircularTraces(100_000),
+        tj.MultiStepSampler(n=args.n, batch_size=BATCH_SIZE, seed=args.seed),
+        tj.InsertSampleRatioController(ratio=UPDATES_PER_STEP, threshold=WARM_UP),
+        to_device,
+    )
+    env = Record(gym.make(ENV), trajectory)
+    state, _ = env.reset(seed=args.seed)
+    for step in tqdm(range(1, args.steps + 1), unit="step", mininterval=0.5):
+        epsilon = max(FINAL_EPSILON, 1 - (1 - FINAL_EPSILON) * step / EXPLORATION_STEPS)
+        policy = epsilon_greedy(q(to_device.observation(state)).cpu(), epsilon)
+        action = tj.to_int(torch.multinomial(policy, 1))
+        # Retrace corrects for the policy that acted, so its probability is stored too.
+        state, _, terminated, truncated, _ = env.step(action, probability=policy[action])
+        if terminated or truncated:
+            state, _ = env.reset()
+
+        optimizer.param_groups[0]["lr"] = LEARNING_RATE * (1 - step / args.steps)
+        for batch in trajectory:
+            optimizer.zero_grad()
+            loss_of(batch, q, target).backward()
+            optimizer.step()
+            if trajectory.controller.sampled % TARGET_EVERY == 0:
+                target.load_state_dict(q.state_dict())
+        if step % EVALUATE_EVERY == 0:
+            score = evaluate(q, to_device, 30, int(rng.integers(2**31)))
+            if score >= SOLVED:
+                break
+
     print(f"steps: {trajectory.controller.inserted}")
-    print(f"greedy mean return: {evaluate(agent, 100, 2**31 + args.seed):.1f}")
+    print(f"greedy mean return: {evaluate(q, to_device, 100, 2**31 + args.seed):.1f}")
 
 
 if __name__ == "__main__":
