@@ -10,6 +10,7 @@ from .traces.storage.schema import Trace
 from .transforms.cast import Cast
 
 _MOVED: dict[str, Any] = {
+    "integrations.gymnasium.stacks": type("Stacks", (), {}),
     "samplers.episodes": windows.EpisodesSampler,
     "samplers.multistep": windows.MultiStepSampler,
     "samplers.nstep": windows.NStepBatchSampler,

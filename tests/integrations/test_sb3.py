@@ -431,10 +431,10 @@ def test_a_buffer_that_sums_other_steps_than_its_model_is_refused(n):
     model = sac(noise(), n_steps=n)
     model.replay_buffer = build(ReplayBuffer, noise(), n_steps=3, gamma=0.99)
     with pytest.raises(ValueError, match=f"n_steps={n}, but its replay buffer has 3.*adopt"):
-        model.learn(1)
-    assert model.replay_buffer.size() == 0
+        model.learn(9).train(1, 8)
     adopt(model, n_steps=3)
-    assert model.learn(1).replay_buffer.n_steps == 3
+    model.train(1, 8)
+    assert (model.replay_buffer.n_steps, model.replay_buffer.size()) == (3, 9)
 
 
 @pytest.mark.parametrize("steps", [24, 70])
@@ -458,7 +458,7 @@ def test_adopt_keeps_every_transition_and_the_models_returns(env, options, keywo
 
 @pytest.mark.parametrize("piece", [1 << 24, 100])
 def test_adopt_takes_stacks_apart_and_joins_them_again(piece, monkeypatch):
-    monkeypatch.setattr("trajectories.integrations.sb3.adoption._PIECE_BYTES", piece)
+    monkeypatch.setattr("trajectories.integrations.sb3._PIECE_BYTES", piece)
     model = sac(stacked(BOX), buffer_size=200).learn(20).learn(20)
     expected = arrays(model.replay_buffer)
     for stack, width in [(3, 2), (None, 6)]:

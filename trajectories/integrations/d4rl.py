@@ -56,7 +56,7 @@ def load_dataset(source: str | os.PathLike[str] | Mapping[str, Any], into: Any =
         SchemaError: if an array is missing, short or malformed, or does not fit `into`.
         ValueError: if `into` is too small. It gives the capacity that would do.
     """
-    if into is not None and backstage.target_of(into).num_envs:
+    if getattr(into, "num_envs", getattr(backstage.traces_of(into), "num_envs", None)):
         raise TypeError(
             "into must be traces or a Trajectory without num_envs, or a .stream(index) of either, "
             f"but got {into!r}."

@@ -6,12 +6,12 @@ anything else with `push`, `end_episode`, `schema` and `num_envs`.
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .._util.trees import Path, leaves
+from .._util.trees import Path, children, leaves, plain
 from ..errors import SchemaError
 from ..kernels import planes, threads
 from .circular import CircularTraces, store_of, writer_of
@@ -23,37 +23,10 @@ from .storage.schema import FLAGS, Leaf, Trace, check_name, check_transitions
 from .stream import Stream
 from .stream import owner_of as owner_of
 from .writing.inference import infer
+from .writing.packers import Packer, pack_parts
 from .writing.tensors import as_tensor, joined
-from .writing.values import Lead, Mask, conform, convert
+from .writing.values import Lead, Mask, convert, parts_of
 from .writing.values import numbers as numbers
-
-
-class Target(NamedTuple):
-    """What the pushes of an `into` look like. The last two are None unless it is a trajectory's."""
-
-    schema: dict[str, Any] | None
-    num_envs: int | None
-    shifted: tuple[str, ...]
-    device: Any
-    sampler: Any
-    transform: Any
-
-
-def target_of(into: Any) -> Target:
-    """`into` as it is now. Anything that is no `into` raises `TypeError`."""
-    traces, owner = traces_of(into), owner_of(into)
-    if not (hasattr(into, "push") and hasattr(traces, "schema")):
-        raise TypeError(
-            f"into must be traces, a Trajectory, a stream of either or a client, but got {into!r}."
-        )
-    return Target(
-        schema=traces.schema,
-        num_envs=traces.num_envs if owner is into else getattr(into, "num_envs", None),
-        shifted=getattr(traces, "shifted", ("state",)),
-        device=getattr(traces, "device", None),
-        sampler=getattr(owner, "sampler", None),
-        transform=getattr(owner, "transform", None),
-    )
 
 
 def traces_of(into: Any) -> Any:
@@ -68,30 +41,56 @@ def declare(into: Any, known: dict[str, Any], values: Mapping[str, Any], lead: L
     store_of(traces_of(into)).declare(known | {name: inferred[name] for name in values})
 
 
-def exact_copy(
-    value: Any, node: Any, path: Path, lead: Lead, where: Mask = None, device: Any = None
-) -> Any:
-    """A copy of `value` in the structure, shapes and dtypes of `node`, checked as a push would be.
+def copier(node: Any, path: Path, lead: Lead, device: Any = None) -> Callable[..., Any]:
+    """`copy(value, where=None)` gives the structure, shapes and dtypes of `node`, as a push would.
 
     As in Gymnasium's spaces, a list or an array may stand for a tuple, and a bare number for an
     array of one. With a `device`, all but text becomes a tensor there.
     """
+    if isinstance(node, Trace):
+        return _Copier(path, node, lead, device).copied
+    parts = {key: copier(x, (*path, key), lead, device) for key, x in children(node).items()}
 
-    def copy(value: Any, trace: Trace, path: Path) -> Any:
-        if trace.dtype.kind == "U":
-            return convert(value, trace, path, lead, where).copy()
-        array = None if device is None else joined(value)
-        if array is None:
-            array = value if type(value) is np.ndarray else numbers(value, path)
-        if array.shape == lead and math.prod(trace.shape) == 1:
-            array = array.reshape(lead + trace.shape)
-        if device is not None:
-            return as_tensor(array, trace, path, lead, device, lambda: where).clone()
-        if array.dtype != trace.dtype or array.shape != lead + trace.shape:
-            array = convert(array, trace, path, lead, where)
-        return array.copy()[()]
+    def copy(value: Any, where: Mask = None) -> Any:
+        given = zip(parts, parts_of(value, node, path, lenient=True), strict=True)
+        return plain(node, {key: parts[key](part, where) for key, part in given})
 
-    return conform(copy, value, node, path, lenient=True)
+    return copy
+
+
+def exact_copy(value: Any, node: Any, path: Path, lead: Lead) -> Any:
+    return copier(node, path, lead)(value)
+
+
+class _Copier(Packer):
+    """It is part of no write, so its methods get the mask in place of one."""
+
+    def __init__(self, path: Path, trace: Trace, lead: Lead, device: Any) -> None:
+        super().__init__(path, trace)
+        self._device = None if trace.dtype.kind == "U" else device
+        self.reshape(lead)
+
+    def copied(self, value: Any, where: Mask = None) -> Any:
+        if self._device is not None:
+            return self.converted(value, where).clone()
+        if self.copy is None:  # it is too large to be copied twice
+            return self.converted(value, where).copy()
+        pack_parts([(0, self)], [value], where)
+        return self.copy.copy()[()]
+
+    def pack(self, value: Any, where: Any) -> None:
+        self.copy[()] = self.converted(value, where)
+
+    def converted(self, value: Any, where: Any) -> Any:
+        trace, path, lead = self.trace, self.path, self.lead
+        if trace.dtype.kind != "U":
+            tensor = None if self._device is None else joined(value)
+            value = numbers(value, path) if tensor is None else tensor
+            if value.shape == lead and math.prod(trace.shape) == 1:
+                value = value.reshape(lead + trace.shape)
+        if self._device is None:
+            return convert(value, trace, path, lead, where)
+        return as_tensor(value, trace, path, lead, self._device, lambda: where)
 
 
 def check_priority(into: Any, priority: Any, lead: Lead, where: Mask) -> Any:
@@ -115,6 +114,11 @@ def join_stacks(into: Any, where: Mask) -> None:
     if isinstance(into, Stream):
         writer = writer.of(into.index)
     writer.join_stacks(where)
+
+
+def push(traces: CircularTraces, step: dict[str, Any]) -> bool:
+    """`traces.push(**step)`, and whether that cut an episode."""
+    return writer_of(traces).add(step, None, None, False)
 
 
 def trust_boundaries(traces: CircularTraces) -> None:

@@ -381,19 +381,26 @@ def test_a_step_past_the_end_without_a_reset_is_refused(make, action):
         (counters(), tj.CircularTraces(9, num_envs=2).stream(0), "num_envs=2.*num_envs=None"),
         (counters(), tj.CircularTraces(9), "num_envs=2"),
         (Counter(), tj.CircularTraces(9, shifted="action"), "shifted"),
-        (Counter(), tj.CircularTraces(9, {"state": tj.Trace(2)}), "environment gives"),
         (Counter(), tj.CircularTraces(9, {"state": tj.Trace(1)}), "pushes 'action'"),
         (
             Sampled(spaces.Dict(a=spaces.Sequence(MIXED))),
             tj.CircularTraces(9),
             r"\['a'\].*Sequence",
         ),
-        (Sampled(spaces.Text(3)), tj.CircularTraces(9, {"state": tj.Trace()}), "gives .*U3"),
     ],
 )
 def test_traces_that_do_not_fit_the_environment_are_refused_at_once(env, traces, message):
     with pytest.raises(tj.SchemaError, match=message):
         Record(env, traces)
+
+
+@pytest.mark.parametrize(
+    ("env", "message"), [(Counter(), r"takes shape \(2,\)"), (Sampled(spaces.Text(3)), "For text")]
+)
+def test_observations_that_a_declared_schema_cannot_hold_are_refused_at_the_reset(env, message):
+    schema = {"state": tj.Trace(2), "action": tj.Trace(), "reward": tj.Trace()}
+    with pytest.raises(tj.SchemaError, match=f"'state' .*{message}"):
+        recorded(env, tj.CircularTraces(9, schema))
 
 
 def test_an_unknown_autoreset_mode_is_refused():

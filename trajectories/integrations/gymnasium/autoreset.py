@@ -7,11 +7,13 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from numpy.typing import NDArray
 
 from ..._util.arrays import as_numpy
 from ..._util.trees import indexed, leaves
+
+Flags = NDArray[np.bool_]
 
 #: A final observation in `info`: Gymnasium's name, its former one, and SuperSuit's and SB3's.
 _FINAL = ("final_obs", "final_observation", "terminal_observation")
@@ -26,16 +28,6 @@ def layers(env: Any) -> Iterator[Any]:
     yield env
     if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
         yield from layers(env.env)
-
-
-def resets_itself(env: gym.Env[Any, Any]) -> bool:
-    """Whether a plain environment answers the step after an episode's last with a reset."""
-    return any(isinstance(layer, gym.wrappers.Autoreset) for layer in layers(env))
-
-
-def is_batched(env: Any) -> bool:
-    """Whether a plain `Env` steps many environments, as Isaac Lab's does."""
-    return isinstance(env, gym.Env) and bool(getattr(env.unwrapped, "is_vector_env", False))
 
 
 def mode_of(env: Any) -> AutoresetMode | None:
@@ -54,7 +46,7 @@ def mode_of(env: Any) -> AutoresetMode | None:
         ) from None
 
 
-def reset_mask(options: dict[str, Any] | None, num_envs: int) -> NDArray[np.bool_]:
+def reset_mask(options: dict[str, Any] | None, num_envs: int) -> Flags:
     """The environments that these options ask to reset, in Gymnasium's or ManiSkill's words."""
     options = options or {}
     if options.get("reset_mask") is not None:
@@ -66,13 +58,8 @@ def reset_mask(options: dict[str, Any] | None, num_envs: int) -> NDArray[np.bool
     return mask
 
 
-def as_flags(value: Any) -> NDArray[np.bool_]:
+def as_flags(value: Any) -> Flags:
     return as_numpy(value, borrow=True).astype(bool).reshape(-1)
-
-
-def may_reset_twice(env: VectorEnv[Any, Any, Any]) -> bool:
-    """Whether an autoreset that was due can still come after a manual reset."""
-    return isinstance(env.unwrapped, AsyncVectorEnv) and not env.unwrapped.shared_memory
 
 
 def check_whole_batches(env: Any) -> None:
@@ -89,7 +76,7 @@ def check_whole_batches(env: Any) -> None:
         )
 
 
-def final_observations(info: Any, ended: NDArray[np.bool_]) -> tuple[Any, NDArray[np.bool_]]:
+def final_observations(info: Any, ended: Flags) -> tuple[Any, Flags]:
     """The last observations that a same-step autoreset has handed over, and whose they are.
 
     They are batched as an observation is, or a list of one for each of those streams.
@@ -102,7 +89,7 @@ def final_observations(info: Any, ended: NDArray[np.bool_]) -> tuple[Any, NDArra
         if batched is None:
             return [], np.zeros_like(ended)
         batched = _without_masks(batched)
-        if not any(_holds_objects(leaf) for _, leaf in leaves(batched)):
+        if not any(type(x) is list or getattr(x, "dtype", 0) == "O" for _, x in leaves(batched)):
             return batched, ended & as_numpy(info.get(f"_{name}", True)).astype(bool)
         if isinstance(batched, np.ndarray):
             finals = batched[streams].tolist()
@@ -115,10 +102,6 @@ def final_observations(info: Any, ended: NDArray[np.bool_]) -> tuple[Any, NDArra
 
 def _final(info: Any) -> tuple[str, Any]:
     return next(((x, info[x]) for x in _FINAL if info.get(x) is not None), ("", None))
-
-
-def _holds_objects(leaf: Any) -> bool:
-    return isinstance(leaf, list) or (isinstance(leaf, np.ndarray) and leaf.dtype == "O")
 
 
 def _without_masks(node: Any) -> Any:

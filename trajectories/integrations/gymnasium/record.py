@@ -6,24 +6,16 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.error import ResetNeeded
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv, VectorWrapper
-from numpy.typing import NDArray
 
 from ..._util.arrays import as_numpy, differs
 from ..._util.devices import download, is_ordinary
 from ..._util.trees import leaves
 from ...errors import warn
 from . import autoreset
-from .autoreset import as_flags
-from .recorder import Into, Recorder, filled_from
+from .autoreset import Flags, as_flags, layers
+from .recorder import Recorder, filled_from
 
-if TYPE_CHECKING:
-    _VectorWrapper = VectorWrapper[Any, Any, Any, Any, Any]
-else:  # it is generic only from Gymnasium 1.4 on
-    _VectorWrapper = VectorWrapper
-
-Outcome = tuple[Any, Any, Any, Any, Any]
-
-_NO_STATE = "call reset() on the Record before step(): it has not seen the state to step from."
+_SAME_STEP = AutoresetMode.SAME_STEP
 _NO_FINAL = (
     "info has no 'final_obs'. To keep every step, have the environment give it, as Isaac Lab 3 "
     "does with compute_final_obs=True in its config."
@@ -37,19 +29,15 @@ _REUSED = (
 class Record:
     """Wraps a plain or a vector environment, and pushes every real step that it takes.
 
-    A step has `state`, `action`, `reward`, `next_state` and the two flags, with the shapes and
-    dtypes of the spaces unless the traces have a schema already. Reset steps are left out, an
-    episode ends on its true last observation in every autoreset mode, and a manual reset cuts the
-    episodes that it interrupts. The result is a `gymnasium.Wrapper` or a `VectorWrapper`, as `env`
-    needs. Make it the outermost, so that it stores what the agent sees. Only a `Transformed` with
-    the trajectory's own transform goes outside it. The other order would transform batches twice
-    and is refused, but not seen in an `AsyncVectorEnv` or for a transform that is set later.
+    A step has `state`, `action`, `reward`, `next_state` and the two flags. Reset steps are left
+    out, an episode ends on its true last observation in every autoreset mode, and a manual reset
+    cuts the episodes that it interrupts. The result is a `gymnasium.Wrapper` or a `VectorWrapper`.
+    Make it the outermost, but for a `Transformed` with the trajectory's own transform. The other
+    order is refused, but not seen in an `AsyncVectorEnv` or for a transform that is set later.
 
-    Keywords of `step` become further traces, the same at every step, and `priority=` sets a
-    priority. They and the action are checked before the environment moves. If a step that was
-    taken cannot be stored, the error is raised, and recording goes on from the next `reset()`. A
-    step before the first reset, or after an end without autoreset, raises `ResetNeeded`. A
-    same-step environment may name its `final_obs` `terminal_observation`, as SuperSuit does.
+    The action and the keywords of `step` are checked before the environment moves. If a step that
+    was taken cannot be stored, the error is raised, and recording goes on from the next `reset()`.
+    A step before the first reset, or after an end without autoreset, raises `ResetNeeded`.
 
     Rare cases:
 
@@ -62,6 +50,7 @@ class Record:
       next step is then left out if it has reward 0 and no flag.
     - A same-step environment may give no final observation, and an `AsyncVectorEnv` overwrites it
       if its environments reuse one array. `Record` then warns, and leaves out truncated steps.
+    - It may call its final observation `terminal_observation`, as SuperSuit does.
     - ManiSkill with `auto_reset=False` steps on after an end, which begins a new episode.
 
     What is refused, and what to do instead:
@@ -83,38 +72,57 @@ class Record:
             sampler would give other stacks is refused, whenever an episode begins.
     """
 
+    _mode: AutoresetMode | None = None  # of a vector environment
+
     def __new__(cls, env: Any = None, *args: Any, **kwargs: Any) -> "Record":
         if cls is not Record:
             return object.__new__(cls)
         if isinstance(env, VectorEnv):
             return object.__new__(RecordVector)
-        if autoreset.is_batched(env):
-            return object.__new__(RecordBatched)
-        return object.__new__(RecordPlain)
-
-    def __init__(self, env: Any, into: Into, *, stacked: bool = False) -> None:
-        if not isinstance(env, gym.Env | VectorEnv):
+        if not isinstance(env, gym.Env):
             raise TypeError(f"env must be a Gymnasium Env or VectorEnv, but got {env!r}.")
+        is_batched = getattr(env.unwrapped, "is_vector_env", False)
+        return object.__new__(RecordBatched if is_batched else RecordPlain)
+
+    def __init__(self, env: Any, into: Any, *, stacked: bool = False) -> None:
         super().__init__(env)  # type: ignore[call-arg]
         # What the agent was last shown. It is None whenever that is unknown, as after an error.
         self._state: Any = None
+        self._ended: Any = False  # whether that is an episode's last observation
         self._set_up(into, stacked)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
         """Reset as the environment does. Recording begins here, so call it before any step."""
-        return self._reset(seed, options)
+        before, self._state = self._state, None
+        self._recorder.into.end_episode()
+        observation, info = self.env.reset(seed=seed, options=options)
+        state = self._recorder.observe(observation)
+        self._recorder.begin(before, state, None)
+        self._state, self._ended = state, False
+        return observation, info
 
-    def step(self, action: Any, **extras: Any) -> Outcome:
+    def step(self, action: Any, **extras: Any) -> tuple[Any, Any, Any, Any, Any]:
         """Step as the environment does, and push the step.
 
-        Args:
-            action: passed on as it is.
-            **extras: further traces of this step, such as `log_prob=`, and `priority=`. For a
-                vector environment each has the environments on axis 0.
+        Keywords, such as `log_prob=`, become further traces, the same at every step, and
+        `priority=` sets a priority. For a vector environment each has the environments on axis 0.
         """
         if self._state is None:
-            raise ResetNeeded(_NO_STATE)
-        return self._step(action, extras)
+            raise ResetNeeded(
+                "call reset() on the Record before step(): it has not seen the state to step from."
+            )
+        real = self._before_step()
+        step = self._recorder.prepare(action, extras, real)
+        if self._mode is _SAME_STEP:
+            outcome = autoreset.step_keeping_finals(self.env, action)
+        else:
+            outcome = self.env.step(action)
+        observation, step["reward"], step["terminated"], step["truncated"], info = outcome
+        state, self._state = self._state, None
+        shown = self._recorder.observe(observation)
+        self._push(state, shown, real, step, info)
+        self._state = shown
+        return outcome
 
     if TYPE_CHECKING:
 
@@ -124,35 +132,19 @@ class Record:
 class RecordPlain(Record, gym.Wrapper[Any, Any, Any, Any]):
     """`Record` of one environment."""
 
-    def _set_up(self, into: Into, stacked: bool) -> None:
+    def _set_up(self, into: Any, stacked: bool) -> None:
         self._recorder = Recorder(self, into, None, stacked)
-        self._resets_itself = autoreset.resets_itself(self.env)
-        self._ended = False
 
-    def _reset(self, seed: Any, options: dict[str, Any] | None) -> tuple[Any, Any]:
-        before, self._state = self._state, None
-        self._recorder.into.end_episode()
-        observation, info = self.env.reset(seed=seed, options=options)
-        state = self._recorder.observe(observation)
-        self._recorder.begin(before, state, None)
-        self._state, self._ended = state, False
-        return observation, info
-
-    def _step(self, action: Any, extras: dict[str, Any]) -> Outcome:
-        if self._ended and not self._resets_itself:
+    def _before_step(self) -> None:
+        if self._ended and not any(isinstance(x, gym.wrappers.Autoreset) for x in layers(self.env)):
             raise ResetNeeded("the episode has ended. Call reset() before the next step().")
-        recorder = self._recorder
-        step = recorder.prepare(action, extras, None)
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        state, self._state = self._state, None
-        shown = recorder.observe(observation)
+
+    def _push(self, state: Any, shown: Any, real: None, step: dict[str, Any], info: Any) -> None:
         if self._ended:
-            recorder.begin(state, shown, None)
+            self._recorder.begin(state, shown, None)
         else:
-            step.update(reward=reward, terminated=terminated, truncated=truncated)
-            recorder.push(state, shown, None, step)
-        self._state, self._ended = shown, bool(terminated or truncated)
-        return observation, reward, terminated, truncated, info
+            self._recorder.push(state, shown, None, step)
+        self._ended = bool(step["terminated"] or step["truncated"])
 
 
 class RecordMany(Record):
@@ -160,58 +152,39 @@ class RecordMany(Record):
 
     _told_of_loss = False
 
-    def _set_up(self, into: Into, stacked: bool) -> None:
+    def _set_up(self, into: Any, stacked: bool) -> None:
         autoreset.check_whole_batches(self.env)
         self._mode = autoreset.mode_of(self.env)
         self._atari = autoreset.AtariWatch(self.env)
         self._recorder = Recorder(self, into, self.num_envs, stacked)
-        # The streams that show an episode's last observation, and have not been reset since.
-        self._ended: NDArray[np.bool_] = np.zeros(self.num_envs, bool)
-        # The streams whose next step may or may not be a reset step.
-        self._doubtful = self._ended.copy()
+        self._ended = np.zeros(self.num_envs, bool)
+        self._doubtful = self._ended.copy()  # whose next step may or may not be a reset step
         # Whether final observations may be overwritten. The first that is whole clears them all.
         self._check_reuse = isinstance(self.env.unwrapped, AsyncVectorEnv)
 
-    def _reset(self, seed: Any, options: dict[str, Any] | None) -> tuple[Any, Any]:
-        recorder = self._recorder
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
         asked = autoreset.reset_mask(options, self.num_envs)  # first: the environment may pop it
         if self._state is None and not asked.all():
             raise ResetNeeded("reset every environment before you reset some with reset_mask.")
         observation, info = self.env.reset(seed=seed, options=options)
         before, self._state = self._state, None
-        state = recorder.observe(observation)
+        state = self._recorder.observe(observation)
         self._atari.see(info)
 
         # Some environments, such as CartPole's own vector one, reset all despite the mask.
         fresh = asked if asked.all() else asked | differs(before, state)
         if self._mode is AutoresetMode.NEXT_STEP:
-            certain = asked & (not autoreset.may_reset_twice(self.env))
+            base = self.env.unwrapped
+            may_reset_again = isinstance(base, AsyncVectorEnv) and not base.shared_memory
+            certain = asked & (not may_reset_again)
             self._doubtful = (self._doubtful | (self._ended & fresh)) & ~certain
         self._ended = self._ended & ~fresh
-        recorder.into.end_episode(fresh)
-        recorder.begin(before, state, fresh)
+        self._recorder.into.end_episode(fresh)
+        self._recorder.begin(before, state, fresh)
         self._state = state
         return observation, info
 
-    def _step(self, action: Any, extras: dict[str, Any]) -> Outcome:
-        recorder, real = self._recorder, self._real()
-        step = recorder.prepare(action, extras, real)
-        if self._mode is AutoresetMode.SAME_STEP:
-            outcome = autoreset.step_keeping_finals(self.env, action)
-        else:
-            outcome = self.env.step(action)
-        observation, reward, terminated, truncated, info = outcome
-        state, self._state = self._state, None
-        shown = recorder.observe(observation)
-        flags: Any = terminated, truncated
-        if recorder.device is not None and all(map(is_ordinary, flags)):
-            flags = download([flag.to(terminated.device) for flag in flags])
-        step.update(reward=reward, terminated=flags[0], truncated=flags[1])
-        self._push(state, shown, real, step, info)
-        self._state = shown
-        return observation, reward, terminated, truncated, info
-
-    def _real(self) -> NDArray[np.bool_]:
+    def _before_step(self) -> Flags:
         """The streams whose next step is no reset step."""
         if self._mode is AutoresetMode.DISABLED and self._ended.any():
             raise ResetNeeded(
@@ -223,11 +196,12 @@ class RecordMany(Record):
             self._ended[:] = False
         return ~self._ended
 
-    def _push(
-        self, state: Any, shown: Any, real: NDArray[np.bool_], step: dict[str, Any], info: Any
-    ) -> None:
+    def _push(self, state: Any, shown: Any, real: Flags, step: dict[str, Any], info: Any) -> None:
         """Push a step, in which some episodes may end or begin."""
-        recorder, same_step = self._recorder, self._mode is AutoresetMode.SAME_STEP
+        recorder, same_step = self._recorder, self._mode is _SAME_STEP
+        flags = [step["terminated"], step["truncated"]]
+        if recorder.device is not None and all(map(is_ordinary, flags)):
+            step["terminated"], step["truncated"] = download([x.to(flags[0].device) for x in flags])
         terminated = as_flags(step["terminated"])
         ended = terminated | as_flags(step["truncated"])
         if np.count_nonzero(self._doubtful):
@@ -237,7 +211,7 @@ class RecordMany(Record):
         begun = ended if same_step else ~real
         self._ended = ended & ~begun
         self._atari.see(info, begun)
-        if same_step and ended.any():
+        if same_step and np.count_nonzero(ended):
             next_state, lost = self._with_finals(state, shown, ended, info)
             # A terminal step needs no next state. Any other would bootstrap from a false one.
             recorder.push(state, next_state, terminated | ~lost, step, ~lost)
@@ -249,13 +223,8 @@ class RecordMany(Record):
         if np.count_nonzero(begun):
             recorder.begin(state, shown, begun)
 
-    def _with_finals(
-        self, state: Any, shown: Any, ended: NDArray[np.bool_], info: Any
-    ) -> tuple[Any, NDArray[np.bool_]]:
-        """`shown` with each ended episode's last observation, and the streams that lost theirs.
-
-        Those get their `state` instead.
-        """
+    def _with_finals(self, state: Any, shown: Any, ended: Flags, info: Any) -> tuple[Any, Flags]:
+        """`shown` with the final observations, and the streams that got `state` for lack of one."""
         finals, found = autoreset.final_observations(info, ended)
         result = self._recorder.with_finals(shown, finals, found)
         lost, cause = ended & ~found, _NO_FINAL
@@ -274,7 +243,7 @@ class RecordMany(Record):
         return filled_from(result, state, lost), lost
 
 
-class RecordVector(RecordMany, _VectorWrapper):  # type: ignore[misc]
+class RecordVector(RecordMany, VectorWrapper):  # type: ignore[misc, type-arg]
     """`Record` of a vector environment."""
 
 
@@ -283,7 +252,7 @@ class RecordBatched(RecordMany, gym.Wrapper[Any, Any, Any, Any]):
 
     is_vector_env = True
 
-    def _set_up(self, into: Into, stacked: bool) -> None:
+    def _set_up(self, into: Any, stacked: bool) -> None:
         for name in ("num_envs", "single_observation_space", "single_action_space"):
             setattr(self, name, self.env.get_wrapper_attr(name))
         super()._set_up(into, stacked)

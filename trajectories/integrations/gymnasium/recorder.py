@@ -1,29 +1,26 @@
 """Turning an environment's observations into pushes, wherever its episodes begin and end."""
 
-from collections.abc import Mapping
-from typing import Any, Protocol
+from functools import partial
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from ... import SchemaError, Trace
+from ... import OffsetSampler, SchemaError, Trace
 from ..._util import checks
-from ..._util.arrays import indexable, is_tensor, library, like
-from ..._util.trees import Path, children, label, leaves, part_at
+from ..._util.arrays import put_rows, take_rows
+from ..._util.parts import Part, members_of
+from ..._util.trees import Path, label, leaves, map_leaves, part_at, walk
 from ...traces import backstage
-from .stacks import Mask, Stacks
-from .transformed import check_not_twice
+from .._stacks import jumps, newest, unlike
+from .transformed import check_not_twice, parts_of
+
+Mask = NDArray[np.bool_] | None
 
 _OWN = frozenset(("state", "action", "reward", "next_state", "terminated", "truncated", "where"))
-
-
-class Into(Protocol):
-    """Traces, a trajectory, streams of either, or a client."""
-
-    def push(self, /, *, where: Any = None, priority: Any = None, **step: Any) -> None: ...
-
-    def end_episode(self, where: Any = None) -> None: ...
+_ARRAYS = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary
+_RESTACK = "Stack frames last of all wrappers, or leave stacked out to store whole observations."
 
 
 class Recorder:
@@ -32,60 +29,134 @@ class Recorder:
     Attributes:
         lead: the axis of environments, if there is one.
         device: the traces'. If they have one, the copies are tensors there.
+        observe: copies an observation, which the environment may then overwrite.
     """
 
-    def __init__(self, env: Any, into: Into, num_envs: int | None, stacked: bool) -> None:
-        target = backstage.target_of(into)
-        if target.num_envs != num_envs:
+    def __init__(self, env: Any, into: Any, num_envs: int | None, stacked: bool) -> None:
+        traces = backstage.traces_of(into)
+        if not (hasattr(into, "push") and hasattr(traces, "schema")):
+            raise TypeError(
+                f"into must be traces, a Trajectory, a stream or a client, but got {into!r}."
+            )
+        if (streams := getattr(into, "num_envs", traces.num_envs)) != num_envs:
             hint = "" if num_envs else " To fill one of their streams, pass .stream(index)."
             raise SchemaError(
                 f"this environment needs traces with num_envs={num_envs}, but these have "
-                f"num_envs={target.num_envs}.{hint}"
+                f"num_envs={streams}.{hint}"
             )
-        if len(target.shifted) > 1:
+        if len(getattr(traces, "shifted", ())) > 1:
             raise SchemaError(
-                f"Record cannot fill shifted={target.shifted}: it knows the next value of 'state' "
+                f"Record cannot fill shifted={traces.shifted}: it knows the next value of 'state' "
                 "only. Make the others part of a Dict observation, or push the steps yourself."
             )
-        if target.transform is not None:
-            check_not_twice(env, target.transform)
-        self.into = into
-        self.lead = () if num_envs is None else (num_envs,)
-        declared, stacked = target.schema or {}, checks.flag("stacked", stacked)
+        if (transform := getattr(backstage.owner_of(into), "transform", None)) is not None:
+            check_not_twice(env, transform)
+        self.into, self.lead = into, () if num_envs is None else (num_envs,)
         if num_envs is None:
             observations, actions = env.observation_space, env.action_space
         else:
             observations, actions = env.single_observation_space, env.single_action_space
-        state = _trace_of(observations, ("state",), None if stacked else declared.get("state"))
-        self._stacks = Stacks(state, self.lead) if stacked else None
-        self._implied = {
-            "state": self._stacks.frame if self._stacks else state,
-            "action": _trace_of(actions, ("action",), declared.get("action")),
+        self._depth = _depth_of(observations) if checks.flag("stacked", stacked) else 0
+        self._implied = traces.schema or {
+            "state": _trace_of(observations, "state", skip=int(stacked)),
+            "action": _trace_of(actions, "action"),
             "reward": Trace(),
         }
-        self._follow_target()
+        self._follow_schema()
 
-    def _follow_target(self) -> None:
+    def _follow_schema(self) -> None:
         """Take on the traces' schema if they have one by now, and otherwise the spaces'."""
-        target = backstage.target_of(self.into)
-        schema = target.schema or self._implied
-        _check_declared(schema, self._implied)
-        self._settled = target.schema is not None
-        self._transitions, self.device = bool(target.shifted), target.device
-        state, self._action = schema["state"], schema["action"]
-        self._observation = self._stacks.stack_of(state) if self._stacks else state
-        self._extras = {name: node for name, node in schema.items() if name not in _OWN}
+        traces = backstage.traces_of(self.into)
+        schema = traces.schema or self._implied
+        for name in ("state", "action", "reward"):
+            if name not in schema:
+                raise SchemaError(f"Record pushes {name!r}, but the traces have {list(schema)}.")
+        self._settled, self.device = traces.schema is not None, getattr(traces, "device", None)
+        self._transitions = bool(getattr(traces, "shifted", True))
+        observation = schema["state"]
+        if depth := self._depth:
+            observation = map_leaves(lambda x: Trace((depth, *x.shape), x.dtype), observation)
+        copier = partial(backstage.copier, lead=self.lead, device=self.device)
+        self.observe = copier(observation, ("state",))
+        self._observe_one = copier(observation, ("state",), lead=())
+        self._copy_action = copier(schema["action"], ("action",))
+        self._copy_extras = {x: copier(schema[x], (x,)) for x in schema if x not in _OWN}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in ("into", "lead", "_depth", "_implied")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._follow_target()
+        if "_stacks" in state:  # as up to version 0.3
+            self._depth = state["_stacks"].depth if state["_stacks"] else 0
+        self._follow_schema()
 
-    def _copy(self, name: str, value: Any, node: Any, where: Mask) -> Any:
-        return backstage.exact_copy(value, node, (name,), self.lead, where, self.device)
+    def prepare(self, action: Any, extras: dict[str, Any], where: Mask) -> dict[str, Any]:
+        """The agent's part of a step. It is checked first, so that a mistake loses no step."""
+        if not _OWN.isdisjoint(extras):
+            raise SchemaError(f"Record sets {sorted(_OWN & extras.keys())} itself.")
+        if not self._settled:
+            self._follow_schema()  # someone else may have fixed it meanwhile
+        step = {"action": self._copy_action(action, where)}
+        if (priority := extras.pop("priority", None)) is not None:
+            step["priority"] = backstage.check_priority(self.into, priority, self.lead, where)
+        if not self._settled:
+            backstage.declare(self.into, self._implied, extras, self.lead)
+            self._follow_schema()
+        if extras.keys() != self._copy_extras.keys():
+            raise SchemaError(
+                f"every step takes the extra traces {list(self._copy_extras)}, but got "
+                f"{list(extras)}."
+            )
+        for name, copy in self._copy_extras.items():
+            step[name] = copy(extras[name], where)
+        return step
 
-    def observe(self, observation: Any, where: Mask = None) -> Any:
-        """A copy of an observation, which the environment may then overwrite."""
-        return self._copy("state", observation, self._observation, where)
+    def push(
+        self, state: Any, next_state: Any, where: Mask, step: dict[str, Any], seen: Mask = None
+    ) -> None:
+        """Push the streams in `where`. With `seen`, only those have their true `next_state`."""
+        if self._depth:
+            axes = len(self.lead)
+            if _among(jumps(state, next_state, axes), where if seen is None else seen).any():
+                raise ValueError(
+                    "stacked=True needs each observation to be the one before, moved on by one "
+                    f"frame along its first axis, but this one is not. {_RESTACK}"
+                )
+            state, next_state = newest(state, axes), newest(next_state, axes)
+        if self._transitions:
+            step["next_state"] = next_state
+        self.into.push(state=state, where=where, **step)
+
+    def begin(self, before: Any, stack: Any, where: Mask) -> None:
+        """An episode's first stack must be padded as a sampler does, or go on from the one before.
+
+        An environment that ends an episode at a lost life may keep its stack: abcd | bcde cdef.
+        Such an episode is joined to the one before, and a sampler's stacks reach back into that.
+        """
+        if not self._depth:
+            return
+        axes = len(self.lead)
+        misfits = {x: _among(unlike(stack, x, axes), where) for x in ("repeat", "zero")}
+        follows = False if before is None else ~jumps(before, stack, axes)
+        joined = misfits["repeat"] & misfits["zero"] & follows
+        paddings = [name for name, streams in misfits.items() if not (streams & ~joined).any()]
+        if not paddings:
+            raise ValueError(
+                "stacked=True needs an episode's first frame to be padded with itself or with "
+                "zeros, or to follow the last stack, but this stack has other frames, which no "
+                f"sampler could restore. {_RESTACK}"
+            )
+        outermost = getattr(backstage.owner_of(self.into), "sampler", None)
+        for sampler in filter(_stacks_states, members_of(outermost)):
+            if sampler.stack != self._depth or sampler.padding not in paddings:
+                raise ValueError(
+                    f"the sampler has stack={sampler.stack} and padding={sampler.padding!r}, so "
+                    "its states would differ from the stacks that this environment shows. Pass "
+                    f"stack={self._depth}, padding={paddings[0]!r}, or names= without the states."
+                )
+        if joined.any():
+            backstage.join_stacks(self.into, joined if self.lead else None)
 
     def with_finals(self, shown: Any, finals: Any, where: NDArray[np.bool_]) -> Any:
         """A copy of `shown` that has `finals` in `where`.
@@ -94,99 +165,56 @@ class Recorder:
         """
         if not isinstance(finals, list):
             return filled_from(self.observe(finals, where), shown, ~where)
-        result = self.observe(shown)
-        for stream, final in zip(np.flatnonzero(where).tolist(), finals, strict=True):
-            copy = backstage.exact_copy(final, self._observation, ("state",), (), None, self.device)
+        result, streams = self.observe(shown), np.flatnonzero(where).tolist()
+        for stream, final in zip(streams, map(self._observe_one, finals), strict=True):
             for path, rows in leaves(result):
-                rows[stream] = part_at(copy, path)
+                rows[stream] = part_at(final, path)
         return result
-
-    def begin(self, before: Any, observation: Any, where: Mask) -> None:
-        """Note that episodes begin with `observation`, after `before` if that is known."""
-        if self._stacks:
-            sampler = backstage.target_of(self.into).sampler
-            joined = self._stacks.start(before, observation, where, sampler)
-            if joined.any():
-                backstage.join_stacks(self.into, joined if self.lead else None)
-
-    def prepare(self, action: Any, extras: dict[str, Any], where: Mask) -> dict[str, Any]:
-        """The agent's part of a step. It is checked first, so that a mistake loses no step."""
-        if not _OWN.isdisjoint(extras):
-            raise SchemaError(f"Record sets {sorted(_OWN & extras.keys())} itself.")
-        if not self._settled:
-            self._follow_target()  # someone else may have fixed the schema meanwhile
-        step = {"action": self._copy("action", action, self._action, where)}
-        if (priority := extras.pop("priority", None)) is not None:
-            step["priority"] = backstage.check_priority(self.into, priority, self.lead, where)
-        if not self._settled:
-            backstage.declare(self.into, self._implied, extras, self.lead)
-            self._follow_target()
-        if extras.keys() != self._extras.keys():
-            raise SchemaError(
-                f"every step takes the extra traces {list(self._extras)}, but got {list(extras)}."
-            )
-        for name, node in self._extras.items():
-            step[name] = self._copy(name, extras[name], node, where)
-        return step
-
-    def push(
-        self, state: Any, next_state: Any, where: Mask, step: dict[str, Any], seen: Mask = None
-    ) -> None:
-        """Push the streams in `where`. With `seen`, only those have their true `next_state`."""
-        if stacks := self._stacks:
-            stacks.step(state, next_state, where if seen is None else seen)
-            state, next_state = stacks.newest(state), stacks.newest(next_state)
-        if self._transitions:
-            step["next_state"] = next_state
-        self.into.push(state=state, where=where, **step)
 
 
 def filled_from(copy: Any, other: Any, where: NDArray[np.bool_]) -> Any:
-    """`copy`, which it may change, with the rows of `other` in `where`."""
-    if where.any():
-        for (_, rows), (_, others) in zip(leaves(copy), leaves(other), strict=True):
-            chosen = where.reshape(-1, *[1] * (rows.ndim - 1))
-            if is_tensor(rows):
-                kept = indexable(rows)
-                library(rows).where(like(chosen, rows), indexable(others), kept, out=kept)
-            else:
-                np.copyto(rows, others, where=chosen)
+    """`copy`, which it changes, with the rows of `other` in `where`."""
+    if len(streams := np.flatnonzero(where)):
+        for path, rows in leaves(copy):
+            put_rows(rows, streams, take_rows(part_at(other, path), streams))
     return copy
 
 
-def _trace_of(space: spaces.Space[Any], path: Path, declared: Any) -> Any:
-    """The `Trace`, or the dict or tuple of them, that holds a value of `space`.
-
-    For a space of another class than Gymnasium's fixed-size ones, it is what was `declared`.
-    """
-    parts = children(declared)
-    if isinstance(space, spaces.Dict):
-        return {key: _trace_of(x, (*path, key), parts.get(key)) for key, x in space.spaces.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(_trace_of(x, (*path, i), parts.get(i)) for i, x in enumerate(space.spaces))
-    if isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
-        return Trace(space.shape or (), space.dtype)
-    if isinstance(space, spaces.Text):
-        return Trace((), f"U{max(space.max_length, 1)}")
-    if declared is not None:
-        return declared
-    raise SchemaError(
-        f"trace {label(path)} cannot hold a {type(space).__name__} space. Record takes Box, "
-        "Discrete, MultiDiscrete, MultiBinary, Text, Dict and Tuple. For any other, without "
-        "stacked=True, declare it in the traces' schema, such as Trace((), 'U64') for text."
-    )
+def _among(flags: Any, where: Mask) -> Any:
+    return flags if where is None else flags & where
 
 
-def _check_declared(declared: Mapping[str, Any], implied: Mapping[str, Any]) -> None:
-    """Traces that have a schema keep their dtypes, but must have the spaces' shapes."""
+def _depth_of(space: spaces.Space[Any]) -> int:
+    shapes = {label(path): x.shape for path, x in leaves(_trace_of(space, "state"), ("state",))}
+    depths = {shape[:1] for shape in shapes.values()}
+    if len(depths) != 1 or depths == {()}:
+        raise SchemaError(
+            "stacked=True needs the same number of frames on the first axis of every part of "
+            f"the observation, but their shapes are {shapes}."
+        )
+    return depths.pop()[0]
 
-    def forms(node: Any) -> dict[Path, Any]:
-        return {path: (trace.shape, trace.dtype.kind == "U") for path, trace in leaves(node)}
 
-    for name, node in implied.items():
-        if name not in declared:
-            raise SchemaError(f"Record pushes {name!r}, but the traces have only {list(declared)}.")
-        if name != "reward" and forms(declared[name]) != forms(node):
-            raise SchemaError(
-                f"trace {name!r} is {declared[name]}, but the environment gives {node}."
-            )
+def _stacks_states(sampler: Any) -> bool:
+    """Whether its `stack` decides what states it gives. An `OffsetSampler` names its own frames."""
+    if isinstance(sampler, OffsetSampler) or not isinstance(sampler, Part):
+        return False
+    names = {x if isinstance(x, str) else x[0] for x in getattr(sampler, "names", ()) or ["state"]}
+    return hasattr(sampler, "stack") and not names.isdisjoint({"state", "next_state"})
+
+
+def _trace_of(space: spaces.Space[Any], name: str, skip: int = 0) -> Any:
+    """The `Trace`, or the dict or tuple of them, that holds `space` but for `skip` leading axes."""
+
+    def trace(path: Path, part: Any) -> Any:
+        if isinstance(part, _ARRAYS):
+            return Trace((part.shape or ())[skip:], part.dtype)
+        if isinstance(part, spaces.Text):
+            return Trace((), f"U{max(part.max_length, 1)}")
+        raise SchemaError(
+            f"trace {label(path)} cannot hold a {type(part).__name__} space. Record takes Box, "
+            "Discrete, MultiDiscrete, MultiBinary, Text, Dict and Tuple. For any other, without "
+            "stacked=True, declare it in the traces' schema, such as Trace((), 'U64') for text."
+        )
+
+    return walk(trace, parts_of(space), (name,))

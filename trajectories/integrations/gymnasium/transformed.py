@@ -1,8 +1,8 @@
 """An environment whose observations have been through a transform."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, SupportsFloat
+from collections.abc import Callable, Mapping
+from typing import Any, SupportsFloat
 
 import gymnasium as gym
 import numpy as np
@@ -11,7 +11,7 @@ from gymnasium import spaces
 from ... import Compose, Normalize
 from ..._util.arrays import as_numpy
 from ..._util.parts import is_built_in, title_of
-from ..._util.trees import label, leaves, map_leaves, walk
+from ..._util.trees import Path, label, leaves, map_leaves, part_at, walk
 from ...transforms.base import BOUNDS, Stage, as_observation, as_step, run
 from ...transforms.cast import limits
 from ...transforms.device import on_host
@@ -70,48 +70,34 @@ class Transformed(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorAr
 
 def check_not_twice(env: Any, transform: Stage) -> None:
     """Refuse to record observations that have been through a stage of the batches' transform."""
-    for stage in _stages_within(env):
-        if any(stage is other for other in Compose(transform)):
-            raise ValueError(
-                f"{title_of(stage)} is in a Transformed inside this Record, and in the "
-                "trajectory's transform, so batches would go through it twice. Store the raw "
-                "observations: Transformed(Record(env, trajectory), transform)."
-            )
-
-
-def _stages_within(env: Any) -> Iterator[Stage]:
     for layer in layers(env):
-        if isinstance(layer, Transformed):
-            yield from layer.inner_parts().values()
-        elif isinstance(layer, gym.vector.SyncVectorEnv):
+        if isinstance(layer, gym.vector.SyncVectorEnv):
             for member in layer.envs:
-                yield from _stages_within(member)
-
-
-class _Extent(NamedTuple):
-    """Three steps of one structure: an observation, and the least and greatest there can be."""
-
-    example: Any
-    low: Any
-    high: Any
+                check_not_twice(member, transform)
+        elif isinstance(layer, Transformed):
+            for stage in layer.inner_parts().values():
+                if any(stage is other for other in Compose(transform)):
+                    raise ValueError(
+                        f"{title_of(stage)} is in a Transformed inside this Record, and in the "
+                        "trajectory's transform, so batches would go through it twice. Store the "
+                        "raw observations: Transformed(Record(env, trajectory), transform)."
+                    )
 
 
 def _transformed_space(space: gym.Space[Any], pipeline: Compose) -> gym.Space[Any]:
-    parts = _parts(copy.deepcopy(space))  # sampling must not disturb the space's random stream
-    extent = _Extent(
-        as_step(map_leaves(_example, parts)),
-        as_step(map_leaves(lambda part: _bounds(part)[0], parts)),
-        as_step(map_leaves(lambda part: _bounds(part)[1], parts)),
-    )
+    parts = parts_of(copy.deepcopy(space))  # sampling must not disturb its random stream
+    example = as_step(map_leaves(_example, parts))
+    lows = as_step(map_leaves(lambda part: _bounds(part)[0], parts))
+    highs = as_step(map_leaves(lambda part: _bounds(part)[1], parts))
     for stage in on_host(list(pipeline)):
-        extent = _through(stage, extent)
+        before, example = example, run(stage, example, BOUNDS)
+        lows = _bound_after(stage, before, example, lows, side=0)
+        highs = _bound_after(stage, before, example, highs, side=1)
     originals = dict(leaves(parts))
-    beside = not isinstance(extent.low, Mapping) or list(extent.low) != ["state"]
+    beside = not isinstance(lows, Mapping) or list(lows) != ["state"]
 
-    highs = dict(leaves(as_observation(extent.high)))
-
-    def box(path: tuple[Any, ...], low: Any) -> gym.Space[Any]:
-        low, high = as_numpy(low), as_numpy(highs[path])
+    def box(path: Path, low: Any) -> gym.Space[Any]:
+        low, high = as_numpy(low), as_numpy(part_at(as_observation(highs), path))
         original = originals.get(path[1:] if beside else path)
         if original is not None:
             pairs = zip((low, high), map(np.asarray, _bounds(original)), strict=True)
@@ -119,7 +105,25 @@ def _transformed_space(space: gym.Space[Any], pipeline: Compose) -> gym.Space[An
                 return original
         return spaces.Box(low, high, low.shape, low.dtype.type)
 
-    return walk(box, as_observation(extent.low), build=_join)
+    return walk(box, as_observation(lows), build=_join)
+
+
+def _bound_after(stage: Stage, before: Any, after: Any, bound: Any, side: int) -> Any:
+    """What becomes of a lower (0) or upper (1) bound, in a stage that made `after` of `before`."""
+    if is_built_in(stage) and not isinstance(stage, Normalize):  # these keep the order of values
+        with np.errstate(all="ignore"):
+            return run(stage, bound, BOUNDS)
+    untouched = {id(x): y for (_, x), (_, y) in zip(leaves(before), leaves(bound), strict=True)}
+    is_normalize = isinstance(stage, Normalize) and is_built_in(stage)
+    clip = stage.get_config()["clip"] if is_normalize else None
+
+    def widest(leaf: Any) -> Any:
+        if id(leaf) in untouched:
+            return untouched[id(leaf)]
+        array = as_numpy(leaf)
+        return np.full_like(array, (limits(array.dtype) if clip is None else (-clip, clip))[side])
+
+    return map_values(widest, after)
 
 
 def _scaled_actions(space: gym.Space[Any], normalize: dict[str, Any]) -> gym.Space[Any]:
@@ -127,26 +131,27 @@ def _scaled_actions(space: gym.Space[Any], normalize: dict[str, Any]) -> gym.Spa
     named = check_paths("names", normalize["names"])
     most = min(normalize["clip"] or np.inf, 1 if normalize.get("mode") == "range" else np.inf)
 
-    def box(path: tuple[Any, ...], part: gym.Space[Any]) -> gym.Space[Any]:
+    def box(path: Path, part: gym.Space[Any]) -> gym.Space[Any]:
         if not any(path[: len(name)] == name for name in named):
             return part
         if not (isinstance(part, spaces.Box) and part.dtype.kind == "f"):
             raise TypeError(f"restore=True gives floats, but {label(path)} is {part}.")
         return spaces.Box(-most, most, part.shape, part.dtype.type)
 
-    return walk(box, _parts(space), ("action",), build=_join)
+    return walk(box, parts_of(space), ("action",), build=_join)
+
+
+def parts_of(space: gym.Space[Any]) -> Any:
+    """`space` with dicts and tuples for its Dicts and Tuples. `_join` undoes that."""
+    if isinstance(space, spaces.Dict):
+        return {key: parts_of(part) for key, part in space.items()}
+    return tuple(map(parts_of, space)) if isinstance(space, spaces.Tuple) else space
 
 
 def _join(node: Any, parts: dict[Any, Any]) -> gym.Space[Any]:
-    return (
-        spaces.Tuple(parts.values()) if isinstance(node, tuple) else spaces.Dict([*parts.items()])
-    )
-
-
-def _parts(space: gym.Space[Any]) -> Any:
-    if isinstance(space, spaces.Dict):
-        return {key: _parts(part) for key, part in space.items()}
-    return tuple(map(_parts, space)) if isinstance(space, spaces.Tuple) else space
+    if isinstance(node, tuple):
+        return spaces.Tuple(parts.values())
+    return spaces.Dict(list(parts.items()))
 
 
 def _example(space: gym.Space[Any]) -> Any:
@@ -167,25 +172,3 @@ def _bounds(space: gym.Space[Any]) -> tuple[Any, Any]:
     if isinstance(space, spaces.Text):
         return "", ""
     raise TypeError(f"Transformed takes spaces of a fixed shape, and Text, but got {space}.")
-
-
-def _through(stage: Stage, extent: _Extent) -> _Extent:
-    example = run(stage, extent.example, BOUNDS)
-    if is_built_in(stage) and not isinstance(stage, Normalize):  # these keep the order of values
-        with np.errstate(all="ignore"):
-            return _Extent(example, run(stage, extent.low, BOUNDS), run(stage, extent.high, BOUNDS))
-
-    before = zip(*([leaf for _, leaf in leaves(step)] for step in extent), strict=True)
-    untouched = {id(leaf): bounds for leaf, *bounds in before}
-    clip = (
-        stage.get_config()["clip"] if isinstance(stage, Normalize) and is_built_in(stage) else None
-    )
-
-    def bound(leaf: Any, side: int) -> Any:
-        if id(leaf) in untouched:
-            return untouched[id(leaf)][side]
-        array = as_numpy(leaf)
-        return np.full_like(array, (limits(array.dtype) if clip is None else (-clip, clip))[side])
-
-    low, high = (map_values(lambda x, side=side: bound(x, side), example) for side in (0, 1))  # type: ignore[misc]
-    return _Extent(example, low, high)

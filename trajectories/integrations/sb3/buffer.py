@@ -11,28 +11,24 @@ from stable_baselines3.common import buffers
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 
-from ... import CircularTraces, MultiStepSampler, NStepBatchSampler, Trace
+from ... import BatchSampler, CircularTraces, MultiStepSampler, NStepBatchSampler, Trace
 from ..._util import checks
-from ..._util.arrays import differs
 from ..._util.trees import leaves, map_leaves, part_at
 from ...errors import NotEnoughData, SchemaError, warn
 from ...traces import backstage
-from .layout import Slots, VecStacks, as_dones, frozen, observation_of, stacks_of, steps_at
+from .._stacks import as_frames, frame_of, is_done, join
+
+Ints = NDArray[np.int64]
 
 _ADOPT = "trajectories.integrations.sb3.adopt"
-_REBUILT = {
-    *("_traces", "_cuts", "_slots", "_stacks", "_shape", "_guessed"),
-    *("_settings", "_sampler", "_rewards", "_powers", "_met_model"),
-}
+_REBUILT = "_traces", "_slots", "_whole", "_frame", "_settings", "_sampler", "_rewards", "_powers"
 
 
 class ReplayBuffer(buffers.ReplayBuffer):
     """Give it to DQN, SAC, TD3 or DDPG with `adopt`, or as their `replay_buffer_class`.
 
     It stands in for SB3's plain, dict and n-step buffers, and like them draws from numpy's global
-    random state, which the model's `seed` sets. The arguments below go to `adopt` or in
-    `replay_buffer_kwargs`; the model passes the others. Observations are stored once, whatever
-    `optimize_memory_usage` is.
+    random state. Observations are stored once, whatever `optimize_memory_usage` is.
 
     SB3's arrays `observations`, `next_observations`, `actions`, `rewards`, `dones` and `timeouts`
     are read-only copies, made anew at each access. In them and in `_get_samples`, the few rows of a
@@ -42,8 +38,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
     gives a warning, except at the reset of a second `learn()`. If most transitions are unrelated,
     the buffer doubles its rows to keep them all.
 
-    A file from `save_replay_buffer` is a pickle around a checkpoint, so it does not depend on how
-    rows lie in memory. Saving, loading and adopting briefly hold further copies of the steps.
+    Saving, loading and adopting briefly hold further copies of the steps.
 
     Args:
         handle_timeout_termination: whether a step that hit a time limit bootstraps.
@@ -57,7 +52,6 @@ class ReplayBuffer(buffers.ReplayBuffer):
     stack: int | None = None
     compressed: Any = ()
     _settings: tuple[Any, ...] = ()  # those that the samplers were built for
-    _met_model = False
     _told_of_cuts = False
     _last: Any = None  # with `stack`, the newest `next_obs` and `done`
 
@@ -90,15 +84,13 @@ class ReplayBuffer(buffers.ReplayBuffer):
             self.gamma = model.gamma
         self._build_samplers(1)  # which checks the settings now
 
-        stacks = stacks_of(self)
+        whole = observation_of(self)
         schema = {
-            "state": stacks.frame if stacks else observation_of(self),
+            "state": frame_of(whole, self.stack) if self.stack else whole,
             "action": Trace(self.action_dim, self._maybe_cast_dtype(action_space.dtype)),
             "reward": Trace(),
         }
-        capacity = (rows + (self.stack or 1) - 1) * n_envs
-        self.traces = _empty(self, schema, capacity)
-        self._guessed = True  # along which axis frames are stacked: a shape may fit both
+        self.traces = _empty(self, schema, (rows + (self.stack or 1) - 1) * n_envs)
 
     @property
     def traces(self) -> CircularTraces:
@@ -111,75 +103,62 @@ class ReplayBuffer(buffers.ReplayBuffer):
             raise ValueError("SB3 reads arrays on the host, so its traces take no device=.")
         # SB3's environments have no reset steps, and `_note_cut` knows which cuts to report.
         backstage.trust_boundaries(traces)
-        self._traces, self._cuts = traces, traces.cuts
-        self._slots: Slots | None = None  # until somebody asks for a row
-        self._stacks, self._guessed = stacks_of(self), False
-        self._shape = map_leaves(lambda x: (self.n_envs, *x.shape), observation_of(self))
+        self._traces, self._whole = traces, observation_of(self)
+        self._frame = (traces.schema or {}).get("state")
+        self._slots: Ints | None = None  # the key in each of SB3's places, once somebody asks
 
     def add(
         self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: list[Any]
     ) -> None:
         """Store one step of each environment."""
-        done = _fit(done, (self.n_envs,))
-        if done.size != self.n_envs:
+        count, done = self.n_envs, np.asarray(done)
+        if done.size != count:
             raise SchemaError(
-                f"this replay buffer has n_envs={self.n_envs}, but got a step of {done.size} "
+                f"this replay buffer has n_envs={count}, but got a step of {done.size} "
                 f"environments. After load_replay_buffer, call {_ADOPT}(model) to deal its "
                 "episodes to the model's."
             )
-        if not self._met_model:
-            self._follow(_calling_model("collect_rollouts"))
-            self._met_model = True
-        terminated, truncated = done, np.zeros(self.n_envs, bool)
+        step = {
+            "state": _fit(obs, self._whole, count, "state"),
+            "next_state": _fit(next_obs, self._whole, count, "next_state"),
+            "action": np.asarray(action).reshape(count, self.action_dim),
+            "reward": np.asarray(reward).reshape(-1),
+            "terminated": done.reshape(count),
+            "truncated": np.zeros(count, bool),
+        }
         if self.handle_timeout_termination:
             timeouts = [info.get("TimeLimit.truncated", False) for info in infos]
             if any(timeouts):
-                truncated = np.array(timeouts, bool)
-                terminated = done.astype(bool) & ~truncated
-        step = {
-            "state": _fit(obs, self._shape),
-            "next_state": _fit(next_obs, self._shape),
-            "action": np.asarray(action).reshape(self.n_envs, self.action_dim),
-            "reward": _fit(reward, (self.n_envs,)),
-            "terminated": terminated,
-            "truncated": truncated,
-        }
-        cut = False
-        if self._stacks is None:
-            self._traces.push(**step)
+                step["truncated"] = np.array(timeouts, bool)
+                step["terminated"] = step["terminated"].astype(bool) & ~step["truncated"]
+        if self.stack:
+            cut = self._push_frames(step, self.stack)
         else:
-            cut = self._add_frames(self._stacks, step, done.astype(bool) | truncated)
+            cut = backstage.push(self._traces, step)
         if self._slots is not None:
-            self._slots.note(self.pos)
-        self.pos = (self.pos + 1) % self.buffer_size
-        self.full = self.full or self.pos == 0
-        if cut or self._traces.cuts != self._cuts:
+            self._slots[self.pos] = backstage.newest_keys(self._traces)
+        self.pos += 1
+        if self.pos == self.buffer_size:
+            self.pos, self.full = 0, True
+        if cut:
             self._note_cut()
 
-    def _add_frames(self, stacks: VecStacks, step: dict[str, Any], done: NDArray[np.bool_]) -> bool:
+    def _push_frames(self, step: dict[str, Any], depth: int) -> bool:
         """Store the newest frames. Returns whether a stack did not follow the one before."""
-        obs, next_obs = step["state"], step["next_state"]
-        for name in ("state", "next_state"):
-            if (shape := map_leaves(np.shape, step[name])) != self._shape:
-                raise SchemaError(f"trace {name!r} takes shape {self._shape}, but got {shape}.")
-        if self._guessed:
-            stacks = fit_stacks(self, obs, next_obs)
-        stacks.check_steps(obs, next_obs, done)
-        last, was_done = self._last or self._last_stored(obs)
-        cut = differs(last, obs) & ~was_done
-        stacks.check_firsts(obs, was_done | cut)
-        step["state"], step["next_state"] = stacks.newest(obs), stacks.newest(next_obs)
-        if broken := bool(np.count_nonzero(cut)):
+        if self._last is None:
+            fit_frames(self, step)
+        frames, cuts = as_frames(step, self._last or self._last_stored(step), self._frame, depth)
+        if cut := bool(np.count_nonzero(cuts)):
             trial = CircularTraces(self.n_envs, self._traces.schema, num_envs=self.n_envs)
-            trial.push(**step)  # a bad step must end no episode
-            self._traces.end_episode(cut)
-        self._traces.push(**step)
-        self._last, self._guessed = (map_leaves(np.copy, next_obs), done), False
-        return broken
+            trial.push(**frames)  # a bad step must end no episode
+            self._traces.end_episode(cuts)
+        self._traces.push(**frames)
+        self._last = map_leaves(np.copy, step["next_state"]), is_done(step)
+        return cut
 
-    def _last_stored(self, obs: Any) -> tuple[Any, NDArray[np.bool_]]:
+    def _last_stored(self, step: dict[str, Any]) -> tuple[Any, NDArray[np.bool_]]:
         """`_last`, from the traces. A stream with no open episode counts as done."""
-        episodes, last = self._traces.episodes(), map_leaves(np.zeros_like, obs)
+        episodes, last = self._traces.episodes(), map_leaves(np.zeros_like, step["state"])
         streams = episodes.stream[episodes.open]
         keys = self._traces.advance(episodes.key, episodes.steps - 1)[episodes.open]
         stored = steps_at(self, keys)["next_state"]
@@ -187,20 +166,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             rows[streams] = part_at(stored, path)
         return last, ~np.isin(np.arange(self.n_envs), streams)
 
-    def _follow(self, model: Any) -> None:
-        """Sum rewards as `model` expects, if there is one."""
-        if model is None:
-            return
-        wanted = steps_wanted(model)
-        if self.n_steps not in (1, wanted):
-            raise ValueError(
-                f"the model has n_steps={wanted}, but its replay buffer has {self.n_steps}. Call "
-                f"{_ADOPT}(model, n_steps=...) to give both the one that you mean."
-            )
-        self.n_steps, self.gamma = wanted, model.gamma
-
     def _note_cut(self) -> None:
-        self._cuts = self._traces.cuts
         model = _calling_model("collect_rollouts")
         if model and model.num_timesteps - model._num_timesteps_at_start == model.n_envs:  # noqa: SLF001
             return  # each `learn()` begins with a reset
@@ -220,7 +186,13 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
         """A batch in SB3's form, normalized by `env` if that is a `VecNormalize`."""
-        self._follow(_calling_model("train"))
+        if (model := _calling_model("train")) is not None:
+            if self.n_steps not in (1, wanted := steps_wanted(model)):
+                raise ValueError(
+                    f"the model has n_steps={wanted}, but its replay buffer has {self.n_steps}. "
+                    f"Call {_ADOPT}(model, n_steps=...) to give both the one that you mean."
+                )
+            self.n_steps, self.gamma = wanted, model.gamma
         self._build_samplers(batch_size)
         self._sampler.random_stream[0] = int(np.random.random() * 2**53)  # noqa: NPY002
         return self._as_samples(self._sampler.sample(self._traces), env)
@@ -238,8 +210,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def _as_samples(self, batch: Any, env: Any) -> Any:
         state, next_state, reward = batch.state, batch.next_state, batch.reward
-        if self._stacks is not None:
-            state, next_state = self._stacks.join(state), self._stacks.join(next_state)
+        if self.stack:
+            state, next_state = join(state, self._whole), join(next_state, self._whole)
         if env is not None:
             state, next_state = env.normalize_obs(state), env.normalize_obs(next_state)
             if self.n_steps == 1:
@@ -289,17 +261,34 @@ class ReplayBuffer(buffers.ReplayBuffer):
     next_observations: Any = property(lambda self: self._array("next_state"))
     actions: Any = property(lambda self: self._array("action"))
     rewards: Any = property(lambda self: self._array("reward"))
-    timeouts: Any = property(lambda self: frozen(self._array("truncated").astype(np.float32)))
+    timeouts: Any = property(lambda self: _frozen(self._array("truncated").astype(np.float32)))
 
     @property
     def dones(self) -> Any:  # type: ignore[override]
         dones = (self._array("terminated") | self._array("truncated")).astype(np.float32)
-        return frozen(as_dones(dones, self._traces) if self.optimize_memory_usage else dones)
+        if _calling_model("_setup_learn") is None:
+            return _frozen(dones)
+        self._traces.end_episode()  # which SB3 means by setting the newest, before it resets
+        return dones
 
-    def _keys(self, rows: Any, envs: Any) -> NDArray[np.int64]:
+    def _keys(self, rows: Ints, envs: Ints) -> Ints:
+        """The steps in these places of SB3's ring. For one that has gone, a newer one stands in."""
+        traces, size, pos = self._traces, self.buffer_size, self.pos
         if self._slots is None:
-            self._slots = Slots(self._traces, self.buffer_size, self.pos, self.stack or 1)
-        return self._slots.keys(rows, envs, self.pos)
+            self._slots = np.full((size, self.n_envs), -1)
+            for env, keys in enumerate(keys_by_stream(traces, self.stack)):
+                self._slots[np.arange(pos - len(keys), pos)[-size:], env] = keys[-size:]
+        oldest = backstage.oldest_keys(traces, self.stack or 1)
+        first = np.minimum(oldest, backstage.newest_keys(traces))
+        ages, keys = (pos - 1 - rows) % size, self._slots[rows, envs]
+        for _ in range(size.bit_length() + self.n_envs):
+            gone: Any = (keys < 0) | (keys < first[envs])
+            if not gone.any():
+                break
+            envs = np.where(gone & (ages == 0), (envs + 1) % self.n_envs, envs)  # it has no step
+            ages = np.where(gone, ages // 2, ages)
+            keys = self._slots[pos - 1 - ages, envs]
+        return keys
 
     def _array(self, name: str) -> Any:
         """One trace as `[buffer_size, n_envs, …]`, with zeros in the rows that are not used yet."""
@@ -309,7 +298,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         def spread(values: Any) -> Any:
             array = np.zeros((self.buffer_size * self.n_envs, *values.shape[1:]), values.dtype)
             array[: len(values)] = values
-            return frozen(array.reshape(self.buffer_size, self.n_envs, *values.shape[1:]))
+            return _frozen(array.reshape(self.buffer_size, self.n_envs, *values.shape[1:]))
 
         return map_leaves(spread, steps_at(self, keys, [name])[name])
 
@@ -354,24 +343,56 @@ def resized(buffer: ReplayBuffer, source: CircularTraces, capacity: int | None) 
     return traces
 
 
-def fit_stacks(buffer: ReplayBuffer, before: Any, after: Any) -> Any:
-    """The stacks of a buffer that is still empty, along the axis that these steps show."""
-    traces, stacks = buffer.traces, stacks_of(buffer)
-    if stacks and not len(traces) and (frame := stacks.shown_by(before, after)) != stacks.frame:
-        schema = {**(traces.schema or {}), "state": frame}
-        buffer.traces = _empty(buffer, schema, traces.capacity)
-    return stacks_of(buffer)
+def fit_frames(buffer: ReplayBuffer, steps: dict[str, Any]) -> None:
+    """Let a buffer that is still empty take its stacks apart along the axis that `steps` show."""
+    traces, schema = buffer.traces, buffer.traces.schema or {}
+    if buffer.stack and not len(traces):
+        frame = frame_of(observation_of(buffer), buffer.stack, steps)
+        if frame != schema["state"]:
+            buffer.traces = _empty(buffer, schema | {"state": frame}, traces.capacity)
 
 
 def _empty(buffer: ReplayBuffer, schema: Any, capacity: int | None) -> CircularTraces:
     return CircularTraces(capacity, schema, num_envs=buffer.n_envs, compressed=buffer.compressed)
 
 
-def _fit(value: Any, shape: Any) -> Any:
-    """`value` in `shape` if only axes of length 1 differ. The traces refuse the rest."""
-    if type(shape) is dict:
-        return {key: _fit(value[key], shape[key]) for key in shape}
-    array = np.asarray(value)
-    if array.shape != shape and array.squeeze().shape == tuple(n for n in shape if n != 1):
-        return array.reshape(shape)
+def observation_of(buffer: Any) -> Any:
+    """The trace, or the dict of them, of a whole observation in any of SB3's buffers."""
+    shape, space = buffer.obs_shape, buffer.observation_space
+    if isinstance(shape, dict):
+        return {key: Trace(shape[key], space[key].dtype) for key in shape}
+    return Trace(shape, space.dtype)
+
+
+def keys_by_stream(traces: CircularTraces, stack: int | None) -> list[Ints]:
+    """For each stream, the keys of the steps that have their stacks, oldest first."""
+    keys = BatchSampler(batch_size=1, stack=stack).eligible(traces)
+    counts = np.bincount(traces.locate(keys).stream, minlength=traces.num_envs or 1)
+    return np.split(keys, counts.cumsum()[:-1])
+
+
+def steps_at(buffer: ReplayBuffer, keys: Ints, names: list[str] | None = None) -> dict[str, Any]:
+    """The steps at `keys`, with observations as the model sees them."""
+    sampler = BatchSampler(batch_size=1, stack=buffer.stack, padding="zero", names=names)
+    steps = {name: x for name, x in sampler.gather(buffer.traces, keys).items() if name != "key"}
+    if buffer.stack:
+        for name in steps.keys() & {"state", "next_state"}:
+            steps[name] = join(steps[name], observation_of(buffer))
+    return steps
+
+
+def _fit(value: Any, whole: Any, count: int, name: str) -> Any:
+    """`count` observations, which may differ from their trace in axes of length 1."""
+    if type(whole) is dict:
+        return {key: _fit(value[key], whole[key], count, name) for key in whole}
+    array, shape = np.asarray(value), (count, *whole.shape)
+    if array.shape == shape:
+        return array
+    if array.squeeze().shape != tuple(n for n in shape if n != 1):
+        raise SchemaError(f"trace {name!r} takes shape {shape}, but got shape {array.shape}.")
+    return array.reshape(shape)
+
+
+def _frozen(array: Any) -> Any:
+    array.flags.writeable = False
     return array

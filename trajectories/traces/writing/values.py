@@ -24,26 +24,17 @@ _PAD = (
 )
 
 
-def conform(
-    leaf: Callable[[Any, Trace, Path], Any],
-    value: Any,
-    node: Any,
-    path: Path,
-    lenient: bool = False,
-) -> Any:
-    """`value` in the structure of `node`, with `leaf(part, trace, path)` for each of its traces.
-
-    With `lenient`, a list or an array may stand for a tuple.
-    """
+def conform(leaf: Callable[[Any, Trace, Path], Any], value: Any, node: Any, path: Path) -> Any:
+    """`value` in the structure of `node`, with `leaf(part, trace, path)` for each of its traces."""
     if isinstance(node, Trace):
         return leaf(value, node, path)
-    pairs = zip(children(node).items(), parts_of(value, node, path, lenient), strict=True)
-    parts = {key: conform(leaf, part, x, (*path, key), lenient) for (key, x), part in pairs}
+    pairs = zip(children(node).items(), parts_of(value, node, path), strict=True)
+    parts = {key: conform(leaf, part, x, (*path, key)) for (key, x), part in pairs}
     return plain(node, parts)
 
 
 def parts_of(value: Any, node: Any, path: Path, lenient: bool = False) -> Any:
-    """Those of a value for a dict or a tuple of traces, in its order."""
+    """Those of a value for a dict or a tuple of traces, in order. `lenient` takes a list too."""
     if isinstance(node, dict):
         is_mapping = isinstance(value, (dict, Mapping))
         if not is_mapping or set(value.keys()) != node.keys():

@@ -74,8 +74,8 @@ class Writer:
         many: bool,
         observer: Observer | None = None,
         to: Destination | None = None,
-    ) -> None:
-        """A push, or with `many` an extend. It is all or nothing."""
+    ) -> bool:
+        """A push, or with `many` an extend, all or nothing. Returns whether it cut an episode."""
         store = self.store
         with store.lock:
             lead, spare = self.lead, self._spare[many]
@@ -87,7 +87,7 @@ class Writer:
             # While they are in use nobody else has them, not even a signal handler that pushes.
             steps = spare.pop() if spare else self.new_steps(step, lead)
             if steps is None:
-                return
+                return False
             steps.pack(step, where, priority, lead)
             cut = self.store_steps(steps, to or self._to, observer)
             if steps.borrowers:
@@ -96,6 +96,7 @@ class Writer:
                 spare.append(steps)
         if cut >= 0 and store.first_time("cut"):
             _warn_of_cut(store.schema.leaves[cut].path)
+        return cut >= 0
 
     def new_steps(self, step: dict[str, Any], lead: Lead) -> Steps | None:
         """For the store's schema, or else that which `step` implies. No steps imply none."""
