@@ -32,7 +32,7 @@ class Gate:
         """It grows with every step and every episode's end."""
         return sum(self._controller.tally.tolist())
 
-    def push(self, write: Callable[..., None], *arguments: Any) -> None:
+    def push(self, write: Callable[..., object], *arguments: Any) -> None:
         controller = self._controller
 
         def may_push() -> bool:

@@ -28,7 +28,7 @@ class Stream(KnownAttributes):
         owner: Any,
         index: int | range,
         writer: Writer,
-        add: Callable[..., None],
+        add: Callable[..., object],
         end: Callable[..., None],
     ) -> None:
         """`add` and `end` are like the methods of `Writer`, and are given one for this stream."""

@@ -81,8 +81,9 @@ class Record:
             return object.__new__(RecordVector)
         if not isinstance(env, gym.Env):
             raise TypeError(f"env must be a Gymnasium Env or VectorEnv, but got {env!r}.")
-        is_batched = getattr(env.unwrapped, "is_vector_env", False)
-        return object.__new__(RecordBatched if is_batched else RecordPlain)
+        if getattr(env.unwrapped, "is_vector_env", False):
+            return object.__new__(RecordBatched)
+        return object.__new__(RecordPlain)
 
     def __init__(self, env: Any, into: Any, *, stacked: bool = False) -> None:
         super().__init__(env)  # type: ignore[call-arg]
@@ -243,7 +244,7 @@ class RecordMany(Record):
         return filled_from(result, state, lost), lost
 
 
-class RecordVector(RecordMany, VectorWrapper):  # type: ignore[misc, type-arg]
+class RecordVector(RecordMany, VectorWrapper):  # type: ignore[misc]
     """`Record` of a vector environment."""
 
 

@@ -114,8 +114,9 @@ def _bound_after(stage: Stage, before: Any, after: Any, bound: Any, side: int) -
         with np.errstate(all="ignore"):
             return run(stage, bound, BOUNDS)
     untouched = {id(x): y for (_, x), (_, y) in zip(leaves(before), leaves(bound), strict=True)}
-    is_normalize = isinstance(stage, Normalize) and is_built_in(stage)
-    clip = stage.get_config()["clip"] if is_normalize else None
+    clip = None
+    if isinstance(stage, Normalize) and is_built_in(stage):
+        clip = stage.get_config()["clip"]
 
     def widest(leaf: Any) -> Any:
         if id(leaf) in untouched:

@@ -108,7 +108,7 @@ def _as_traces(old: Any, new: ReplayBuffer) -> CircularTraces:
     if new.stack and (first := next(_pieces(old, 0), None)):
         buffer.fit_frames(new, first)
     schema: Any = new.traces.schema
-    rows = old.traces.capacity if isinstance(old, ReplayBuffer) else old.buffer_size * old.n_envs
+    rows = old.traces.capacity if hasattr(old, "traces") else old.buffer_size * old.n_envs
     traces = CircularTraces(2 * rows, schema, num_envs=old.n_envs, compressed=new.compressed)
     backstage.trust_boundaries(traces)  # each learn() began with a reset
     for env in range(old.n_envs):

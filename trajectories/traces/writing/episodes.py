@@ -22,7 +22,7 @@ from .writer import Writer
 
 def add_episode(
     writer: Writer,
-    add: Callable[..., None],
+    add: Callable[..., object],
     end: Callable[..., None],
     terminated: Any,
     columns: dict[str, Any],
