@@ -1,4 +1,3 @@
-import mmap
 import pickle
 import threading
 
@@ -71,14 +70,16 @@ def test_memory_follows_the_content_through_laps_of_the_ring():
 
 
 def test_a_push_that_gets_no_memory_changes_nothing(monkeypatch):
-    def refuse(*arguments, **options):
-        raise OSError("Cannot allocate memory")
+    def refuse(shape, *arguments, real=np.empty):
+        if np.prod(shape) > 4 * WIDTH:
+            raise MemoryError("no page")
+        return real(shape, *arguments)
 
     frames = screens(40, 5000)
     traces = show(tj.CircularTraces(99, compressed="state"), frames[:3])
     with monkeypatch.context() as patch:
-        patch.setattr(mmap, "mmap", refuse)
-        with pytest.raises(MemoryError, match="compressed traces need"):
+        patch.setattr(np, "empty", refuse)
+        with pytest.raises(MemoryError, match="no page"):
             show(traces, frames[2:])
     assert_same(traces["state"], frames[:2])
     assert_same(show(traces, frames[2:])["next_state"], frames[1:])

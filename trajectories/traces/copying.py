@@ -63,7 +63,7 @@ def copy_steps(source: Store, writer: Writer, episodes: Any) -> None:
         for ours, theirs in _carried(source, target).values():
             for owner in still_open.tolist():
                 if (pushed := ours.last_pushed(source.ring, owner)) is not None:
-                    theirs.remember(target.ring, owner, pushed.tobytes())
+                    theirs.remember(target.ring, owner, pushed)
         if source.priorities and target.priorities:
             target.max_priority = min(most, target.priorities.limit)
 

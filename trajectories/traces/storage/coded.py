@@ -1,6 +1,7 @@
 """The kind of column that codes each frame by itself, as a string of bytes."""
 
 import functools
+import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -18,6 +19,7 @@ from .index import laps, runs
 from .pages import Paged, pieces
 from .schema import Leaf
 
+_SPAN = struct.Struct("4I")
 _SLOWER = 16  # than copying, which is what `threads` counts in
 _CODES_IN_A_PAGE = 16  # at least, so that the unused end of one is small
 _ROWS_AT_ONCE = 1 << 16  # of a load
@@ -30,6 +32,9 @@ class _Frame:
     owner: int
     value: Any  # an array, or only its bytes once it is stored
     span: tuple[int, ...] = (0, 0, 0, 0)
+
+    def bytes(self) -> bytearray:
+        return self.value if type(self.value) is bytearray else bytearray(self.value.data)
 
 
 class Coded(Paged):
@@ -45,7 +50,7 @@ class Coded(Paged):
     def __init__(self, leaf: Leaf, site: Site) -> None:
         super().__init__(leaf, site)
         #: For each stream, the last next_x that is stored, and that of a write which may not be.
-        self._pushed: dict[int, dict[tuple[int, ...], bytes]] = {}
+        self._pushed: dict[int, dict[tuple[int, ...], bytearray]] = {}
 
     def compress(self, frame: NDArray[Any]) -> bytes:
         raise NotImplementedError
@@ -64,41 +69,44 @@ class Coded(Paged):
             x.array.items if are_codes else x.array.reshape(count, *self.leaf.trace.shape)
             for x in (given.now, given.later)
         )
-        items = np.flatnonzero(given.where.array).tolist()
-        latest: dict[int, _Frame] = {}
-        new, own, after = [], [], []
-        for item in items:
+        latest: dict[int, _Frame] = {}  # each stream's last next_x
+        new, targets = [], []
+        for item in given.where.array.ravel().nonzero()[0].tolist():
             frame = _Frame(owner := owners.item(item % len(owners)), now[item])
             before = None
             if given.shifted:
                 before = latest.get(owner) or self._newest(ring, owner, are_codes)
-            if before is not None and _bytes_of(before.value) == frame.value.tobytes():
-                own.append(before)
+            if before is not None and before.bytes() == frame.value.data:  # which copies nothing
+                frame = before
             else:
-                own.append(frame)
                 new.append(frame)
+            targets.append((given.slots, item, frame))
             if given.shifted:
                 latest[owner] = _Frame(owner, later[item])
-                after.append(latest[owner])
                 new.append(latest[owner])
+                targets.append((given.later_slots, item, latest[owner]))
 
         self._store(ring, owners, new, are_codes)
-        for frames, slots in (own, given.slots), (after, given.later_slots):
-            if frames:
-                slots.array.reshape(count, -1)[items] = [frame.span for frame in frames]
+        for slots, item, frame in targets:
+            _SPAN.pack_into(slots.data, item * _SPAN.size, *frame.span)
         if not are_codes:
             for owner, frame in latest.items():
-                self.remember(ring, owner, frame.value.tobytes(), frame.span)
+                self._pushed[owner] = self._pushed.get(owner, {}) | {frame.span: frame.bytes()}
 
     def _newest(self, ring: Ring, owner: int, as_code: bool) -> _Frame | None:
         """A stream's last next_x as it was pushed, or as its code, if that is known."""
         span = self._newest_span(ring, owner)
-        value = self._code(span).tobytes() if as_code else self._pushed.get(owner, {}).get(span)
-        return _Frame(owner, value, span) if span[0] and value is not None else None
+        pushed = self._pushed.get(owner, {}).get(span)
+        self._pushed[owner] = {} if pushed is None else {span: pushed}
+        value = self._code(span) if as_code and span[0] else pushed
+        return None if value is None else _Frame(owner, value, span)
 
     def _newest_span(self, ring: Ring, owner: int) -> tuple[int, ...]:
-        base, size, start, _, end, *_ = ring.index.streams[owner].tolist()
-        return self.spans(ring).item(base + (end - 1 - start) % size) if end > start else (0,) * 4
+        base, size, start, _, end, *_ = ring.index.streams.item(owner)
+        if end == start:
+            return 0, 0, 0, 0
+        slots = ring.slots[self.site.place]
+        return _SPAN.unpack_from(slots.memory, (base + (end - 1 - start) % size) * slots.stride)
 
     def last_pushed(self, ring: Ring, owner: int) -> NDArray[Any] | None:
         """A stream's last next_x, without the code's loss."""
@@ -107,12 +115,9 @@ class Coded(Paged):
             return None
         return np.frombuffer(newest.value, trace.dtype).reshape(trace.shape)
 
-    def remember(self, ring: Ring, owner: int, pushed: bytes, span: Any = None) -> None:
-        """Note what was pushed for a span, by default the stream's newest."""
-        stored = self._newest_span(ring, owner)
-        known = self._pushed.get(owner, {})
-        kept = {stored: known[stored]} if stored in known else {}
-        self._pushed[owner] = kept | {span or stored: pushed}
+    def remember(self, ring: Ring, owner: int, pushed: NDArray[Any]) -> None:
+        """Let that be a stream's `last_pushed`."""
+        self._pushed[owner] = {self._newest_span(ring, owner): bytearray(pushed.data)}
 
     def _store(self, ring: Ring, owners: Any, frames: list[_Frame], are_codes: bool) -> None:
         """Append each one's code to its stream's pages, and give it its span."""
@@ -184,7 +189,7 @@ class Coded(Paged):
                     spans[rows] = self.load_pages(ring, take, owner, lengths[rows].copy())
             queue.rotate(-newer)
         for owner in np.flatnonzero(take("follows", len(streams))).tolist():
-            self.remember(ring, owner, take("latest", self.leaf.width).tobytes())
+            self.remember(ring, owner, take("latest", self.leaf.width))
 
 
 def _save(pages: list[Page], pushed: Any, slots: NDArray[Any], streams: NDArray[Any]) -> Any:
@@ -196,7 +201,3 @@ def _save(pages: list[Page], pushed: Any, slots: NDArray[Any], streams: NDArray[
             latest.append(np.frombuffer(frame, np.uint8))
     arrays = {"bytes": pieces(pages, spans[spans["page"] > 0]), "follows": [follows]}
     return (spans["end"] - spans["begin"]).astype(np.int64), arrays | {"latest": latest}
-
-
-def _bytes_of(value: Any) -> bytes:
-    return value if isinstance(value, bytes) else value.tobytes()

@@ -5,7 +5,6 @@ A slot has a *span*, which says where a row's bytes are. So whoever holds a page
 being decoded or a save does, needs no lock.
 """
 
-import mmap
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import Any
@@ -69,19 +68,12 @@ class Pages:
             self._free.append(oldest)
 
     def room(self, size: int) -> NDArray[np.uint8]:
-        """RAM comes straight from the system, which supplies it as it is written."""
-        if self._directory is not None:
-            if self._file_used + size > len(self._file):
-                self._open_file(size)
-            self._file_used += size
-            return self._file[self._file_used - size : self._file_used]
-        try:
-            return np.frombuffer(mmap.mmap(-1, max(size, 1), access=mmap.ACCESS_COPY), "u1", size)
-        except OSError as error:
-            raise MemoryError(
-                f"compressed traces need {size:,} more bytes: {error}. Lower the capacity, or "
-                "extend in smaller pieces."
-            ) from None
+        if self._directory is None:
+            return np.empty(size, np.uint8)
+        if self._file_used + size > len(self._file):
+            self._open_file(size)
+        self._file_used += size
+        return self._file[self._file_used - size : self._file_used]
 
     def _open_file(self, size: int) -> None:
         """A file goes with its last page. So that a slow stream pins none, its pages move along."""
@@ -138,7 +130,7 @@ class Paged(Encoder):
         self.pages.add(owner, least)
 
     def _sweep(self, ring: Ring, owner: int) -> None:
-        base, size, start, _, end, *_ = ring.index.streams[owner].tolist()
+        base, size, start, _, end, *_ = ring.index.streams.item(owner)
         if end == start:
             return
         oldest = max(end - start - size, 0)

@@ -18,7 +18,7 @@ from ..storage.schema import Trace
 from .timeline import has_none
 from .values import Lead, convert, parse_where, parts_of
 
-_LARGE = 1 << 17  # bytes, beyond which a copy costs more than referring to the user's array
+_LARGE = 1 << 16  # bytes, beyond which a copy costs more than referring to the user's array
 _NO_BYTES = np.zeros(0, np.uint8)
 
 
@@ -49,7 +49,10 @@ class Packer:
 
     Attributes:
         dtype, shape, limits: of the arrays and numbers that may go into `copy` as they are.
+        for_kernel: whether one reads the values. Telling it where they lie takes microseconds.
     """
+
+    for_kernel = True
 
     def __init__(
         self, path: Path, trace: Trace, now: "Packer | None" = None, private: bool = False
@@ -81,7 +84,8 @@ class Packer:
                 self.copy[()] = array
             else:
                 self.borrow(array, steps)
-                self.values.data = np.frombuffer(array, np.uint8)
+                if self.for_kernel:
+                    self.values.data = np.frombuffer(array, np.uint8)
 
     def converted(self, value: Any, steps: Any) -> Any:
         return convert(self.filled(value, steps), self.trace, self.path, self.lead, steps.mask())

@@ -77,6 +77,7 @@ class Steps:
         later = twin_path(path) if shifted else path
         for each in {path, later}:
             self.slots[each] = Packer(each, column.slot, private=True)
+            self.packers[each].for_kernel = not column.lossy
         encoding = Encoding(
             now=self.packers[path].values,
             later=self.packers[later].values,
