@@ -99,17 +99,33 @@ FRAMES = RNG.integers(256, size=(41, 84, 84), dtype=np.uint8)
 @pytest.mark.parametrize(
     "naming", [{}, {"out_names": "moved"}, {"names": ["state", ("state", "pixels")]}]
 )
-@pytest.mark.parametrize("size", [2, 80])
-def test_a_trajectory_shifts_as_the_transform_alone_does(naming, size):
+@pytest.mark.parametrize(
+    "before", [(), (tj.ToDevice("cpu"),), (tj.Cast("u1", names="state", out_names="same"),)]
+)
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: tj.BatchSampler(batch_size=80, stack=4, seed=0),
+        lambda: tj.MultiStepSampler(n=3, batch_size=2, seed=0),
+        lambda: tj.SequenceSampler(n=3, batch_size=2, seed=0),
+        lambda: tj.OffsetSampler(
+            offsets={"state": [0, 1], "next_state": [0]}, batch_size=2, seed=0
+        ),
+        lambda: tj.MultiBatchSampler(tj.BatchSampler(batch_size=2, seed=0), 2),
+    ],
+)
+def test_a_trajectory_shifts_as_the_transform_alone_does(naming, before, make):
     def parts():
-        shift = tj.RandomShift(seed=0, **naming)
-        return tj.BatchSampler(batch_size=size, stack=4, seed=0), tj.Compose(shift, tj.ScaleImage())
+        return make(), tj.Compose(*before, tj.RandomShift(seed=0, **naming), tj.ScaleImage())
 
     traces = tj.CircularTraces(50)
     traces.extend(state={"pixels": FRAMES[:-1]}, next_state={"pixels": FRAMES[1:]})
     (sampler, transform), (same_sampler, same_transform) = parts(), parts()
     trajectory = tj.Trajectory(traces, same_sampler, None, same_transform)
-    assert_same(trajectory.sample(), transform(sampler.sample(traces)))
+    for _ in range(2):
+        assert_same(
+            tj.to_numpy(trajectory.sample()), tj.to_numpy(transform(sampler.sample(traces)))
+        )
 
 
 def test_a_batch_that_a_sampler_of_your_own_keeps_is_not_shifted_where_it_lies():

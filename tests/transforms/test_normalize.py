@@ -154,6 +154,17 @@ def test_no_step_is_lost_among_threads():
     assert normalize.variance["state"] == pytest.approx(np.var(range(400)))
 
 
+def test_no_step_is_lost_that_comes_while_another_is_being_stored():
+    def intrude(batch):
+        if batch.state[0] == 1:
+            other.extend(**lone([5.0]))  # as another thread might
+        return batch
+
+    other = build(normalize := tj.Normalize())
+    build(tj.Compose(intrude, normalize)).extend(**lone([1.0]))
+    assert (normalize.count, normalize.mean) == ({"state": 2}, {"state": 3})
+
+
 def test_a_frozen_one_that_is_passed_to_load_gets_the_statistics_and_stays_frozen(tmp_path):
     trajectory, frozen = build(tj.Normalize()), tj.Normalize(frozen=True)
     trajectory.extend(**lone([1.0, 3.0]))

@@ -1,4 +1,4 @@
-"""Cutting windows out of images."""
+"""Cutting windows out of images, and scaling their bytes."""
 
 from typing import Annotated
 
@@ -8,15 +8,20 @@ from numpy.typing import NDArray
 
 from .extending import move, prefetch
 from .jit import entry
+from .values import CACHE_LINE, copy
 
 Images = Annotated[NDArray[np.uint8], numba.types.Array(numba.uint8, 5, "C", readonly=True)]
 Windows = Annotated[NDArray[np.uint8], numba.uint8[:, :, :, :, ::1]]
 Corners = Annotated[NDArray[np.int64], numba.int64[:, ::1]]
+Pixels = Annotated[NDArray[np.uint8], numba.types.Array(numba.uint8, 1, "C", readonly=True)]
+Floats = Annotated[NDArray[np.float32], numba.float32[::1]]
+
+_AHEAD = 1 << 14  # bytes of the next frame that are fetched while this one's edges are filled
 
 
 @entry
 def copy_windows(images: Images, windows: Windows, corners: Corners, low: int, high: int) -> None:
-    """Fill the windows of the samples from `low` to `high`.
+    """Fill the windows of the samples from `low` to `high`. They may be the images themselves.
 
     The axes are samples, frames, height, width and a pixel's bytes. A sample's window has its top
     and left in `corners`, and overlaps the image. Outside the image, edge pixels repeat:
@@ -24,22 +29,37 @@ def copy_windows(images: Images, windows: Windows, corners: Corners, low: int, h
         image   a b c d      left = -2      window   a a a b
     """
     _, frames, height, width, pixel = images.shape
-    rows, columns = windows.shape[2:4]
+    rows, line, image_line = windows.shape[2], windows.shape[3] * pixel, width * pixel
     source, target = images.reshape(-1), windows.reshape(-1)
-    for sample in range(low, high):
-        top, left = corners[sample, 0], corners[sample, 1]
-        first, end = max(-left, 0), min(width - left, columns)  # the columns inside the image
-        for frame in range(sample * frames, (sample + 1) * frames):
-            for y in range(rows):
-                row = frame * height + min(max(top + y, 0), height - 1)
-                to, at = (frame * rows + y) * columns + first, row * width + left + first
-                move(target, to * pixel, source, at * pixel, (end - first) * pixel)
-                prefetch(source, (at + height * width) * pixel)  # the same row of the next frame
-                prefetch(target, (to + rows * columns) * pixel)
-        lines = windows[sample].reshape(frames * rows, columns * pixel)
-        for byte in range(first * pixel - 1, -1, -1):
-            for y in range(len(lines)):
-                lines[y, byte] = lines[y, byte + pixel]
-        for byte in range(end * pixel, columns * pixel):
-            for y in range(len(lines)):
-                lines[y, byte] = lines[y, byte - pixel]
+    image = np.empty(height * image_line, np.uint8)
+    for frame in range(low * frames, high * frames):
+        top, left = corners[frame // frames, 0], corners[frame // frames, 1] * pixel
+        upper, lower = max(-top, 0), min(height - top, rows)  # the rows inside the image
+        first, end = max(-left, 0), min(image_line - left, line)  # and those bytes of each
+        window, corner = frame * rows * line, top * image_line + left
+        move(image, 0, source, frame * len(image), len(image))
+        for offset in range(0, min(len(image), _AHEAD), CACHE_LINE):
+            prefetch(source, (frame + 1) * len(image) + offset)
+        if line == image_line:  # one run, whose bytes between the rows are overwritten next
+            begin, stop = upper * line + first, (lower - 1) * line + end
+            move(target, window + begin, image, corner + begin, stop - begin)
+        else:
+            for y in range(upper, lower):
+                at = corner + y * image_line + first
+                copy(target, window + y * line + first, image, at, end - first)
+        for byte in range(window + first - 1, window - 1, -1):
+            for y in range(upper, lower):
+                target[np.uint64(byte + y * line)] = target[np.uint64(byte + y * line + pixel)]
+        for byte in range(window + end, window + line):
+            for y in range(upper, lower):
+                target[np.uint64(byte + y * line)] = target[np.uint64(byte + y * line - pixel)]
+        for y in range(upper):
+            move(target, window + y * line, target, window + upper * line, line)
+        for y in range(lower, rows):
+            move(target, window + y * line, target, window + (lower - 1) * line, line)
+
+
+@entry
+def scale_bytes(pixels: Pixels, scaled: Floats, low: int, high: int) -> None:
+    for i in range(np.uint64(low), np.uint64(high)):
+        scaled[i] = np.float32(pixels[i]) / np.float32(255)

@@ -29,6 +29,7 @@ revision = [0]
 class Mode(enum.IntEnum):
     """What a pipeline is run on. Each is further from a training batch than the one before."""
 
+    FRESH = 0  # a training batch that nothing else holds, so that its arrays may be written over
     TRAINING = 1
     EVALUATION = 2  # from here on, nothing is random
     STEPS = 3  # to learn from; from here on, traces of a sampled batch may be missing
@@ -36,7 +37,7 @@ class Mode(enum.IntEnum):
     BOUNDS = 5  # a space's example or bounds, which a `Cast` clips rather than refuses
 
 
-TRAINING, EVALUATION, STEPS, LIVE, BOUNDS = Mode
+FRESH, TRAINING, EVALUATION, STEPS, LIVE, BOUNDS = Mode
 
 
 class Origin(NamedTuple):
@@ -196,6 +197,10 @@ class Transform(KnownAttributes, Part):
     def meet_sampler(self, sampler: Any) -> None:
         """Take note of a sampler whose batches a trajectory will bring."""
 
+    def is_learning(self) -> bool:
+        """Whether it learns from steps now. Then it has `study`, `taught` and `check_replaced`."""
+        return False
+
     def leaves_host(self) -> bool:
         """Whether its results are on an accelerator."""
         return False
@@ -308,12 +313,10 @@ def check_stage(name: str, stage: Any) -> Stage:
 
 def run(stage: Stage, batch: Any, mode: Mode) -> Any:
     """Apply a transform, or a plain function, which is written for sampled batches."""
-    if mode is TRAINING:
-        return stage(batch)
     if isinstance(stage, Transform):
         if not is_function(stage):
             return stage.run_in_mode(batch, mode)
-        if stage.random:
+        if stage.random and mode > TRAINING:
             return batch
     if mode < STEPS or not isinstance(batch, Batch):
         return stage(batch)
@@ -332,6 +335,10 @@ def run(stage: Stage, batch: Any, mode: Mode) -> Any:
     if mode >= LIVE:
         return Batch({name: x for name, x in result.items() if not name.startswith("next_")})
     return Batch(result)
+
+
+def learns(stage: Stage) -> bool:
+    return isinstance(stage, Transform) and stage.is_learning()
 
 
 def is_function(stage: Stage) -> bool:

@@ -9,6 +9,7 @@ from .._util.generics import TypeVar
 from .._util.parts import built_in, title_of
 from .._util.trees import Path, leaves
 from .base import (
+    FRESH,
     STEPS,
     TRAINING,
     ArrayTransform,
@@ -18,11 +19,12 @@ from .base import (
     check_fields,
     check_stage,
     is_function,
+    learns,
     revision,
     run,
 )
 from .device import ToDevice
-from .learning import Learner, teach
+from .learning import teach
 from .naming import batches_in
 from .values import to_numpy, to_torch
 
@@ -48,9 +50,6 @@ class Compose(Transform, Generic[Stage_co]):
         """Add a last stage."""
         self._transforms += _spliced(transform)
         revision[0] += 1
-
-    def __call__(self, batch: Any) -> Any:
-        return self.run_in_mode(batch, TRAINING)
 
     def __len__(self) -> int:
         return len(self._transforms)
@@ -126,19 +125,17 @@ class Compose(Transform, Generic[Stage_co]):
 
     def run_part(self, part: slice, batch: Any, mode: Mode, replaced: dict[Path, Stage]) -> Any:
         """Some of the stages. `replaced` gains the function behind each trace, for the learners."""
-        for stage in self._transforms[part]:
-            if replaced and isinstance(stage, Learner) and not stage.frozen:
+        stages: list[Any] = self._transforms
+        for place in range(len(stages))[part]:
+            stage = stages[place]
+            if replaced and learns(stage):
                 stage.check_replaced(batch, replaced)
             given, batch = batch, run(stage, batch, mode)
-            if mode < STEPS and is_function(stage) and self._learns_after(stage):
+            if mode is FRESH and type(stage) is not ToDevice:  # any other may keep an array
+                mode = TRAINING
+            if mode < STEPS and _may_mix_steps(stage) and any(map(learns, stages[place:])):
                 replaced |= dict.fromkeys(_replaced(given, batch), stage)
         return batch
-
-    def _learns_after(self, function: Stage) -> bool:
-        if function is to_torch or function is to_numpy:  # which change no value
-            return False
-        later = self._transforms[self._transforms.index(function) :]
-        return any(isinstance(stage, Learner) and not stage.frozen for stage in later)
 
     def apply(self, array: Any) -> Any:
         """Each stage's `apply` in turn. A plain function gets the array itself."""
@@ -149,6 +146,10 @@ class Compose(Transform, Generic[Stage_co]):
 
 def _spliced(stage: Stage) -> list[Stage]:
     return list(stage) if type(stage) is Compose else [check_stage("a stage", stage)]
+
+
+def _may_mix_steps(stage: Stage) -> bool:
+    return is_function(stage) and stage is not to_torch and stage is not to_numpy
 
 
 def _replaced(given: Any, result: Any) -> list[Path]:

@@ -11,12 +11,13 @@ the copies need handing from one stream to another.
 
 from collections.abc import Callable
 from contextvars import copy_context
+from functools import partial
 from typing import Any
 
 from .._util.parts import is_built_in, members_of
 from .._util.trees import Path
 from ..traces.reading import outputs
-from .base import TRAINING, Stage, Transform, revision
+from .base import FRESH, TRAINING, Stage, Transform, revision, run
 from .compose import Compose
 
 
@@ -28,7 +29,10 @@ class Delivery:
     """
 
     def __init__(self, sampler: Any, transform: Stage | None) -> None:
-        self._sampler, self.finish = sampler, transform
+        self._sampler, self._transform = sampler, transform
+        # The package's samplers keep no array, so theirs may be written over, or used only once.
+        self._mode = FRESH if all(map(is_built_in, members_of(sampler))) else TRAINING
+        self.finish = None if transform is None else partial(run, transform, mode=self._mode)
         self._arrange()
 
     @property
@@ -47,13 +51,13 @@ class Delivery:
         pipeline, split = self._pipeline, self._split
         replaced: dict[Path, Stage] = {}
         receive = pipeline[split].send_ahead(
-            lambda: pipeline.run_part(slice(split), draw(sampler), TRAINING, replaced)
+            lambda: pipeline.run_part(slice(split), draw(sampler), self._mode, replaced)
         )
         return lambda: pipeline.run_part(slice(split, None), receive(), TRAINING, replaced)
 
     def _arrange(self) -> None:
         seen, source, split = revision[0], self._sampler, None
-        stages = Compose() if self.finish is None else Compose(self.finish)
+        stages = Compose() if self._transform is None else Compose(self._transform)
         for place, stage in enumerate(stages):
             members = [x for x in members_of(stage) if isinstance(x, Transform)]
             for member in members:
@@ -61,8 +65,7 @@ class Delivery:
             if split is None and any(member.leaves_host() for member in members):
                 split = place
         allocate = stages[0].allocator() if stages and isinstance(stages[0], Transform) else None
-        # The package's samplers keep no array, so theirs may lie in memory that is used once.
-        if allocate and all(map(is_built_in, members_of(source))):
+        if allocate and self._mode is FRESH:
             source = _Allocating(source, allocate)
         self._revision, self._source, self._pipeline, self._split = seen, source, stages, split
 

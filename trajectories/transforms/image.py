@@ -7,7 +7,6 @@ import contextlib
 import functools
 import math
 import reprlib
-from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
@@ -18,11 +17,12 @@ from .._util.arrays import Array, indexable, is_tensor, library, like
 from .._util.parts import OwnsGenerator, built_in
 from .._util.trees import children, label, leaves
 from ..kernels import threads
-from ..kernels.images import copy_windows
+from ..kernels.images import copy_windows, scale_bytes
 from ..ragged import Ragged, for_each_step
 from ..traces.reading.outputs import empty
+from ..traces.storage.schema import twin_path
 from . import naming
-from .base import TRAINING, ArrayTransform, Origin, Transform, check_fields
+from .base import FRESH, TRAINING, ArrayTransform, Origin, Transform, check_fields
 from .naming import MISSING, Names
 from .values import dtype_of
 
@@ -46,7 +46,7 @@ def _has_steps(array: Array, origin: Origin, image_axes: int) -> bool:
     marks = (traces[name] for name in ("step_key", "terminated", "valid") if name in traces)
     places = getattr(next(marks, None), "shape", ())
     # A sequence's trace that comes only `once` has fewer axes than a twin that does not.
-    twins = (naming.find(traces, x) for x in (origin.named, naming.twin_path(origin.named)))
+    twins = (naming.find(traces, x) for x in (origin.named, twin_path(origin.named)))
     least = max(2 + image_axes, *(getattr(twin, "ndim", 0) for twin in twins))
     return tuple(places) == tuple(array.shape[:2]) and array.ndim >= least
 
@@ -105,11 +105,8 @@ class ScaleImage(ArrayTransform):
         if is_tensor(array):
             return array.contiguous().float().div_(255)
         scaled = empty(array.shape, np.dtype(np.float32))
-
-        def fill(low: int, high: int) -> None:
-            np.divide(array[low:high], 255, out=scaled[low:high], dtype=np.float32)
-
-        _share(fill, scaled)
+        fill = functools.partial(scale_bytes, array.ravel(), scaled.reshape(-1))
+        threads.share(fill, scaled.size, scaled.nbytes)
         return scaled
 
 
@@ -274,7 +271,9 @@ class _Random(_Spatial, OwnsGenerator):
             corners = for_each_step(corners, origin.offsets, len(images))
         if pixels is None:
             return _tensor_windows(images, corners, height, width)
-        windows = _array_windows(pixels, corners, height, width)
+        # Frames move as fast as memory does, so it pays to move them where they lie.
+        in_place = origin.mode is FRESH and self._out_names is None and len(self._paths) == 1
+        windows = _array_windows(pixels, corners, (height, width), in_place)
         return library(images).from_numpy(windows) if is_tensor(images) else windows
 
 
@@ -380,22 +379,15 @@ def _on_host(images: Array) -> NDArray[Any] | None:
     return None
 
 
-def _array_windows(images: NDArray[Any], corners: NDArray[Any], height: int, width: int) -> Array:
+def _array_windows(images: Array, corners: Array, size: tuple[int, int], in_place: bool) -> Array:
     """The window at `corners[i]` of each `images[i]`, with edge pixels where it leaves them."""
     if images.dtype.hasobject:
         raise TypeError(f"images must be numbers, but got an array of {images.dtype}.")
-    windows = empty((*images.shape[:2], height, width, images.shape[4]), images.dtype)
-    pixels = np.ascontiguousarray(images).view(np.uint8)
-    _share(functools.partial(copy_windows, pixels, windows.view(np.uint8), corners), windows)
+    images, shape = np.ascontiguousarray(images), (*images.shape[:2], *size, images.shape[4])
+    windows = images if in_place and shape == images.shape else empty(shape, images.dtype)
+    fill = functools.partial(copy_windows, images.view(np.uint8), windows.view(np.uint8), corners)
+    threads.share(fill, len(windows), windows.nbytes)
     return windows
-
-
-def _share(fill: Callable[[int, int], None], result: NDArray[Any]) -> None:
-    """`fill(0, len(result))`, among threads if there is enough to do."""
-    if result.nbytes >= threads.WORTHWHILE:
-        threads.share(fill, len(result), result.nbytes)
-    elif result.nbytes:
-        fill(0, len(result))
 
 
 def _tensor_windows(images: Any, corners: Any, height: int, width: int) -> Array:

@@ -7,7 +7,7 @@ from typing import Any
 from .._util.trees import Path, children, label, rebuild
 from ..batch import Batch
 from ..errors import SchemaError
-from ..traces.storage.schema import twin
+from ..traces.storage.schema import twin_path
 
 #: One name, or a list of names and nested paths. An integer is a place in a tuple.
 Names = str | int | Sequence[str | int | Sequence[str | int]] | None
@@ -36,10 +36,6 @@ def check_paths(argument: str, names: Any) -> tuple[Path, ...]:
 def spell(paths: Sequence[Path] | None) -> list[Any] | None:
     """`paths` as JSON data that `check_paths` reads back."""
     return None if paths is None else [path[0] if len(path) == 1 else list(path) for path in paths]
-
-
-def twin_path(path: Path) -> Path:
-    return (twin(str(path[0])), *path[1:])
 
 
 @functools.lru_cache(256)

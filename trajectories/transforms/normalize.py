@@ -4,7 +4,7 @@ import reprlib
 import sys
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -16,10 +16,11 @@ from .._util.parts import Part, built_in, inner_of, members_of, title_of
 from .._util.trees import Path, children, label
 from ..samplers.hindsight import HindsightSampler
 from . import naming
-from .base import EVALUATION, LIVE, STEPS, Origin, Stage, check_fields
-from .learning import Learner, Lesson, Moments, merged, moments_of, stack
+from .base import EVALUATION, LIVE, STEPS, ArrayTransform, Origin, Stage, check_fields
+from .learning import Lesson, teach
+from .moments import Moments, merged, moments_of
 from .naming import MISSING, Names
-from .values import cast, dtype_of, widest_float
+from .values import cast, dtype_of, is_on_host, widest_float
 
 #: The dtypes with values that float32 cannot tell apart.
 _WIDE = ("float64", "int32", "int64", "uint32", "uint64")
@@ -32,7 +33,7 @@ _TEACH_BATCHES = (
 
 
 @built_in
-class Normalize(Learner):
+class Normalize(ArrayTransform):
     """Gives (x - mean) / sqrt(variance + eps), by the running statistics of what was pushed.
 
     As the transform of a `Trajectory`, or a stage of it, it learns from every step pushed there,
@@ -127,6 +128,9 @@ class Normalize(Learner):
         routes = naming.routes(self._actions(), None)
         return self._map_named(self._unscale, {"action": action}, routes, LIVE)["action"]
 
+    def update(self, steps: Any) -> None:
+        teach(self, steps)
+
     def state_dict(self) -> Any:
         entries = []
         for path, (counts, *rows) in self._on_host().items():
@@ -172,43 +176,63 @@ class Normalize(Learner):
                     if any(path[:2] in (("state",), ("state", one)) for path in self._paths):
                         self._partners = self._partners | {one: other, other: one}
 
+    def is_learning(self) -> bool:
+        return not self._frozen
+
     def taught(self) -> bool:
+        """Whether it has learnt something of all that it needs."""
         moments = self._moments
         if self._partners and any(self._partner(path) not in moments for path in moments):
             return False
         return bool(moments)
 
-    def study(self, steps: Any, lesson: Lesson) -> None:
+    def study(self, pieces: Iterable[Any], sampled: bool = False, only_new: bool = False) -> Lesson:
+        """Sum up these batches of steps. The lesson takes them in once, however often it is run.
+
+        Args:
+            sampled: they may have an axis of time, with places that are not valid.
+            only_new: leave out the traces that it has learnt before.
+        """
+        known, found = self._moments, dict[Path, Moments]()
+        for steps in pieces:
+            for path, array in self._arrays_to_learn(steps, sampled).items():
+                if not array.shape:
+                    raise ValueError(f"trace {label(path)} has no axis of steps to learn from.")
+                moments = found.get(path, known.get(path))
+                if moments is not None and moments.shape[1:] != array.shape[1:]:
+                    raise _other_shape(moments, array, path)
+                if len(array) and not (only_new and path in known):
+                    new = moments_of(array, 1 + len(_SAVED[self._mode]))
+                    found[path] = merged(found.get(path), new)
+        total = _all_merged(known, found)
+
+        def lesson() -> None:
+            nonlocal found
+            with self._lock:
+                now = self._moments  # which another trajectory's thread may have replaced since
+                now = total if now is known else _all_merged(now, found)
+                # Python looks for a Ctrl-C at calls, such as of `__setattr__`. This makes none.
+                self.__dict__["_moments"], found = now, {}
+
+        return lesson
+
+    def _arrays_to_learn(self, steps: Any, sampled: bool) -> dict[Path, Array]:
         arrays: dict[Path, Array] = {}
 
         def note(array: Array, origin: Origin) -> Array:
             if origin.path == origin.named:
-                padded = lesson.sampled and origin.offsets is None
+                padded = sampled and origin.offsets is None
                 arrays[origin.path] = _valid_steps(array, origin) if padded else array
             return array
 
         self._map(note, steps, EVALUATION)
         if self._partners and (unnamed := set(map(self._partner, arrays)) - set(arrays)):
             self._map_named(note, steps, naming.routes(tuple(unnamed), None), EVALUATION)
-        for path, array in arrays.items():
-            if not array.shape:
-                raise ValueError(f"trace {label(path)} has no axis of steps to learn from.")
-            known = lesson.moments.get(path, self._moments.get(path))
-            if known is not None and known.shape[1:] != array.shape[1:]:
-                raise _other_shape(known, array, path)
-            if len(array) and not (lesson.only_new and path in self._moments):
-                values = array if lesson.resident else as_numpy(array)
-                new = moments_of(values, ranged=self._mode == "range")
-                lesson.moments[path] = merged(lesson.moments.get(path), new)
-
-    def learn(self, lesson: Lesson) -> None:
-        with self._lock:
-            known = self._moments
-            changed = {path: merged(known.get(path), x) for path, x in lesson.moments.items()}
-            # Python looks for a Ctrl-C at calls, so these two are one.
-            self._moments, lesson.moments = known | changed, {}
+        return arrays
 
     def check_replaced(self, batch: Any, replaced: Mapping[Path, Stage]) -> None:
+        """Refuse a batch if the functions that `replaced` its traces may treat steps otherwise."""
+
         def check(array: Array, origin: Origin) -> Array:
             moments = self._moments.get(origin.named)
             if origin.path not in replaced or moments is None:
@@ -277,12 +301,12 @@ class Normalize(Learner):
         if (both := origin.shared.get(key)) is None:
             moments = self._learnt(origin)
             if self._mode == "standard":
-                centre, spread, eps = moments[1], moments[2], self._eps
+                centre, spread, eps = moments[1:2], moments[2:3], self._eps
             else:
-                half = (moments[4] - moments[3]) / 2
-                centre, spread, eps = moments[3] + half, half * half, 0.0
+                half = (moments[4:] - moments[3:4]) / 2
+                centre, spread, eps = moments[3:4] + half, half * half, 0.0
             calls = library(moments)
-            both = stack([centre, calls.where(spread > 0, calls.sqrt(spread + eps), 1)])
+            both = calls.concatenate([centre, calls.where(spread > 0, calls.sqrt(spread + eps), 1)])
             both = origin.shared[key] = like(cast(both, dtype_of(values)), values)
         if both.ndim > 1 and values.shape[1 - both.ndim :] != both.shape[1:]:
             raise _other_shape(both, values, origin.path)
@@ -340,7 +364,7 @@ class Normalize(Learner):
             rate = calls.log(gamma)
             weight = calls.expm1(steps * rate) / calls.expm1(rate)
         weight = calls.where((steps == 1) | (gamma == 1), steps, weight)
-        if getattr(weight, "is_cpu", True) and calls.isnan(weight).any():  # a device keeps the NaN
+        if is_on_host(weight) and calls.isnan(weight).any():  # a device keeps the NaN
             raise ValueError(
                 f"{self} needs the gamma of these n-step rewards, which a terminated window's "
                 "discount does not show. Make it the transform of the Trajectory that draws them, "
@@ -383,6 +407,10 @@ def _valid_steps(array: Array, origin: Origin) -> Array:
         if getattr(valid, "ndim", 0) != 2 or valid.shape != array.shape[:2]:
             return array
     return as_numpy(array)[as_numpy(valid).astype(bool)]
+
+
+def _all_merged(known: dict[Path, Moments], found: dict[Path, Moments]) -> dict[Path, Moments]:
+    return known | {path: merged(known.get(path), x) for path, x in found.items()}
 
 
 def _key(path: Path) -> Any:

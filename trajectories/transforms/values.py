@@ -187,6 +187,10 @@ def _name_of(dtype: Any) -> str:
     return dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
 
 
+def is_on_host(array: Array) -> bool:
+    return getattr(array, "is_cpu", True)
+
+
 def widest_float(array: Array) -> str:
     """That of its device: MPS has no float64."""
     return "float32" if getattr(array, "is_mps", False) else "float64"

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..._util.trees import Path, children, walk
+from ...batch import Batch
 from ...errors import SchemaError
 from ...kernels.extending import Bundles
 from ...kernels.tables import Ring
@@ -92,6 +93,7 @@ class Steps:
         for packer in {self.where, self.priority, *self.packers.values(), *self.slots.values()}:
             packer.reshape(lead)
         self._no_flags = dict.fromkeys(FLAGS, np.zeros(lead, bool) if lead else False)
+        self._flat: Batch | None = None  # views of the packers' own arrays
         self.count = self.inputs.count = math.prod(lead)
         self.lead, self.has_where = lead, True
 
@@ -141,14 +143,17 @@ class Steps:
     def may_lack(self) -> NDArray[np.bool_]:
         return self.packers["terminated",].values.array | ~self.where.values.array
 
-    def flat(self) -> tuple[dict[str, Any], Mask]:
+    def flat(self) -> tuple[Batch, Mask]:
         """The packed values in the schema's structure, and `where`, with one axis in front."""
 
         def values(path: Path, trace: Trace) -> Any:
             return self.packers[path].values.array.reshape(self.count, *trace.shape)
 
-        mask = self.mask()
-        return walk(values, self.schema.step), None if mask is None else mask.reshape(self.count)
+        flat, mask = self._flat, self.mask()
+        if flat is None or self.borrowers:
+            flat = Batch(walk(values, self.schema.step))
+            self._flat = None if self.borrowers else flat
+        return flat, None if mask is None else mask.reshape(self.count)
 
     def encode(self, ring: Ring, owners: NDArray[np.int64]) -> Finish:
         """Do whatever else can fail, and change nothing that is stored."""

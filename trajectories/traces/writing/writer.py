@@ -14,21 +14,18 @@ from ..storage.schema import twin
 from ..storage.store import Store
 from .device import DeviceSteps
 from .inference import first_schema
-from .steps import Steps
+from .steps import Finish, Steps
 from .timeline import by_time
-from .values import Lead, Mask, parse_where
+from .values import Lead, parse_where
 
 _MOST_KEPT = 1 << 16  # steps of a write, beyond which its packers' memory is let go
 
 
 class Observer(Protocol):
-    """Sees the steps that are stored, and no others. Each has them as `Steps.flat` gives them."""
+    """Sees the steps that are stored, and no others."""
 
-    def check(self, values: dict[str, Any], where: Mask) -> None:
-        """Before they are stored. It may refuse them."""
-
-    def learn(self, values: dict[str, Any], where: Mask) -> None:
-        """After that. It cannot fail, and may run twice."""
+    def check(self, steps: Steps) -> Finish:
+        """Before they are stored. It may refuse them, and does all that can fail."""
 
 
 class Writer:
@@ -121,9 +118,7 @@ class Writer:
         finish = steps.encode(ring, to.owners)
         is_cleared = self.lead and store.suspects_resets and _clears_of_resets(ring, steps, to)
         if observer is not None:
-            flat = steps.flat()
-            observer.check(*flat)
-            finish += (lambda _: observer.learn(*flat),)
+            finish += observer.check(steps)
         if store.snapshots:
             for snapshot in tuple(store.snapshots):
                 snapshot.keep_ahead(ring, to.owners, _times(steps, to))
