@@ -24,6 +24,7 @@ class Controller(KnownAttributes, Part):
     sampled: int
     tally: NDArray[np.int64]
     _counts = STEPS
+    _store: Any = None  # of a trajectory that has clients
 
     def __init__(self, ratio: float | Fraction = 1.0, threshold: int = 1) -> None:
         #: The steps and the ended episodes. The kernel that stores them adds to it.
@@ -35,11 +36,17 @@ class Controller(KnownAttributes, Part):
     @property
     def inserted(self) -> int:
         """What has been pushed through the trajectory."""
+        if self._store is not None:
+            self._store.catch_up()
         return self.tally.item(self._counts)
 
     @inserted.setter
     def inserted(self, value: int) -> None:
         self.tally[self._counts] = value
+
+    def follow_clients(self, store: Any) -> None:
+        """From now on, `inserted` first has `store` take in what its clients have pushed."""
+        self._store = store
 
     @property
     def ratio(self) -> float | Fraction:
@@ -82,7 +89,7 @@ class Controller(KnownAttributes, Part):
 
     def owed(self) -> int:
         """How many batches are allowed now."""
-        beyond = self.tally.item(self._counts) - self._threshold
+        beyond = self.inserted - self._threshold
         if beyond < 0:
             return 0
         ratio, carried, scale = self._rule
@@ -100,7 +107,8 @@ class Controller(KnownAttributes, Part):
         self._set_rule(self._get_rule()[0], Fraction(numerator, denominator))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k != "tally"} | {"inserted": self.inserted}
+        state = {k: v for k, v in vars(self).items() if k not in ("tally", "_store")}
+        return state | {"inserted": self.inserted}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, tally=np.zeros(2, np.int64))

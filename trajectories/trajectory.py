@@ -17,6 +17,8 @@ from .pacing import Gate, Prefetcher
 from .samplers.base import WindowSampler
 from .samplers.combined import Sampler, check_sampler, drafts
 from .samplers.epochs import Epoch
+from .traces.actors.client import Client
+from .traces.actors.inbox import open_client
 from .traces.circular import HOW_TO_SAMPLE, CircularTraces, check_traces
 from .traces.prioritized import CircularPrioritizedTraces
 from .traces.saving import background
@@ -145,10 +147,12 @@ class Trajectory(KnownAttributes, Generic[Traces_co, Batch_co]):
         """`CircularTraces.add_episode`, counted by the controller."""
         self.stream(self._store.deal()[0]).add_episode(terminated=terminated, **columns)
 
-    def _add(self, writer: Writer, step: Any, where: Any, priority: Any, many: bool) -> None:
+    def _observer(self) -> Teacher | None:
         teacher = self._teacher
-        if teacher is not None and not teacher.has_learners():
-            teacher = None
+        return teacher if teacher is not None and teacher.has_learners() else None
+
+    def _add(self, writer: Writer, step: Any, where: Any, priority: Any, many: bool) -> None:
+        teacher = self._observer()
         if self._gate is None:
             writer.add(step, where, priority, many, teacher)
         else:
@@ -166,6 +170,12 @@ class Trajectory(KnownAttributes, Generic[Traces_co, Batch_co]):
     def stream(self, index: int | range) -> Stream:
         """`CircularTraces.stream`, counted by the controller."""
         return Stream(self, index, self._writer, self._add, self._end_episode)
+
+    def client(self, streams: int | range) -> Client:
+        """`CircularTraces.client`, counted by the controller. It ends with this trajectory."""
+        client = open_client(self, self._writer, streams, Trajectory._observer, self._gate)
+        self._controller.follow_clients(self._store)
+        return client
 
     def sample(self, *nothing: Never) -> Batch_co:
         """One transformed batch, now. The controller does not count it."""
@@ -230,7 +240,7 @@ class Trajectory(KnownAttributes, Generic[Traces_co, Batch_co]):
 
     def _taught(self, batch: Any) -> Any:
         """`batch`, once the transform has learnt from the stored steps, if it had not yet."""
-        if (teacher := self._teacher) and teacher.has_learners():
+        if teacher := self._observer():
             teacher.catch_up()
         return batch
 
@@ -275,7 +285,7 @@ class Trajectory(KnownAttributes, Generic[Traces_co, Batch_co]):
                     finish = self._prefetcher.take(self._sample_ahead, version)
                     batch = finish() if finish else self.sample()
             except BaseException as error:
-                with store.lock:
+                with store.mutex:
                     if counted:
                         controller.sampled -= 1
                 if not isinstance(error, NotEnoughData):
@@ -326,10 +336,13 @@ class Trajectory(KnownAttributes, Generic[Traces_co, Batch_co]):
         Trajectory.__init__(self, **vars(self).pop("_arguments"))
 
     def close(self) -> None:
-        """Stop the prefetch thread, and release every thread that a blocking controller holds.
+        """Stop the prefetch thread and the clients, and release all that a controller holds.
 
         With a blocking controller, iteration then ends and pushes raise `TrajectoryClosed`.
         """
+        for inbox in self._store.inboxes:
+            if inbox.owner() is self:
+                inbox.close()
         if self._gate is not None:
             self._gate.close()
         if self._prefetcher is not None:

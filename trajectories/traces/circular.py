@@ -21,6 +21,8 @@ from ..batch import Batch
 from ..checkpoints.container import PathLike
 from . import address, display
 from . import episodes as whole_episodes
+from .actors.client import Client
+from .actors.inbox import open_client
 from .address import Location
 from .copying import copy_steps
 from .reading.reader import read
@@ -275,6 +277,14 @@ class CircularTraces(KnownAttributes):
         how threads that act at their own pace, or the agents of one game, share a buffer.
         """
         return Stream(self, index, self._writer, Writer.add, Writer.end_episode)
+
+    def client(self, streams: int | range) -> Client:
+        """Like `stream`, but for another process. The traces need a schema.
+
+        Pass it as an argument of a forked or spawned `multiprocessing.Process`. A push that has
+        returned there is stored, and every later call here sees it.
+        """
+        return open_client(self, self._writer, streams)
 
     def episodes(self) -> Batch:
         """A row for each stored episode, in the order of `traces[name]`.

@@ -53,6 +53,8 @@ def _release_in_child() -> None:
     _release()
     for store in _alive:
         store.snapshots.clear()  # the saves go on in the parent
+        for inbox in store.inboxes:
+            inbox.stay_behind()
         if store.directory is not None:
             store.hooks.insert(0, _refuse)
 

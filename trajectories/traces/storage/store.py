@@ -38,6 +38,7 @@ class Store:
         selectors, readers, spare_steps: what has been worked out for this schema, with its memory.
         snapshots: of the saves in progress. Each is told before rows change.
         hooks: what is called before each use.
+        inboxes: one for each client.
         removals: how often it was cleared, or had episodes dropped.
         suspects_resets: whether a step from an ended episode's last state is taken for a mistake.
     """
@@ -79,6 +80,7 @@ class Store:
         self.spare_steps: dict[Any, list[Any]] = defaultdict(list)
         self.snapshots: list[Any] = []
         self.hooks: list[Callable[[], None]] = []
+        self.inboxes: list[Any] = []
         self.removals, self.suspects_resets = 0, bool(self.shifted)
         self._warned: set[str] = set()
         forks.watch(self)
@@ -89,6 +91,11 @@ class Store:
         for hook in self.hooks:
             hook()
         return self.mutex
+
+    def catch_up(self) -> None:
+        """Store what clients have pushed, for a reader that needs no lock."""
+        for hook in self.hooks:
+            hook()
 
     def is_held(self) -> bool:
         """Whether this thread holds the lock."""
@@ -198,7 +205,8 @@ class Store:
 
     @property
     def max_priority(self) -> float:
-        return self.ring.index.settings.item(LARGEST) if self.priorities else 1.0
+        with self.lock:
+            return self.ring.index.settings.item(LARGEST) if self.priorities else 1.0
 
     @max_priority.setter
     def max_priority(self, value: float) -> None:

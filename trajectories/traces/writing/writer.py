@@ -36,6 +36,7 @@ class Writer:
         streams: one stream, or a range of them that a push has on axis 0. None is all.
         tally: the steps and ended episodes so far, which the kernel that stores them adds to.
         afresh: whether each write begins an episode. It is for a writer of one stream.
+        is_client: whether it stores a client's steps. No other may write into a client's streams.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class Writer:
         streams: int | range | None = None,
         tally: NDArray[np.int64] | None = None,
         afresh: bool = False,
+        is_client: bool = False,
     ) -> None:
         if streams is None:
             streams = 0 if store.num_envs is None else range(store.num_envs)
@@ -52,6 +54,7 @@ class Writer:
         self.owners = np.array(streams, np.int64).reshape(-1)
         self._to = self.destination(self.owners, [END] if afresh else [])
         self._spare = store.spare_steps[self.lead], store.spare_steps[None]  # pushes, extends
+        self._is_client = is_client
         self._others: dict[tuple[int | range, bool], Writer] = {}
 
     def of(self, streams: int | range, afresh: bool = False) -> "Writer":
@@ -71,15 +74,17 @@ class Writer:
         many: bool,
         observer: Observer | None = None,
         to: Destination | None = None,
+        times: int | None = None,
     ) -> bool:
         """A push, or with `many` an extend, all or nothing. Returns whether it cut an episode."""
         store = self.store
         with store.lock:
             lead, spare = self.lead, self._spare[many]
             if where is not None and not lead:
-                raise SchemaError(_NO_STREAMS)
+                raise SchemaError(NO_STREAMS)
             if many:
-                step, times = by_time(step, store.schema or None, store.shifted)
+                if times is None:
+                    step, times = by_time(step, store.schema or None, store.shifted)
                 lead = (times, *lead)
             # While they are in use nobody else has them, not even a signal handler that pushes.
             steps = spare.pop() if spare else self.new_steps(step, lead)
@@ -116,6 +121,10 @@ class Writer:
             ring = store.allocate(store.columns_of(steps.schema))
             ring = store.with_room(ring, to.owners, _times(steps, to))
         finish = steps.encode(ring, to.owners)
+        if store.inboxes and not self._is_client:
+            written = to.owners[steps.where.values.array.reshape(-1, len(to.owners)).any(0)]
+            for inbox in store.inboxes:
+                inbox.check_free(written.tolist())
         is_cleared = self.lead and store.suspects_resets and _clears_of_resets(ring, steps, to)
         if observer is not None:
             finish += observer.check(steps)
@@ -141,7 +150,8 @@ class Writer:
 
     def open_episodes(self, where: Any = None) -> NDArray[np.bool_]:
         """For each stream, whether `where` selects it and its episode is open."""
-        return (self.store.ring.index.streams["status"][self.owners] == OPEN) & self._chosen(where)
+        is_open = self.store.ring.index.streams["status"][self.owners] == OPEN
+        return is_open & chosen(where, self.lead)
 
     def end_episode(self, where: Any) -> None:
         self._end(END, where)
@@ -154,19 +164,21 @@ class Writer:
         self._end(JOIN if self.store.shifted else END, where)
 
     def _end(self, ending: int, where: Any) -> None:
-        endings = np.where(self._chosen(where), ending, GO_ON).astype(np.uint8)
+        endings = np.where(chosen(where, self.lead), ending, GO_ON).astype(np.uint8)
         with self.store.lock:
             kernels.end_episodes(self.store.ring.index.handle, self._to.handle, endings)
 
-    def _chosen(self, where: Any) -> NDArray[np.bool_]:
-        if where is None:
-            return np.ones(len(self.owners), bool)
-        if not self.lead:
-            raise SchemaError(_NO_STREAMS)
-        return parse_where(where, self.lead)
+
+def chosen(where: Any, lead: Lead) -> NDArray[np.bool_]:
+    """The streams that `where` selects."""
+    if where is None:
+        return np.ones(lead or 1, bool)
+    if not lead:
+        raise SchemaError(NO_STREAMS)
+    return parse_where(where, lead)
 
 
-_NO_STREAMS = "where= selects streams, but these traces have no num_envs."
+NO_STREAMS = "where= selects streams, but these traces have no num_envs."
 AUTORESET = (
     "a step starts from the last state of the episode that just ended, so nothing was stored. With "
     "next-step autoreset, it is the reset step, which is no transition: leave those out with "

@@ -1,0 +1,1 @@
+"""Pushing from other processes."""

@@ -1,0 +1,172 @@
+"""What every client does, however its steps travel: it checks them, and lays them out in rows.
+
+A *row* is one time of all the client's streams. `store_rows` is the other end.
+"""
+
+import os
+import threading
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..._util.arrays import differs
+from ..._util.parts import KnownAttributes
+from ..._util.trees import Path, indexed, leaves, map_leaves, walk
+from ...errors import SchemaError
+from ...kernels.write import END, GO_ON
+from ..storage.priorities import Priorities
+from ..storage.schema import Schema, Trace
+from ..storage.store import Store
+from ..writing.steps import Steps
+from ..writing.timeline import by_time
+from ..writing.values import Lead
+from ..writing.writer import AUTORESET, NO_STREAMS, Observer, Writer, chosen
+
+#: An array for each part of a step, and for the next three, with the rows on axis 0.
+Rows = dict[Path, NDArray[Any]]
+
+WHERE = ("where",)
+PRIORITY = ("priority",)  # NaN where none was given
+ENDING = ("__ending",)  # of the episode before the step, even where there is no step
+
+
+class Form(NamedTuple):
+    """All that a client knows of its traces."""
+
+    schema: Schema
+    priorities: Priorities | None
+    streams: int | range
+    suspects_resets: bool
+
+    @classmethod
+    def of(cls, store: Store, streams: int | range) -> "Form":
+        return cls(store.schema, store.priorities, streams, store.suspects_resets)
+
+    @property
+    def group(self) -> range:
+        streams = self.streams
+        return streams if isinstance(streams, range) else range(streams, streams + 1)
+
+    def traces(self) -> dict[Path, Trace]:
+        """Those of a row."""
+        own = {WHERE: Trace((), bool), PRIORITY: Trace((), "f8"), ENDING: Trace((), "u1")}
+        return dict(leaves(self.schema.step)) | own
+
+
+class Sender(KnownAttributes):
+    """The base of clients. Each process that pushes begins new episodes."""
+
+    def __init__(self, form: Form) -> None:
+        self._form, self._lock = form, threading.RLock()
+        self._lead: Lead = (len(form.streams),) if isinstance(form.streams, range) else ()
+        self._steps: Steps | None = None
+        self._process: int | None = None
+        self._suspects_resets = form.suspects_resets and bool(self._lead)
+        self._last: dict[int, tuple[Any, bool]] = {}  # an ended stream's state, and `terminated`
+
+    @property
+    def schema(self) -> dict[str, Any]:
+        """That of the traces."""
+        return map_leaves(lambda x: x, self._form.schema.traces)
+
+    @property
+    def shifted(self) -> tuple[str, ...]:
+        """That of the traces."""
+        return self._form.schema.shifted
+
+    @property
+    def num_envs(self) -> int | None:
+        """How many streams a push has on axis 0, if it has that axis."""
+        return self._lead[0] if self._lead else None
+
+    def push(self, /, *, where: Any = None, priority: Any = None, **step: Any) -> None:
+        """`CircularTraces.push`. It is checked here."""
+        self._add(step, where, priority, None)
+
+    def extend(self, /, *, where: Any = None, priority: Any = None, **steps: Any) -> None:
+        """`CircularTraces.extend`. It is checked here."""
+        steps, times = by_time(steps, self._form.schema, self.shifted)
+        self._add(steps, where, priority, times)
+
+    def end_episode(self, where: Any = None) -> None:
+        """`CircularTraces.end_episode`."""
+        endings = np.where(chosen(where, self._lead), END, GO_ON)
+        with self._lock:
+            self._begin()
+            self._skip(1, endings.reshape(self._lead))
+
+    def _claim(self) -> None:
+        """Before this process's first write."""
+
+    def _reserve(self, count: int) -> tuple[Rows, int]:
+        """Where the next `count` rows go: arrays, and the first place in them."""
+        raise NotImplementedError
+
+    def _commit(self, count: int) -> None:
+        """Those rows are whole."""
+        raise NotImplementedError
+
+    def _begin(self) -> None:
+        if self._process != os.getpid():
+            self._claim()
+            self._skip(1, END)
+            self._process = os.getpid()
+
+    def _skip(self, count: int, endings: Any) -> None:
+        """Send rows without steps."""
+        rows, first = self._reserve(count)
+        rows[WHERE][first : first + count], rows[ENDING][first : first + count] = False, endings
+        self._commit(count)
+
+    def _add(self, step: Any, where: Any, priority: Any, times: int | None) -> None:
+        if where is not None and not self._lead:
+            raise SchemaError(NO_STREAMS)
+        with self._lock:
+            steps, self._steps = self._steps or Steps(*self._form[:2]), None
+            steps.pack(step, where, priority, self._lead if times is None else (times, *self._lead))
+            last = self._refuse_resets(steps) if self._suspects_resets else None
+            self._begin()
+            count = 1 if times is None else times
+            rows, first = self._reserve(count)
+            place = first if times is None else slice(first, first + count)
+            for path, packer in steps.packers.items():
+                rows[path][place] = packer.values.array
+            rows[WHERE][place], rows[ENDING][place] = steps.where.values.array, GO_ON
+            rows[PRIORITY][place] = np.nan if priority is None else steps.priority.values.array
+            self._commit(count)
+            steps.give_back()
+            self._steps, self._last, self._suspects_resets = steps, last or {}, last is not None
+
+    def _refuse_resets(self, steps: Steps) -> dict[int, tuple[Any, bool]] | None:
+        """The rule of `kernels.write.after_ends`. It gives the next `_last`, or None if cleared."""
+        terminated = steps.packers["terminated",].values.array
+        truncated = steps.packers["truncated",].values.array
+        if not (self._last or np.count_nonzero(terminated) or np.count_nonzero(truncated)):
+            return self._last
+        last, is_reset, values = dict(self._last), False, steps.flat()[0]
+        for item in np.flatnonzero(steps.where.values.array).tolist():
+            stream, step = item % self._lead[0], indexed(values, slice(item, item + 1))
+            if stream in last:
+                state, has_terminated = last.pop(stream)
+                if differs(state, step["state"]).any():
+                    return None
+                is_unrewarded = steps.inputs.reward >= 0 and step["reward"][0] == 0
+                is_reset = is_reset or is_unrewarded or not has_terminated
+            if terminated.flat[item] or truncated.flat[item]:
+                last[stream] = map_leaves(np.copy, step["next_state"]), terminated.flat[item]
+        if is_reset and not steps.has_where:
+            raise SchemaError(AUTORESET)
+        return last
+
+
+def store_rows(writer: Writer, rows: Rows, observer: Observer | None = None) -> None:
+    """Store rows of the writer's streams, as one write. They have those streams on axis 1."""
+    store, where, priority = writer.store, rows[WHERE], None
+    given = np.where(where, rows[PRIORITY], np.nan)
+    if not (lacks := np.isnan(given)).all():  # a step without one gets the largest before it
+        largest = np.fmax(np.fmax.accumulate(np.abs(given).ravel()), store.max_priority)
+        priority = np.where(lacks, largest.reshape(given.shape), given)
+    values = walk(lambda path, _: rows[path], store.schema.step)
+    to = writer.destination(writer.owners, rows[ENDING].ravel())
+    writer.add(values, where, priority, True, observer, to, len(where))
