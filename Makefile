@@ -35,7 +35,7 @@ gpu: .venv/dev.done
 
 # The peers get an environment of their own, so that the tests need none of them.
 # FLAGS="--state 84x84 --dtype uint8" sets us beside them on that shape, and runs nothing else.
-BENCHMARKS := compare pipelines end_to_end tasks scaling start_up memory saving compression device_traces
+BENCHMARKS := compare pipelines end_to_end tasks scaling start_up memory saving compression device_traces actors
 bench: .venv-bench/done
 	for name in $(if $(FLAGS),compare,$(BENCHMARKS)); do \
 		.venv-bench/bin/python -m benchmarks.$$name $(FLAGS) || exit; \

@@ -14,7 +14,9 @@ from numpy.typing import NDArray
 from .._util.trees import Path, children, leaves, plain
 from ..errors import SchemaError
 from ..kernels import planes, threads
-from .circular import CircularTraces, store_of, writer_of
+from .circular import CircularTraces
+from .circular import store_of as store_of
+from .circular import writer_of as writer_of
 from .storage import memory
 from .storage.column import Codes as Codes
 from .storage.external import External as External

@@ -1,4 +1,3 @@
-import contextlib
 import re
 import sys
 
@@ -10,8 +9,11 @@ from trajectories.examples import apex
 pytestmark = pytest.mark.xdist_group("ray")
 
 
-def test_a_short_run_learns_that_an_upright_pole_is_worth_many_steps(ray, tmp_path):
-    weights = apex.train(tmp_path, actors=1, shards=1, rounds=2, seed=0)
+@pytest.mark.parametrize("shards", [None, 1], ids=["processes", "ray"])
+def test_a_short_run_learns_that_an_upright_pole_is_worth_many_steps(shards, request):
+    if shards:
+        request.getfixturevalue("ray")
+    weights = apex.train(actors=1, shards=shards, rounds=2, seed=0)
     assert apex.q_values(weights, np.zeros(4)).min() > 5  # an untrained network says about 0
 
 
@@ -33,8 +35,6 @@ def test_the_device_flag_reaches_the_network(monkeypatch):
 
     original = apex.Learner
     monkeypatch.setattr(sys, "argv", ["apex", "--device", "meta"])
-    monkeypatch.setattr(apex, "local_cluster", contextlib.nullcontext)
     monkeypatch.setattr(apex, "Learner", learner)
-    monkeypatch.setitem(sys.modules, "ray", object())  # nothing of it is needed so far
     with pytest.raises(SystemExit, match="meta"):
         apex.main()

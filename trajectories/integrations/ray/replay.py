@@ -27,6 +27,8 @@ from ..._util.keys import integers
 from ..._util.parts import KnownAttributes
 from ..._util.trees import map_leaves
 from ...errors import NotEnoughData, SchemaError, warn
+from ...traces import backstage
+from ...traces.actors.rows import Form
 from .client import Client
 from .cluster import connected
 from .shard import NotBack, Shard, ShardWarning, Status, blueprint_of
@@ -84,7 +86,7 @@ class ShardedReplay(KnownAttributes):
         sampler.gather(traces, [])  # raises if it needs a trace that the schema lacks
         shards = checks.integer("shards", shards)
         self._prefetch = checks.integer("prefetch", prefetch, least=0)
-        self._traces, self._sampler, self._blueprint = traces, sampler, blueprint_of(traces)
+        self._traces, self._sampler = traces, sampler
         if isinstance(traces, CircularPrioritizedTraces):
             self._trial = CircularPrioritizedTraces(1, alpha=traces.alpha, eps=traces.eps)
             self._trial.push(state=0, next_state=0)
@@ -102,8 +104,8 @@ class ShardedReplay(KnownAttributes):
 
         ray = connected()
         actor = ray.remote(num_cpus=0, max_restarts=-1, scheduling_strategy="SPREAD")(Shard)
-        folder = Path(directory).absolute()
-        self._shards = [actor.remote(self._blueprint, folder, i, shards) for i in range(shards)]
+        blueprint, folder = blueprint_of(traces), Path(directory).absolute()
+        self._shards = [actor.remote(blueprint, folder, i, shards) for i in range(shards)]
         try:
             firsts = [shard.sync.remote([], None) for shard in self._shards]
             self._statuses: list[Status] = ray.get(firsts)
@@ -127,9 +129,9 @@ class ShardedReplay(KnownAttributes):
                 f"{self._free} left. Give the traces a larger num_envs, or add shards."
             )
         first = total - self._free[index]
-        blueprint = self._blueprint | {"num_envs": num_envs}
-        streams, chunk = range(first, first + count), checks.integer("chunk", chunk)
-        client = Client(self._shards[index], streams, blueprint, chunk)
+        streams = first if num_envs is None else range(first, first + count)
+        form = Form.of(backstage.store_of(self._traces), streams)
+        client = Client(self._shards[index], form, checks.integer("chunk", chunk))
         self._free[index] -= count
         return client
 

@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ... import Batch, CircularPrioritizedTraces, CircularTraces, SequenceSampler, load
-from ..._util.trees import indexed, leaves, map_leaves, part_at
+from ..._util.arrays import differs
 from ...errors import CheckpointError, NotEnoughData
 from ...traces import backstage
+from ...traces.actors.rows import ENDING, WHERE, Form, Rows, store_rows
 from .cluster import connected
 
 #: The pause between tries, while a shard cannot restart.
@@ -24,7 +25,7 @@ RETRY_SECONDS = 1.0
 _LIFE_SHIFT = 48
 
 # The journal is a few integers on disk, rewritten after every chunk. It outlives the shard, which
-# so learns what it has lost. From _STAMPS on, it has the stamp of each stream's newest chunk.
+# so learns what it has lost. From _STAMPS on, it has the stamp of each client's newest chunk.
 _SHARDS, _LIFE, _LOST, _WRITTEN, _STAMPS = range(5)
 
 
@@ -46,40 +47,36 @@ def blueprint_of(traces: CircularTraces) -> dict[str, Any]:
     return {x: getattr(traces, x) for x in names} | {"directory": backstage.directory_of(traces)}
 
 
-def build(blueprint: dict[str, Any]) -> Any:
-    return (CircularPrioritizedTraces if "alpha" in blueprint else CircularTraces)(**blueprint)
-
-
 class Chunk(NamedTuple):
-    """Checked steps of one client, stream after stream."""
+    """The rows of one client, without their empty places and with each frame once."""
 
     stamp: int  # random, so that a shard knows a chunk that comes a second time
-    streams: list[tuple[int, slice, bool]]  # its index, its rows, and whether they begin an episode
-    steps: dict[str, Any]  # without `next_…`
-    last: NDArray[np.bool_]  # the steps that the one after them does not follow on from
-    after: dict[str, Any]  # the `next_…` of those steps. Every other is the next step's own value
-    priorities: NDArray[np.float64]  # NaN where none was given
+    form: Form
+    where: NDArray[np.bool_]
+    endings: NDArray[np.uint8]
+    steps: Rows  # stream after stream
+    own: Rows  # of each `next_…`, the steps that have one here. Any other's is the next step's x
 
     @classmethod
-    def of(cls, traces: Any, keys: Any, priorities: Any, first_stream: int) -> Self:
-        places, streams = traces.locate(keys), []
-        found = np.unique(places.stream, return_index=True, return_counts=True)
-        for index, low, count in np.transpose(found).tolist():
-            streams.append((first_stream + index, slice(low, low + count), not places.before[low]))
-        names, last = [*traces.schema, "terminated", "truncated"], places.after == 0
-        stored, ends = traces.at(keys, names), traces.at(keys[last])
-        steps = {name: stored[name] for name in names}
-        after = {name: ends[f"next_{name}"] for name in traces.shifted}
-        return cls(secrets.randbits(63), streams, steps, last, after, priorities)
+    def of(cls, form: Form, rows: Rows, count: int) -> Self:
+        lead, traces, own = (count, len(form.group)), form.traces(), {}
+        rows = {path: x[:count].reshape(lead + traces[path].shape) for path, x in rows.items()}
+        where, endings = rows.pop(WHERE).copy(), rows.pop(ENDING).copy()
+        steps = {path: x.swapaxes(0, 1)[where.T] for path, x in rows.items()}
+        for now, later in form.twins():
+            pair = np.roll(steps[now], -1, 0), steps[later]
+            own[later] = differs(*(x[..., None].view(np.uint8) for x in pair))
+            steps[later] = steps[later][own[later]]
+        return cls(secrets.randbits(63), form, where, endings, steps, own)
 
-    def whole_steps(self) -> dict[str, Any]:
-        """`steps`, with every `next_…`."""
-        twins = {}
-        for name, after in self.after.items():
-            twins[f"next_{name}"] = twin = map_leaves(lambda x: np.roll(x, -1, 0), self.steps[name])
-            for path, values in leaves(twin):
-                values[self.last] = part_at(after, path)
-        return self.steps | twins
+    def rows(self) -> Rows:
+        rows, steps = self.form.zeros(self.where.shape), dict(self.steps)
+        for now, later in self.form.twins():
+            steps[later] = np.roll(steps[now], -1, 0)
+            steps[later][self.own[later]] = self.steps[later]
+        for path, values in steps.items():
+            rows[path].swapaxes(0, 1)[self.where.T] = values
+        return rows | {WHERE: self.where, ENDING: self.endings}
 
 
 class Status(NamedTuple):
@@ -114,11 +111,11 @@ class Shard:
     def _open(self) -> None:
         blueprint, directory = self._blueprint, self._checkpoint.parent
         if self._checkpoint.exists():
-            self._traces = load(self._checkpoint, directory=blueprint["directory"])
+            self._traces: Any = load(self._checkpoint, directory=blueprint["directory"])
         else:
-            self._traces = build(blueprint)
+            kind = CircularPrioritizedTraces if self._prioritized else CircularTraces
+            self._traces = kind(**blueprint)
         self._traces.end_episode()
-        backstage.trust_boundaries(self._traces)  # the clients have checked them
 
         length = _STAMPS + (self._traces.num_envs or 1)
         directory.mkdir(parents=True, exist_ok=True)
@@ -159,19 +156,10 @@ class Shard:
 
     def write(self, chunk: Chunk) -> None:
         """Store what is not stored yet: a chunk comes again after an error or a lost reply."""
-        traces, steps = self._opened(), chunk.whole_steps()
-        for index, rows, begins in chunk.streams:
-            if self._journal[_STAMPS + index] == chunk.stamp:
-                continue
-            priorities = None
-            if self._prioritized:
-                given = chunk.priorities[rows]
-                largest = np.fmax(np.fmax.accumulate(np.abs(given)), traces.max_priority)
-                priorities = np.where(np.isnan(given), largest, given)
-            if begins:
-                traces.stream(index).end_episode()
-            traces.stream(index).extend(priority=priorities, **indexed(steps, rows))
-            self._journal[_STAMPS + index] = chunk.stamp
+        traces, streams = self._opened(), chunk.form.group
+        if self._journal[_STAMPS + streams[0]] != chunk.stamp:
+            store_rows(backstage.writer_of(traces).of(streams), chunk.rows())
+            self._journal[_STAMPS + streams[0]] = chunk.stamp
         self._record()
 
     def sync(self, updates: list[tuple[Any, Any]], sampler: Any) -> Status:

@@ -16,7 +16,7 @@ from ..._util.trees import Path, indexed, leaves, map_leaves, walk
 from ...errors import SchemaError
 from ...kernels.write import END, GO_ON
 from ..storage.priorities import Priorities
-from ..storage.schema import Schema, Trace
+from ..storage.schema import Schema, Trace, twin_path
 from ..storage.store import Store
 from ..writing.steps import Steps
 from ..writing.timeline import by_time
@@ -52,6 +52,13 @@ class Form(NamedTuple):
         """Those of a row."""
         own = {WHERE: Trace((), bool), PRIORITY: Trace((), "f8"), ENDING: Trace((), "u1")}
         return dict(leaves(self.schema.step)) | own
+
+    def twins(self) -> list[tuple[Path, Path]]:
+        """Each shifted array, and its `next_…`."""
+        return [(leaf.path, twin_path(leaf.path)) for leaf in self.schema.leaves if leaf.shifted]
+
+    def zeros(self, lead: Lead) -> Rows:
+        return {path: np.zeros(lead + x.shape, x.dtype) for path, x in self.traces().items()}
 
 
 class Sender(KnownAttributes):
