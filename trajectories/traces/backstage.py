@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from .._util.trees import Path, children, leaves, plain
 from ..errors import SchemaError
 from ..kernels import planes, threads
+from .actors.rows import Sender
 from .circular import CircularTraces
 from .circular import store_of as store_of
 from .circular import writer_of as writer_of
@@ -100,6 +101,8 @@ def check_priority(into: Any, priority: Any, lead: Lead, where: Mask) -> Any:
     values = convert(priority, Trace((), "float64"), ("priority",), lead).copy()
     if isinstance(traces := traces_of(into), CircularTraces):
         check_priorities(store_of(traces).priorities, values, where)
+    elif isinstance(into, Sender):
+        check_priorities(into.form.priorities, values, where)
     return values
 
 
@@ -142,21 +145,6 @@ def steps_written(traces: CircularTraces) -> int:
     """How many steps have ever gone in. A checkpoint keeps the count."""
     streams = store_of(traces).ring.index.streams
     return int((streams["end"] - streams["episodes"]).sum())
-
-
-def eligible_mass(traces: CircularTraces, sampler: Any) -> float:
-    """The sum of `masses` over the starts that the sampler can draw."""
-    return float(sampler.eligible_mass(store_of(traces)))
-
-
-def masses(traces: CircularTraces, keys: NDArray[np.int64]) -> NDArray[np.float64]:
-    """(|p| + eps)^alpha of these stored steps. Without priorities each has 1."""
-    return store_of(traces).masses(keys)
-
-
-def directory_of(traces: CircularTraces) -> Any:
-    """Their `directory=`, as an absolute path, or None."""
-    return store_of(traces).directory
 
 
 def expect_kill() -> None:

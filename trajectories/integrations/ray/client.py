@@ -40,7 +40,7 @@ class Client(Sender):
             self._send()
         if count > self._size:
             size = max(count, self._chunk)
-            self._rows, self._size = self._form.zeros((size, *self._lead)), size
+            self._rows, self._size = self.form.zeros((size, *self._lead)), size
         if self._timer is None:
             self._timer = threading.Timer(_HOLD_SECONDS, _remind, [weakref.ref(self)])
             self._timer.daemon = True
@@ -79,7 +79,7 @@ class Client(Sender):
         self.flush()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Client, (self._shard, self._form, self._chunk)
+        return Client, (self._shard, self.form, self._chunk)
 
     def _wait(self) -> None:
         """Until the chunk in flight is stored. One that its shard failed on is sent again."""
@@ -105,7 +105,7 @@ class Client(Sender):
         if self._filled:
             connected()
             self._wait()  # Ray's retries keep no order, so a second chunk could overtake the first
-            chunk = Chunk.of(self._form, self._rows, self._filled)
+            chunk = Chunk.of(self.form, self._rows, self._filled)
             self._in_flight, self._filled = (chunk, None), 0
             self._in_flight = chunk, self._write.remote(chunk)
 

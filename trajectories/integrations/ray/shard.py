@@ -15,6 +15,7 @@ from ..._util.arrays import differs
 from ...errors import CheckpointError, NotEnoughData
 from ...traces import backstage
 from ...traces.actors.rows import ENDING, WHERE, Form, Rows, store_rows
+from ...traces.backstage import store_of
 from .cluster import connected
 
 #: The pause between tries, while a shard cannot restart.
@@ -44,7 +45,7 @@ def blueprint_of(traces: CircularTraces) -> dict[str, Any]:
     names = ["capacity", "schema", "num_envs", "shifted", "transitions", "compressed"]
     if isinstance(traces, CircularPrioritizedTraces):
         names += ["alpha", "eps"]
-    return {x: getattr(traces, x) for x in names} | {"directory": backstage.directory_of(traces)}
+    return {x: getattr(traces, x) for x in names} | {"directory": store_of(traces).directory}
 
 
 class Chunk(NamedTuple):
@@ -172,7 +173,7 @@ class Shard:
                 traces.update_priorities(rest[mine] // self._shards, priorities[mine])
             except KeyError:
                 refused = True
-        mass = 0.0 if sampler is None else backstage.eligible_mass(traces, sampler)
+        mass = 0.0 if sampler is None else float(sampler.eligible_mass(store_of(traces)))
         largest = traces.max_priority if self._prioritized else 1.0
         return Status(life, int(self._journal[_LOST]), len(traces), mass, largest, refused)
 
@@ -193,7 +194,7 @@ class Shard:
         if isinstance(sampler, SequenceSampler):  # with any other, it would be the user's trace
             ours["step_key"] = self._shared_keys(batch.step_key)
         if self._prioritized:
-            ours["weight"] = backstage.masses(traces, batch.key)
+            ours["weight"] = store_of(traces).masses(batch.key)
         return Batch(batch, **ours)
 
     def save(self) -> None:

@@ -101,10 +101,10 @@ class Client(Sender):
                 "it in the args of a multiprocessing.Process, or in a pool's initargs."
             )
         files = self._channel.header, self._channel.ring, self._channel.bell
-        return _arrived, (self._form, self._blocks, [reduction.DupFd(x.fileno()) for x in files])
+        return _arrived, (self.form, self._blocks, [reduction.DupFd(x.fileno()) for x in files])
 
     def __repr__(self) -> str:
-        return f"client({self._form.streams})"
+        return f"client({self.form.streams})"
 
 
 def _arrived(form: Form, blocks: bool, files: list[Any]) -> Client:

@@ -64,8 +64,10 @@ class Form(NamedTuple):
 class Sender(KnownAttributes):
     """The base of clients. Each process that pushes begins new episodes."""
 
+    form: Form
+
     def __init__(self, form: Form) -> None:
-        self._form, self._lock = form, threading.RLock()
+        self.form, self._lock = form, threading.RLock()
         self._lead: Lead = (len(form.streams),) if isinstance(form.streams, range) else ()
         self._steps: Steps | None = None
         self._process: int | None = None
@@ -75,12 +77,12 @@ class Sender(KnownAttributes):
     @property
     def schema(self) -> dict[str, Any]:
         """That of the traces."""
-        return map_leaves(lambda x: x, self._form.schema.traces)
+        return map_leaves(lambda x: x, self.form.schema.traces)
 
     @property
     def shifted(self) -> tuple[str, ...]:
         """That of the traces."""
-        return self._form.schema.shifted
+        return self.form.schema.shifted
 
     @property
     def num_envs(self) -> int | None:
@@ -93,7 +95,7 @@ class Sender(KnownAttributes):
 
     def extend(self, /, *, where: Any = None, priority: Any = None, **steps: Any) -> None:
         """`CircularTraces.extend`. It is checked here."""
-        steps, times = by_time(steps, self._form.schema, self.shifted)
+        steps, times = by_time(steps, self.form.schema, self.shifted)
         self._add(steps, where, priority, times)
 
     def end_episode(self, where: Any = None) -> None:
@@ -130,7 +132,7 @@ class Sender(KnownAttributes):
         if where is not None and not self._lead:
             raise SchemaError(NO_STREAMS)
         with self._lock:
-            steps, self._steps = self._steps or Steps(*self._form[:2]), None
+            steps, self._steps = self._steps or Steps(*self.form[:2]), None
             steps.pack(step, where, priority, self._lead if times is None else (times, *self._lead))
             last = self._refuse_resets(steps) if self._suspects_resets else None
             self._begin()
