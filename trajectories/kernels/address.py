@@ -2,7 +2,7 @@
 
 from .extending import prefetch
 from .jit import entry, kernel
-from .ring import episode_span, key_of, oldest, row_of, split_key
+from .ring import episode_span, oldest, row_of, split_key
 from .tables import DROPPED, STEP, Index, Ints, Windows
 
 
@@ -58,21 +58,6 @@ def place_keys(index: Index, keys: Ints, windows: Windows) -> int:
     for i in range(len(keys)):
         windows.key[i] = keys[i] if windows.start[i] >= 0 else -1
         windows.owner[i] = split_key(index, max(keys[i], 0))[0]
-    return -1
-
-
-@entry
-def advance(index: Index, keys: Ints, steps: Ints, out: Ints) -> int:
-    """The keys so many steps on, within the stored part of the episode, or -1."""
-    bad = find_rows(index, keys, out)
-    if bad >= 0:
-        return bad
-    for i in range(len(keys)):
-        if out[i] >= 0:
-            owner, position = split_key(index, keys[i])
-            first, last = episode_span(index, owner, index.episodes[out[i]])
-            step = min(max(steps[i], first - position), last - position)
-            out[i] = key_of(index, owner, position + step)
     return -1
 
 

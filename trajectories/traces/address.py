@@ -43,17 +43,15 @@ def locate(store: Store, keys: Any) -> Location:
 
 def advance(store: Store, keys: Any, steps: Any) -> NDArray[np.int64]:
     (flat, shape), (counts, other) = integers("keys", keys), integers("steps", steps)
-    if shape != other:
-        try:
-            both = np.broadcast_arrays(flat.reshape(shape), counts.reshape(other))
-        except ValueError:
-            raise ValueError(
-                f"steps must broadcast with keys of shape {shape}, but got shape {other}."
-            ) from None
-        shape, flat, counts = both[0].shape, both[0].flatten(), both[1].flatten()
-    out = np.empty_like(flat)
-    store.call_on_keys(address.advance, flat, counts, out)
-    return out.reshape(shape)
+    try:
+        np.broadcast_shapes(shape, other)
+    except ValueError:
+        raise ValueError(
+            f"steps must broadcast with keys of shape {shape}, but got shape {other}."
+        ) from None
+    found = locate(store, flat.reshape(shape))
+    moves = np.minimum(np.maximum(counts.reshape(other), -found.before), found.after)
+    return np.where(found.stored, flat.reshape(shape) + moves * store.streams, -1)
 
 
 def update(store: Store, keys: Any, values: dict[str, Any]) -> None:

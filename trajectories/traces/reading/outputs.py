@@ -10,61 +10,51 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..storage import memory
-from ..storage.cache import BUDGET, Cache, Reusable
 
-_MOST_BLOCKS = 32  # of one pool
 _SMALL = 1 << 17  # bytes, below which the system's allocator reuses memory by itself
-
-#: Where it is set, batches are gathered into the bytes that it gives, and it sees to their reuse.
-allocator: ContextVar[Callable[[int], NDArray[np.uint8]] | None] = ContextVar(
-    "allocator", default=None
-)
+_MOST_BLOCKS = 64
 
 
 class _Lease:
     """Every array in a block leads back to this, and so keeps it alive."""
 
-    def __init__(self, block: NDArray[np.uint8], interface: dict[str, Any]) -> None:
-        self.block, self.__array_interface__ = block, interface
+    def __init__(self, block: NDArray[np.uint8]) -> None:
+        self.block, self.__array_interface__ = block, block.__array_interface__
 
 
-class Pool(Reusable):
-    """Blocks of one size. It needs no lock."""
-
-    def __init__(self, size: int) -> None:
-        self.size, self._most = size, min(max(BUDGET // max(size, 1), 3), _MOST_BLOCKS)
-        self._leases: dict[weakref.ref[_Lease], tuple[Any, ...]] = {}
-
-    def block(self) -> NDArray[np.uint8]:
-        """One that nothing refers to."""
-        if self.size < _SMALL:
-            return np.empty(self.size, np.uint8)
-        leases = list(self._leases)
-        free = (self._leases.pop(lease, None) for lease in reversed(leases) if lease() is None)
-        known = next(filter(None, free), None)
-        if known is None:
-            known = (block := memory.zeros(self.size)), block.__array_interface__
-            if len(leases) >= self._most:  # the user keeps batches: forget the oldest
-                self._leases.pop(leases[0], None)
-            else:
-                self.nbytes += self.size
-                self.claim(self.size)
-        lease = _Lease(*known)
-        self._leases[weakref.ref(lease)] = known
-        return np.asarray(lease)
+#: The blocks of the whole process, the least recently used first. They need no lock.
+blocks: dict[weakref.ref[_Lease], NDArray[np.uint8]] = {}
 
 
-_results = Cache()  # of transforms, which belong to no store
+def free_block(nbytes: int) -> NDArray[np.uint8]:
+    """At least so many bytes, which nothing refers to."""
+    if nbytes < _SMALL:
+        return np.empty(nbytes, np.uint8)
+    size = memory.round_up(nbytes, 1 << (nbytes.bit_length() - 4))  # ragged batches vary
+    known = list(blocks.copy().items())[::-1]
+    for old, block in known:
+        if old() is None and len(block) == size and blocks.pop(old, None) is not None:
+            break
+    else:
+        block, held = memory.zeros(size), size
+        for count, (old, other) in enumerate(known):
+            held += len(other)
+            if held > max(memory.BUDGET, 6 * size) or count >= _MOST_BLOCKS:
+                blocks.pop(old, None)
+    lease = _Lease(block)
+    blocks[weakref.ref(lease)] = block
+    return np.asarray(lease)
+
+
+#: What gives the bytes that batches are gathered into.
+allocator: ContextVar[Callable[[int], NDArray[np.uint8]] | None] = ContextVar(
+    "allocator", default=None
+)
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     """`np.empty` of numbers for a result, in reused memory."""
-    nbytes = math.prod(shape) * dtype.itemsize
-    if nbytes < _SMALL:
-        return np.empty(shape, dtype)
-    size = memory.round_up(nbytes, 1 << (nbytes.bit_length() - 4))  # ragged batches vary
-    pool = _results.get(size) or _results.keep(size, Pool(size))
-    return np.ndarray(shape, dtype, pool.block())
+    return np.ndarray(shape, dtype, free_block(math.prod(shape) * dtype.itemsize))
 
 
 def require(nbytes: int) -> None:

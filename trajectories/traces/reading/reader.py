@@ -22,7 +22,7 @@ from ..storage.column import Later
 from ..storage.device import is_resident, to_read
 from ..storage.memory import round_up
 from ..storage.store import Store
-from .outputs import Pool, allocator, empty, require
+from .outputs import allocator, empty, free_block, require
 from .plans import Request, Rows, StepsPlan
 
 _CHUNK_BYTES = 3 << 10  # of output: about what the processor can be fetching at once
@@ -37,7 +37,7 @@ class Part(NamedTuple):
     offset: int
 
 
-class Reader(Pool):
+class Reader:
     """Builds the batches of one request, of up to `size` starts, or if ragged `room` steps."""
 
     def __init__(self, store: Store, request: Request, size: int, room: int) -> None:
@@ -48,13 +48,13 @@ class Reader(Pool):
         is_flat = all(len(path) == 1 for path in paths)
         self._names = [path[0] for path in paths] if is_flat else range(len(paths))
         self._nest, self._full = None if is_flat else nester(plan.outputs), size
+        self._allocate: Callable[[int], NDArray[np.uint8]] = free_block
         self._is_trace = [isinstance(output, Rows) for output in outputs]
         outputs = self._on_host(store, outputs + ((plan.offsets,) if plan.ragged else ()))
 
         parts, nbytes = _lay_out(store, outputs)
         require(nbytes + plan.nbytes)
-        super().__init__(nbytes)
-        self.nbytes, self._record = plan.nbytes, _record_of(parts, nbytes)
+        self.nbytes, self._size, self._record = plan.nbytes, nbytes, _record_of(parts, nbytes)
         self._fields = [
             (name, str(place))
             for place, name in enumerate([*self._names, _OFFSETS][: len(outputs)])
@@ -94,8 +94,7 @@ class Reader(Pool):
         later: Later,
     ) -> Batch:
         """The batch of `count` windows. `used` is that too, or if they are ragged their steps."""
-        ring, allocate = store.ring, allocator.get()
-        block = self.block() if allocate is None else allocate(self.size)
+        ring, block = store.ring, (allocator.get() or self._allocate)(self._size)
         self._plan.fill(store, windows, count, used, n, gamma)
         if used * self._sample_bytes < threads.WORTHWHILE:
             gather(ring.handle, self._outputs.handle, 0, used, block)
@@ -133,12 +132,10 @@ class DeviceReader(Reader):
         def resides(output: Any) -> bool:
             return isinstance(output, Rows) and is_resident(store.schema.leaves[output.column])
 
-        self._pinned = store.device.type == "cuda"
+        if store.device.type == "cuda":
+            self._allocate = devices.allocate
         self._resident = {path: x.column for path, x in leaves(self._plan.outputs) if resides(x)}
         return tuple(output.rows if resides(output) else output for output in outputs)
-
-    def block(self) -> NDArray[np.uint8]:
-        return devices.allocate(self.size) if self._pinned else super().block()
 
     def read(self, store: Store, *arguments: Any) -> Batch:
         batch = super().read(store, *arguments)

@@ -6,7 +6,6 @@ from numpy.typing import NDArray
 from ...kernels import select, sieve
 from ...kernels.eligible import Rule, candidates_for, too_rare, up_to_date
 from ...kernels.tables import WINDOW_BYTES, Index, Random, make_windows
-from ..storage.cache import Reusable
 from ..storage.index import empty_tree
 from ..storage.store import Store
 from .outputs import require
@@ -14,7 +13,7 @@ from .outputs import require
 _POOL = 1024  # steps that a later round draws at least, where not all are starts
 
 
-class Starts(Reusable):
+class Starts:
     """The starts that one `Rule` admits. The caller holds the lock.
 
     Each selector puts its choice into `windows`, and returns how many it chose.
@@ -29,7 +28,7 @@ class Starts(Reusable):
             self._steps = Starts(store, Rule(rule.stack, rule.back, newest=rule.newest))
         self._sifts = bool(store.priorities and rule.newest)  # older steps may have all the mass
         self._sieve: sieve.Sieve | None = None
-        self._size, self.windows = 0, make_windows(0)
+        self.windows, self._size, self.nbytes = make_windows(0), 0, 0
 
     def set_newest(self, newest: int) -> None:
         """From one number above 0 to another. What it knows of the streams stays."""
@@ -44,7 +43,6 @@ class Starts(Reusable):
         if count > self._size:
             require(2 * WINDOW_BYTES * count)  # a plan takes about as much again
             self.windows, self._size, self.nbytes = make_windows(count), count, WINDOW_BYTES * count
-            self.claim(self.nbytes)
 
     def at_random(self, store: Store, random: Random, count: int) -> int:
         """With replacement, by priority if there are any. It chooses fewer if there is no start."""

@@ -8,7 +8,7 @@ import shutil
 import tempfile
 import weakref
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,9 @@ from ...kernels.values import CACHE_LINE
 
 #: Whether this process is ended by a kill, as a Ray actor is, and so cannot remove its files.
 ends_by_kill = False
+
+#: What is kept for later batches: of their blocks, and of each store's plans and windows.
+BUDGET = 1 << 28
 
 #: Work on a whole buffer takes so many bytes at a time, and so needs little memory of its own.
 PIECE_BYTES = 1 << 22
@@ -101,3 +104,13 @@ def _remove(name: str, creator: int) -> None:
     if os.getpid() == creator:
         with contextlib.suppress(OSError):
             os.unlink(name)
+
+
+class Cache(dict[Any, Any]):
+    """What a store keeps from one batch to the next. Each has its `nbytes`, and the oldest go."""
+
+    def keep(self, key: Any, value: Any) -> Any:
+        while len(self) >= 32 or sum(each.nbytes for each in self.values()) > BUDGET:
+            del self[next(iter(self))]
+        self[key] = value
+        return value

@@ -24,12 +24,11 @@ class Priorities:
         return self.alpha, self.eps, 1.0, self.limit
 
     def of_masses(self, masses: NDArray[np.float64]) -> NDArray[np.float64]:
-        """|p|, as nearly as each mass tells it. With alpha 0 it tells only 0 from the rest."""
-        if not self.alpha:
-            return masses
-        sizes = masses ** (1 / self.alpha)
-        sizes -= self.eps
-        return sizes.clip(0, None, out=sizes)
+        """Turn each into |p|, as nearly as it tells that. With alpha 0 it tells only what is 0."""
+        if self.alpha:
+            masses **= 1 / self.alpha
+            masses -= self.eps
+        return masses.clip(0, None, out=masses)
 
     def check(self, priorities: NDArray[np.float64]) -> None:
         good = np.abs(priorities) < self.limit

@@ -17,7 +17,6 @@ from ...kernels import episodes, select
 from ...kernels.eligible import Rule, candidates_for, up_to_date
 from ...kernels.tables import LARGEST, Ring
 from . import forks, layout, memory
-from .cache import Cache
 from .column import Column, Site
 from .device import Resident, is_resident
 from .differences import Differences
@@ -76,7 +75,7 @@ class Store:
         )
         self.mutex: Any = threading.RLock()
         self._held = threading.Condition(self.mutex)
-        self.selectors, self.readers = Cache(), Cache()
+        self.selectors, self.readers = memory.Cache(), memory.Cache()
         self.spare_steps: dict[Any, list[Any]] = defaultdict(list)
         self.snapshots: list[Any] = []
         self.hooks: list[Callable[[], None]] = []
@@ -140,7 +139,7 @@ class Store:
         """One that the rows fit as they are. What was worked out for the old one goes."""
         for spare in self.spare_steps.values():
             spare.clear()
-        self.schema, self.readers = schema, Cache()
+        self.schema, self.readers = schema, memory.Cache()
 
     def columns_of(self, schema: Schema) -> list[Column]:
         row_bytes = sum(leaf.width for leaf in schema.leaves if is_resident(leaf))
