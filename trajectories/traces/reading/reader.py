@@ -190,7 +190,7 @@ def _record_of(parts: list[Part], nbytes: int) -> Callable[[NDArray[np.uint8]], 
             str(place): np.ndarray(x.shape, x.dtype, block, x.offset)
             for place, x in enumerate(parts)
         }
-    fields = {str(place): ((x.dtype, x.shape), x.offset) for place, x in enumerate(parts)}
+    fields: Any = {str(place): ((x.dtype, x.shape), x.offset) for place, x in enumerate(parts)}
     return functools.partial(np.ndarray, (), np.dtype(fields))
 
 
