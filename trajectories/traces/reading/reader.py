@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -191,7 +191,7 @@ def _record_of(parts: list[Part], nbytes: int) -> Callable[[NDArray[np.uint8]], 
             for place, x in enumerate(parts)
         }
     fields: Any = {str(place): ((x.dtype, x.shape), x.offset) for place, x in enumerate(parts)}
-    return functools.partial(np.ndarray, (), np.dtype(fields))
+    return functools.partial(cast(Any, np.ndarray), (), np.dtype(fields))
 
 
 def _new_reader(store: Store, request: Request, size: int, room: int) -> Reader:

@@ -19,7 +19,7 @@ from .index import laps, runs
 from .pages import Paged, pieces
 from .schema import Leaf
 
-_SPAN = struct.Struct("4I")
+_SPAN: Any = struct.Struct("4I")
 _SLOWER = 16  # than copying, which is what `threads` counts in
 _CODES_IN_A_PAGE = 16  # at least, so that the unused end of one is small
 _ROWS_AT_ONCE = 1 << 16  # of a load
