@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from collections.abc import ItemsView, Iterable, Iterator, Mapping, Sequence
+from collections.abc import ItemsView, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -130,58 +130,49 @@ def concatenate(batches: Iterable[Mapping[str, Any]]) -> Batch:
     for batch in listed or [None]:
         if not isinstance(batch, Mapping):
             raise TypeError(f"concatenate takes a list of batches, but got {batches!r:.200}.")
-    return _join_batches(listed, (), {})
+    return _join([Batch(batch.items()) for batch in listed], (), {})
 
 
-def _join_batches(batches: Sequence[Any], path: Path, offsets: Offsets) -> Batch:
-    trees, weight = [], None
-    for batch in batches:
-        tree = dict(batch)
-        trees.append(tree)
-        for name in ("key", "step_key"):
-            if name in tree and not isinstance(tree[name], _BRANCHES):  # or it names a sampler
-                del tree[name]
-        if "weight" in tree and not isinstance(tree["weight"], _BRANCHES):
-            weight = tree["weight"]
-    for tree in trees:
-        if weight is not None and tree and "weight" not in tree:
-            ones = library(weight).ones(len(leaves(tree)[0][1]), dtype=weight.dtype)
-            tree["weight"] = like(ones, weight)
-    return Batch(join_parts(trees, path, offsets))
-
-
-def join_parts(trees: Sequence[Mapping[Any, Any]], path: Path, offsets: Offsets) -> dict[Any, Any]:
-    """Every part of these mappings, end to end."""
-    first = trees[0]
+def _join(nodes: list[Any], path: Path, offsets: Offsets) -> Any:
+    """One trace of all batches, end to end."""
+    first, forms = nodes[0], [_form(node, path) for node in nodes]
+    for index, form in enumerate(forms):
+        if form != forms[0]:
+            one, other = (" ".join(map(str, words)) for words in (forms[0], form))
+            raise SchemaError(
+                f"trace {label(path)} is {one} in batch 0, but {other} in batch {index}. Cast or "
+                "ToDevice may help."
+            )
+    if isinstance(first, Ragged):
+        key = tuple(id(node.offsets) for node in nodes)
+        if key not in offsets:
+            offsets[key] = join_offsets([node.offsets for node in nodes])
+        return trusted(_join([node.values for node in nodes], path, offsets), offsets[key])
+    if not isinstance(first, _BRANCHES):
+        return library(first).concatenate(nodes)
+    trees = _joinable(nodes) if isinstance(first, Batch) else [children(node) for node in nodes]
     for index, tree in enumerate(trees):
-        if tree.keys() != first.keys():
-            name = next(x for x in (*first, *tree) if x not in first or x not in tree)
+        for name in tree.keys() ^ trees[0].keys():
             has, lacks = (index, 0) if name in tree else (0, index)
             raise SchemaError(
                 f"batch {has} has trace {label((*path, name))}, but batch {lacks} does not."
             )
-    return {name: _join([tree[name] for tree in trees], (*path, name), offsets) for name in first}
+    parts = {name: _join([x[name] for x in trees], (*path, name), offsets) for name in trees[0]}
+    return rebuild(first, parts)
 
 
-def _join(nodes: list[Any], path: Path, offsets: Offsets) -> Any:
-    first = nodes[0]
-    forms = [_form(node, path) for node in nodes]
-    for index, form in enumerate(forms):
-        if form != forms[0]:
-            raise SchemaError(
-                f"trace {label(path)} is {_spell(forms[0])} in batch 0, but {_spell(form)} in "
-                f"batch {index}. Cast or ToDevice may help."
-            )
-    if isinstance(first, Batch):
-        return _join_batches(nodes, path, offsets)
-    if isinstance(first, _BRANCHES):
-        return rebuild(first, join_parts([children(node) for node in nodes], path, offsets))
-    if not isinstance(first, Ragged):
-        return library(first).concatenate(nodes)
-    key = tuple(id(node.offsets) for node in nodes)
-    if key not in offsets:
-        offsets[key] = join_offsets([node.offsets for node in nodes])
-    return trusted(_join([node.values for node in nodes], path, offsets), offsets[key])
+def _joinable(batches: list[Any]) -> list[Any]:
+    """Without keys, and each with a `weight` if any has one. A branch so named is a sampler's."""
+    trees = [
+        {k: x for k, x in batch.items() if k not in ("key", "step_key") or isinstance(x, _BRANCHES)}
+        for batch in batches
+    ]
+    weights = [x["weight"] for x in trees if not isinstance(x.get("weight", {}), _BRANCHES)]
+    for tree in trees:
+        if weights and tree and "weight" not in tree:
+            ones = library(weights[0]).ones(len(leaves(tree)[0][1]), dtype=weights[0].dtype)
+            tree["weight"] = like(ones, weights[0])
+    return trees
 
 
 def _form(node: Any, path: Path) -> tuple[Any, ...]:
@@ -195,10 +186,6 @@ def _form(node: Any, path: Path) -> tuple[Any, ...]:
     dtype = "text" if is_text(array) and array.dtype.kind == "U" else array.dtype
     device = ("on", array.device) if is_tensor(array) else ()
     return (*ragged, dtype, "with samples of shape", tuple(array.shape[1:]), *device)
-
-
-def _spell(form: tuple[Any, ...]) -> str:
-    return " ".join(map(str, form))
 
 
 def _register_with_torch() -> None:

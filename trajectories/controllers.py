@@ -10,24 +10,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._util import checks
-from ._util.parts import KnownAttributes, Part, built_in, show
+from ._util.parts import KnownAttributes, Part, built_in, setting, show
 from .kernels.write import EPISODES, STEPS
 
 
 class Controller(KnownAttributes, Part):
-    """The ratio rule, over whatever the subclass counts as inserted.
+    """The ratio rule, over whatever the subclass counts as inserted."""
 
-    Attributes:
-        sampled: the batches that iteration has yielded.
-    """
-
-    sampled: int
-    tally: NDArray[np.int64]
+    threshold: int = setting("threshold", "Insertions before any batch.", checks.integer, least=0)
+    sampled: int  # the batches that iteration has yielded
+    tally: NDArray[np.int64]  # the steps and ended episodes. The kernel that stores them adds to it
     _counts = STEPS
     _store: Any = None  # of a trajectory that has clients
 
     def __init__(self, ratio: float | Fraction = 1.0, threshold: int = 1) -> None:
-        #: The steps and the ended episodes. The kernel that stores them adds to it.
         self.tally = np.zeros(2, np.int64)
         self.sampled, self.threshold = 0, threshold
         self._set_rule(Fraction(0), Fraction(0))
@@ -65,7 +61,7 @@ class Controller(KnownAttributes, Part):
         if isinstance(value, float) and float(simple) == value:
             exact = simple
         before, carried = self._get_rule()
-        carried += max(self.inserted - self._threshold, 0) * (before - exact)
+        carried += max(self.inserted - self.threshold, 0) * (before - exact)
         self._set_rule(exact, carried.limit_denominator(2**64))  # or a schedule would grow it
         self._ratio = value
 
@@ -78,18 +74,9 @@ class Controller(KnownAttributes, Part):
         ratio, carried, scale = self._rule
         return Fraction(ratio, scale), Fraction(carried, scale)
 
-    @property
-    def threshold(self) -> int:
-        """How many insertions come before the first batch."""
-        return self._threshold
-
-    @threshold.setter
-    def threshold(self, value: int) -> None:
-        self._threshold = checks.integer("threshold", value, least=0)
-
     def owed(self) -> int:
         """How many batches are allowed now."""
-        beyond = self.inserted - self._threshold
+        beyond = self.inserted - self.threshold
         if beyond < 0:
             return 0
         ratio, carried, scale = self._rule
@@ -149,6 +136,9 @@ class AsyncInsertSampleRatioController(InsertSampleRatioController):
         timeout: the seconds after which a wait raises `TimeoutError`. None waits for ever.
     """
 
+    slack: int = setting("slack", "How many batches the learner may fall behind.")
+    timeout: float | None = setting("timeout", "The longest wait, in seconds.")
+
     def __init__(
         self,
         ratio: float | Fraction = 1.0,
@@ -165,13 +155,3 @@ class AsyncInsertSampleRatioController(InsertSampleRatioController):
                 "deadlock, each waiting for the other."
             )
         self._timeout = None if timeout is None else checks.number("timeout", timeout, high=1e9)
-
-    @property
-    def slack(self) -> int:
-        """How many batches the learner may fall behind before pushes wait."""
-        return self._slack
-
-    @property
-    def timeout(self) -> float | None:
-        """The longest wait, in seconds."""
-        return self._timeout

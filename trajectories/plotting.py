@@ -108,6 +108,12 @@ def plot(
     return ax.figure
 
 
+def ends_of(episodes: Batch) -> NDArray[np.str_]:
+    """What ended each episode, in a word."""
+    names = ["terminated", "truncated", "open"]
+    return np.select([episodes[name] for name in names], names, "cut")
+
+
 def _new_axes(height: float) -> Any:
     with needs("plot"):
         from matplotlib import pyplot
@@ -179,8 +185,7 @@ class _Band:
         if store.priorities:
             self.masses[self.steps] = store.masses(self.keys[self.steps])
 
-        names = ["terminated", "truncated", "open"]
-        ends = np.select([episodes[name][own] for name in names], names, "cut")
+        ends = ends_of(episodes)[own]
         self.ends = {name: lasts[(ends == name) & (lasts > 0)] for name in _ENDS}
 
     def labels(self, traces: CircularTraces, labels: Any) -> dict[int, str]:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Generic, Literal, Never, Protocol, Self, overload
 
 from ._util import checks
-from ._util.generics import TypeVar
+from ._util.extras import TypeVar
 from ._util.parts import KnownAttributes
 from .checkpoints import records
 from .checkpoints.container import PathLike

@@ -1,7 +1,15 @@
-"""Optional dependencies."""
+"""What an installation may lack: an extra, or the default of a type variable before Python 3.13."""
 
 import contextlib
+import typing
 from collections.abc import Iterator
+
+if typing.TYPE_CHECKING:  # type checkers bring their own copy of this module
+    from typing_extensions import TypeVar as TypeVar
+else:
+
+    def TypeVar(name, *, default=None, **options):
+        return typing.TypeVar(name, **options)
 
 
 @contextlib.contextmanager

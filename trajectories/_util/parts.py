@@ -4,6 +4,7 @@ import difflib
 import functools
 import inspect
 import json
+import operator
 import weakref
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -86,6 +87,9 @@ class Part:
     def load_part_state(self, record: dict[str, Any]) -> None:
         """Take on what `part_state` put into a checkpoint's record."""
 
+    def _derive(self) -> None:
+        """Work out anew what follows from the settings, since one was set."""
+
 
 class Seeded(Part):
     """A part with a random stream of its own."""
@@ -121,6 +125,17 @@ class OwnsGenerator(Seeded):
     def _stream_state(self) -> Any:
         with self._generator.bit_generator.lock:
             return self._generator.bit_generator.state
+
+
+def setting(name: str, doc: str, check: Any = None, **limits: Any) -> Any:
+    """A property for the attribute `_name`. It is read-only unless it has a `check`."""
+
+    def change(self: Any, value: Any) -> None:
+        setattr(self, f"_{name}", check(name, value, **limits))
+        self._derive()
+
+    get = operator.attrgetter(f"_{name}")
+    return property(get, change, doc=f"{doc} It can be set.") if check else property(get, doc=doc)
 
 
 def built_in(kind: Kind) -> Kind:

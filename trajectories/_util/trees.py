@@ -75,9 +75,9 @@ def part_at(tree: Any, path: Path) -> Any:
 
 def leaves(tree: Any, path: Path = ()) -> list[tuple[Path, Any]]:
     """Each leaf of `tree` with its path, in order."""
-    found: list[tuple[Path, Any]] = []
-    walk(lambda *pair: found.append(pair), tree, path)
-    return found
+    if not is_branch(path, tree):
+        return [(path, tree)]
+    return [pair for key, x in children(tree).items() for pair in leaves(x, (*path, key))]
 
 
 def nester(tree: Any) -> Callable[[Iterator[Any]], Any]:

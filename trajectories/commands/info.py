@@ -17,7 +17,7 @@ from .._util.trees import label, leaves
 from ..batch import Batch
 from ..checkpoints import container
 from ..integrations._datasets import outline
-from ..plotting import plot
+from ..plotting import ends_of, plot
 from ..traces.circular import CircularTraces, store_of
 from ..traces.prioritized import traces_over
 from ..traces.saving import checkpoint
@@ -65,42 +65,31 @@ def describe_traces(traces: CircularTraces, episodes: Batch) -> list[dict[str, A
     return list(found.values())
 
 
-def describe_episodes(traces: CircularTraces, episodes: Batch) -> dict[str, NDArray[Any]]:
-    """The columns of their table. It has returns if a reward is one number."""
-    ends = "terminated", "truncated", "open"
-    table = {name: episodes[name] for name in ("key", "stream", "steps", "whole")}
-    table["end"] = np.select([episodes[name] for name in ends], ends, "cut")
-    reward = (traces.schema or {}).get("reward")
-    if "reward" in episodes and isinstance(reward, Trace) and not reward.shape:
-        table["return"] = episodes.reward.astype(np.float64)
-    return table
-
-
 def compression(traces: CircularTraces) -> float | None:
     """How many times as many bytes the compressed traces would take raw, if there are any."""
-    store = store_of(traces)
-    columns, rows = (
-        [x for x in store.ring.columns if x.leaf.compressed],
-        used(store.ring.index.streams).sum(),
-    )
+    ring = store_of(traces).ring
+    columns, rows = [x for x in ring.columns if x.leaf.compressed], used(ring.index.streams).sum()
     if not (columns and len(traces)):
         return None
-    return float(
-        rows * sum(x.leaf.width for x in columns) / sum(x.nbytes + 8 * rows for x in columns)
-    )
+    raw = rows * sum(x.leaf.width for x in columns)
+    return float(raw / sum(x.nbytes + 8 * rows for x in columns))
 
 
 def statistics(values: NDArray[Any]) -> dict[str, float] | None:
+    if len(values) == 0:
+        return None
     with np.errstate(all="ignore"):
-        names = ("mean", "std", "min", "max") if len(values) else ()
-        return {name: float(getattr(values, name)()) for name in names} or None
+        return {name: float(getattr(values, name)()) for name in ("mean", "std", "min", "max")}
 
 
 def summarize(traces: CircularTraces) -> tuple[dict[str, Any], NDArray[np.float64]]:
     """All that is printed, and the returns of the finished episodes that are stored whole."""
     episodes = traces.episodes()
-    table, whole = describe_episodes(traces, episodes), episodes.whole & ~episodes.open
-    returns = table["return"][whole] if "return" in table else np.zeros(0)
+    table = {name: episodes[name] for name in ("key", "stream", "steps", "whole")}
+    table["end"], whole, returns = ends_of(episodes), episodes.whole & ~episodes.open, np.zeros(0)
+    if getattr(episodes.get("reward"), "ndim", None) == 1:
+        table["return"] = episodes.reward.astype(np.float64)
+        returns = table["return"][whole]
     return {
         "kind": type(traces).__name__,
         "steps": len(traces),
@@ -162,12 +151,10 @@ def save_picture(traces: CircularTraces, returns: NDArray[np.float64], path: Pat
     figure: Any = plot(traces)
     if len(returns):
         figure.set_figheight(figure.get_figheight() + 2.5)
-        grid = figure.add_gridspec(2, 1)
-        figure.axes[0].set_subplotspec(grid[0])
-        axes = figure.add_subplot(
-            grid[1], xlabel="whole episode, stream after stream", ylabel="return"
-        )
-        axes.plot(returns, ".")
+        top, bottom = figure.add_gridspec(2, 1)
+        figure.axes[0].set_subplotspec(top)
+        below = figure.add_subplot(bottom, xlabel="whole episode, by stream", ylabel="return")
+        below.plot(returns, ".")
     figure.savefig(path)
 
 

@@ -1,7 +1,6 @@
 """What the samplers that draw starts share."""
 
 import functools
-import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Literal
 
@@ -10,7 +9,7 @@ from numpy.typing import NDArray
 
 from .._util import checks
 from .._util.keys import convert_keys
-from .._util.parts import KnownAttributes, Seeded, show
+from .._util.parts import KnownAttributes, Seeded, setting, show
 from ..batch import Batch
 from ..errors import NotEnoughData
 from ..kernels.cut import measure
@@ -28,17 +27,6 @@ Padding = Literal["repeat", "zero"]
 
 #: Puts starts into `starts.windows`, and returns how many.
 Selector = Callable[[Store, Starts], int]
-
-
-def setting(name: str, doc: str, check: Any = None, **limits: Any) -> Any:
-    """A property for the attribute `_name`. It is read-only unless it has a `check`."""
-
-    def change(self: Any, value: Any) -> None:
-        setattr(self, f"_{name}", check(name, value, **limits))
-        self._derive()
-
-    get = operator.attrgetter(f"_{name}")
-    return property(get, change, doc=f"{doc} It can be set.") if check else property(get, doc=doc)
 
 
 def optional(name: str, value: Any, least: int = 1) -> int | None:
@@ -70,7 +58,6 @@ class WindowSampler(KnownAttributes, Seeded):
         self.reseed_stream(np.random.SeedSequence(checks.seed(seed)))
 
     def _derive(self) -> None:
-        """Work out the request and the rule anew from the settings."""
         self._use(self._form, Rule())
 
     def _use(self, form: Request, rule: Rule) -> None:
@@ -236,10 +223,10 @@ class WindowSampler(KnownAttributes, Seeded):
         self._derive()
 
     def __repr__(self) -> str:
-        arguments = {name: x for name, x in self.part_arguments().items() if x is not None}
-        if self.stack is None:
-            arguments.pop("padding", None)
-        return show(self, arguments)
+        shown = {name: getattr(self, name, x) for name, x in self.part_arguments().items()}
+        if "stack" in shown and self.stack is None:
+            del shown["padding"]
+        return show(self, {name: x for name, x in shown.items() if x is not None})
 
 
 class StepSampler(WindowSampler):

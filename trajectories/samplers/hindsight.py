@@ -6,16 +6,16 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .._util import checks
 from .._util.arrays import is_tensor, put_rows, take_rows
-from .._util.parts import OwnsGenerator, title_of
+from .._util.parts import OwnsGenerator, setting, title_of
 from .._util.trees import Path, indexed, leaves, map_leaves, part_at, walk
 from ..batch import Batch
 from ..errors import NotEnoughData, SchemaError
 from ..kernels import address
 from ..kernels.eligible import Rule
+from ..kernels.tables import WRITES
 from ..traces.reading.plans import Request, StepsPlan
 from ..traces.reading.selectors import Starts, starts_of
 from ..traces.storage.column import Later
@@ -23,18 +23,18 @@ from ..traces.storage.schema import Schema, Trace, check_transitions
 from ..traces.storage.store import Store
 from ..traces.writing.tensors import as_tensor
 from ..traces.writing.values import convert
-from .base import Names, Padding, StepSampler, setting
+from .base import Names, Padding, StepSampler
 from .epochs import Keys
 from .windows import BatchSampler
 
 Strategy = Literal["future", "final", "episode"]
 Judge = Callable[[Any, Any, Batch], Any]
 
-_ANY_STEP = Rule()
+_TWINS = ("state", "next_state")
 _FLAGS = Request(StepsPlan, names=("terminated",), weighted=False)
 
-#: For each stream of a store, the key up to which no stored step is terminated.
-_unterminated = weakref.WeakKeyDictionary[Store, Keys]()
+#: A store's count of writes, and its streams' newest keys, when no stored step was terminated.
+_sound = weakref.WeakKeyDictionary[Store, tuple[int, Any]]()
 
 
 class HindsightSampler(OwnsGenerator, StepSampler):
@@ -114,7 +114,7 @@ class HindsightSampler(OwnsGenerator, StepSampler):
         """The steps and their new goals are read at one moment, and put together `later`."""
         of_goals = _request_for_goals(store.schema, self._achieved, self._desired)
         if (names := form.names) is not None:
-            desired = [(x, self._desired) for x in ("state", "next_state")]
+            desired = [(x, self._desired) for x in _TWINS]
             form = form._replace(names=(*names, *desired, *of_goals.names, *self._judges))
         batch = super()._read(store, starts, count, form, later)
         rows = (self._generator.random(count) < self._share).nonzero()[0]
@@ -122,56 +122,64 @@ class HindsightSampler(OwnsGenerator, StepSampler):
         if self._undecided and self._share:
             self._refuse_terminated(store)
         if len(rows):
-            streams, before, after = np.empty_like(keys), np.empty_like(keys), np.empty_like(keys)
-            address.locate(store.ring.index.handle, keys, streams, before, after)
-            keys += self._distances(before, after) * store.streams
-            reached = self._read_steps(store, keys, of_goals, later)
+            before = self._move_to_goals(store, keys)
+            address.place_keys(store.ring.index.handle, keys, starts.windows.handle)
+            reached = super()._read(store, starts, len(rows), of_goals, later)
             later.append(functools.partial(self._relabel, batch, rows, reached, before))
         return batch if names is None else _only(batch, store.schema, names)
 
-    def _read_steps(self, store: Store, keys: Keys, request: Request, later: Later) -> Batch:
-        starts = starts_of(store, _ANY_STEP)
-        return super()._read(store, starts, starts.by_key(store, keys), request, later)
-
     def _refuse_terminated(self, store: Store) -> None:
         """It reads the flags of only the steps that have come since the last batch."""
-        newest, checked = store.newest_keys(), _unterminated.get(store, -1)
-        if not (newest > checked).any():
+        writes, (seen, checked) = store.ring.index.changes.item(WRITES), _sound.get(store, (-1, -1))
+        if writes == seen:
             return
+        newest = store.newest_keys()
         firsts = np.maximum(checked + 1, store.oldest_keys(1))
         counts = np.maximum((newest - firsts) // store.streams + 1, 0)
         ages = np.repeat(counts.cumsum() - 1, counts) - np.arange(counts.sum())
         keys = np.repeat(newest, counts) - ages * store.streams
-        if self._read_steps(store, keys, _FLAGS, []).terminated.any():
+        starts = starts_of(store, Rule())
+        if super()._read(store, starts, starts.by_key(store, keys), _FLAGS, []).terminated.any():
             raise ValueError(
                 "a stored step is terminated, and under a new goal its flag may be wrong. If "
                 "reaching the goal ends an episode, give HindsightSampler terminated=, a function "
                 'of (achieved, desired, steps). If no goal bears on it, pass terminated="stored".'
             )
-        _unterminated[store] = newest
+        _sound[store] = writes, newest
 
-    def _distances(self, before: Any, after: Any) -> Any:
-        """From each step to the one whose achieved goal it gets."""
-        if self._strategy == "final":
-            return after
-        back = before if self._strategy == "episode" else 0
-        return (self._generator.random(len(after)) * (back + after + 1)).astype(np.int64) - back
+    def _move_to_goals(self, store: Store, keys: Keys) -> Keys:
+        """Turn each key into its goal's. Returns how many steps preceded it in its episode."""
+        streams, before, distance = np.empty_like(keys), np.empty_like(keys), np.empty_like(keys)
+        address.locate(store.ring.index.handle, keys, streams, before, distance)
+        if self._strategy == "future":
+            distance = self._below(distance + 1)
+        elif self._strategy == "episode":
+            distance = self._below(before + distance + 1) - before
+        keys += distance * store.streams
+        return before
 
-    def _relabel(self, batch: Batch, rows: NDArray[np.intp], reached: Batch, before: Any) -> None:
+    def _below(self, limits: Keys) -> Keys:
+        return (self._generator.random(len(limits)) * limits).astype(np.int64)
+
+    def _relabel(self, batch: Batch, rows: Keys, reached: Batch, before: Keys) -> None:
         """`before` is how many steps of its episode precede each of these rows."""
-        name = "state", self._desired
-        for path, target in leaves(batch.state[self._desired]):
-            goals = part_at(reached.next_state[self._achieved], path)
-            goals = _checked(goals, target[:, -1] if self.stack else target, name + path, rows)
-            self._put_goals(target, rows, goals, before)
-            self._put_goals(part_at(batch.next_state[self._desired], path), rows, goals, before + 1)
-        single = dict(batch.items())
-        if self.stack:
-            for twin in ("state", "next_state"):
-                single[twin] = indexed(batch[twin], (slice(None), -1))
+        single, stack, desired = dict(batch.items()), self._stack, self._desired
+        if stack:
+            single |= {x: indexed(batch[x], (slice(None), -1)) for x in _TWINS}
+        for path, goals in leaves(reached.next_state[self._achieved], (desired,)):
+            if goals.dtype != (like := part_at(single["state"], path)).dtype:
+                goals = _checked(goals, like, ("state", *path), rows)
+            for later, twin in enumerate(_TWINS):
+                target, places, values = part_at(batch[twin], path), rows, goals
+                if stack:  # into every frame but zero padding
+                    is_real = np.arange(stack)[::-1] <= before[:, None] + later
+                    samples, frames = (is_real | (self._padding == "repeat")).nonzero()
+                    target = target.reshape(-1, *target.shape[2:])
+                    places, values = rows[samples] * stack + frames, take_rows(goals, samples)
+                put_rows(target, places, values)
         steps = Batch(map_leaves(lambda array: take_rows(array, rows), single))
         for trace, judge in self._judges.items():
-            result = judge(steps.next_state[self._achieved], steps.state[self._desired], steps)
+            result = judge(steps.next_state[self._achieved], steps.state[desired], steps)
             try:
                 for path, target in leaves(batch[trace]):
                     values = _checked(part_at(result, path), target, (trace, *path), rows)
@@ -181,16 +189,6 @@ class HindsightSampler(OwnsGenerator, StepSampler):
                     f"the {trace} function {title_of(judge)} must return a value for each of the "
                     f"{len(rows)} relabelled rows: {error}"
                 ) from None
-
-    def _put_goals(self, target: Any, rows: NDArray[np.intp], goals: Any, age: Any) -> None:
-        """Into every frame but zero padding. `age` frames of each episode precede the newest."""
-        stack = self.stack
-        if stack:
-            real = (np.arange(stack)[::-1] <= age[:, None]) | (self.padding == "repeat")
-            samples, frames = real.nonzero()
-            target = target.reshape(-1, *target.shape[2:])
-            rows, goals = rows[samples] * stack + frames, take_rows(goals, samples)
-        put_rows(target, rows, goals)
 
     def part_arguments(self) -> dict[str, Any]:
         """Those that are data. A checkpoint holds no code, so `load` needs this sampler again."""
@@ -248,7 +246,7 @@ def _only(batch: Any, schema: Schema, names: tuple[Any, ...]) -> Batch:
     return Batch(walk(lambda path, _: part_at(batch, path), wanted) | own)
 
 
-def _checked(values: Any, target: Any, path: Path, rows: NDArray[np.intp]) -> Any:
+def _checked(values: Any, target: Any, path: Path, rows: Keys) -> Any:
     """`values` as `target[rows]` can hold them, checked as in a push."""
     trace = _trace(tuple(target.shape[1:]), target.dtype)
     if is_tensor(target):

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from .._util import checks
-from .._util.parts import built_in, show
+from .._util.parts import built_in, setting
 from .._util.trees import Path, label
 from ..errors import NotEnoughData
 from ..kernels import episodes, random
@@ -17,7 +17,7 @@ from ..traces.circular import CircularTraces, check_traces
 from ..traces.reading.plans import FoldedPlan, OffsetsPlan, RaggedPlan, Request, SequencesPlan
 from ..traces.reading.selectors import Starts
 from ..traces.storage.store import Store
-from .base import Names, Padding, StepSampler, WindowSampler, optional, setting
+from .base import Names, Padding, StepSampler, WindowSampler, optional
 from .epochs import Keys
 
 Ends = Literal["inside", "pad", "cross"]
@@ -198,8 +198,7 @@ class SequenceSampler(StepSampler):
 
     For each place, `valid` says whether it holds a step, `first` whether that begins its episode,
     and `step_key` is its key or -1. `steps` counts the valid places from the start on. The other
-    arguments are those of `BatchSampler`. A trace of yours with the name `valid`, `first` or
-    `step_key` is refused: leave it out with `names`.
+    arguments are those of `BatchSampler`.
 
     Args:
         n: the places from the start on.
@@ -328,10 +327,6 @@ class OffsetSampler(StepSampler):
             f"none of the {steps} steps has margin={self._margin} in its episode, with no offset "
             "that reaches an overwritten step."
         )
-
-    def __repr__(self) -> str:
-        arguments = self.part_arguments() | {"offsets": self.offsets}
-        return show(self, {name: x for name, x in arguments.items() if x is not None})
 
 
 def _checked_offsets(offsets: Any) -> tuple[tuple[Path, Any], ...]:

@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Iterator
 from typing import Any, Generic, Self, overload
 
-from .._util.generics import TypeVar
+from .._util.extras import TypeVar
 from .._util.parts import built_in, title_of
 from .._util.trees import Path, leaves
 from .base import (
