@@ -1,3 +1,4 @@
+import importlib
 import json
 import sys
 
@@ -101,6 +102,7 @@ def test_info_explains_a_bad_file_without_a_traceback(info, path):
 def test_info_describes_a_robot_dataset_without_decoding_it(
     info, tmp_path, monkeypatch, name, write, camera
 ):
+    importlib.import_module("trajectories.integrations.lerobot")  # which holds on to `fill`
     monkeypatch.delattr("trajectories.integrations._datasets.fill")
     summary = json.loads(info(path := write(tmp_path / name), "--json"))
     assert summary["each_episode"]["steps"] == list(robots.LENGTHS)
