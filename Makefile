@@ -27,11 +27,16 @@ lint: .venv/dev.done
 docs: .venv/dev.done
 	$(BIN)/mkdocs build --strict
 
-# On a machine with CUDA: the device's benchmarks, and the tests that skip without one.
-gpu: .venv/dev.done
-	$(BIN)/python -m benchmarks.device --device cuda
-	$(BIN)/python -m benchmarks.device_traces --device cuda
-	$(BIN)/python -m pytest -q -m cuda
+# On a machine with CUDA, with a PYTHON that is there already. It installs nothing.
+CUDA_TESTS = $(shell grep -rl --include='test_*.py' 'mark\.cuda' tests)
+with = @if $(PYTHON) -c "$(foreach name,$(1),import $(name);)" 2>/dev/null; then $(2); \
+	else echo "Skipped tests that need $(1), some of which $(PYTHON) lacks."; fi
+gpu:
+	$(PYTHON) -m trajectories check --device cuda
+	$(call with,pytest hypothesis,$(PYTHON) -m pytest -q -m cuda $(filter-out tests/examples/%,$(CUDA_TESTS)))
+	$(call with,pytest hypothesis tqdm,$(PYTHON) -m pytest -q -m cuda $(filter tests/examples/%,$(CUDA_TESTS)))
+	$(PYTHON) -m benchmarks.device --device cuda
+	$(PYTHON) -m benchmarks.device_traces --device cuda
 
 # The peers get an environment of their own, so that the tests need none of them.
 # FLAGS="--state 84x84 --dtype uint8" sets us beside them on that shape, and runs nothing else.
@@ -93,7 +98,7 @@ test-lowest-core: .venv-lowest-core/done
 .PHONY: test-oldest test-newest test-free-threaded test-wine
 ENVS ?= .venvs
 UV := $(ENVS)/uv/bin/uv
-ELSEWHERE := $(filter-out tests/integrations/%,$(CORE_TESTS)) tests/test_native.py tests/test_races.py \
+ELSEWHERE := $(filter-out tests/integrations/%,$(CORE_TESTS)) tests/test_races.py \
 	tests/checkpoints/test_mapped.py $(patsubst %,tests/traces/test_%.py,compression exactness spellings)
 TOOLS := $(shell grep -E '^(hypothesis|pytest|tqdm)==' requirements-dev.txt)
 OLDEST := $(filter numba% numpy% torch%,$(LOWEST))

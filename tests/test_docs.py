@@ -5,8 +5,11 @@ import importlib
 import io
 import re
 import runpy
+import shlex
+import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import nbformat
 import numpy as np
@@ -14,6 +17,7 @@ import pytest
 from nbclient import NotebookClient
 
 import trajectories as tj
+from trajectories.__main__ import main
 
 from .helpers import ROOT, python
 from .integrations import robots
@@ -29,6 +33,20 @@ def blocks(page):
     return BLOCK.findall(page.read_text(encoding="utf-8"))
 
 
+def check_command(line):
+    """These set the tests up, or have tests of their own, so here they need only be understood."""
+    program, *words = shlex.split(line, comments=True)
+    if program == "make":
+        [target] = words
+        assert f"\n{target}:" in (ROOT / "Makefile").read_text()
+        return
+    assert [program, *words[:2]] == ["python", "-m", "trajectories"]
+    command = mock.patch(f"trajectories.commands.{words[2]}.run")
+    with command as called, mock.patch("sys.argv", words[1:]):
+        main()
+    called.assert_called_once()
+
+
 def run(page):
     """Run a page from top to bottom, and return what it defined.
 
@@ -36,11 +54,12 @@ def run(page):
     """
     namespace, printed = {"__name__": "__main__"}, io.StringIO()
     for language, code in blocks(page):
-        if language == "sh":  # these set the tests up, so all that can be checked is their targets
-            targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
-            assert all(
-                line.split()[:2] in [["make", t] for t in targets] for line in code.splitlines()
-            )
+        if language == "sh":
+            for line in code.splitlines():
+                check_command(line)
+        elif language == "dockerfile":
+            [line] = re.findall(r"^RUN (.*)", code, re.MULTILINE)
+            check_command(line)
         elif language == "text":
             assert printed.getvalue() == code
         elif language == "console":
@@ -78,7 +97,7 @@ def test_the_page_on_robots_runs_on_tiny_datasets(tmp_path):
     assert robots.counted(pusht["state"]["image"]) == pusht["action"][:, 0].tolist() == [*range(27)]
 
 
-def test_the_readme_gets_to_a_dqn_batch_and_to_action_chunks(tmp_path):
+def test_the_readme_gets_to_a_dqn_batch_a_verdict_two_actors_and_action_chunks(tmp_path):
     robots.write_lerobot(tmp_path / "pick_cube")
     defined = run(ROOT / "README.md")
     assert (defined["trajectory"].controller.sampled, defined["target"].shape) == (1001, (64,))
@@ -113,10 +132,33 @@ def test_each_algorithms_sampler_draws_a_batch():
 @pytest.mark.parametrize("module", PUBLIC)
 def test_the_list_of_names_has_every_public_one_and_no_other(module):
     page = (DOCS / "api.md").read_text(encoding="utf-8")
-    section = page.split(f"\n## {module}\n")[1].split("\n## ")[0]
-    listed = re.findall(r"^\| `(\w+)` \| \w", section, re.MULTILINE)
+    top, others = page.split("\n## Other modules\n")
+    sections = {"trajectories": top}
+    for rows in others.split("\n| [`")[1:]:
+        sections[f"trajectories.{rows.split('`')[0]}"] = rows
+    listed = re.findall(r"\| `(\w+)` \| \w", sections[module])
     assert sorted(listed) == sorted(importlib.import_module(module).__all__)
     assert f"::: {module}\n" in (DOCS / "reference.md").read_text(encoding="utf-8")
+
+
+def test_the_changelog_begins_with_this_version():
+    newest = re.search(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(encoding="utf-8"), re.M)[1]
+    assert tj.__version__.startswith(f"{newest}.")
+
+
+@pytest.mark.parametrize(("lacks", "test_runs"), [("nothing", 2), ("tqdm", 1), ("hypothesis", 0)])
+def test_make_gpu_checks_and_tests_first_and_installs_nothing(lacks, test_runs, tmp_path):
+    stand_in = tmp_path / "python"  # it fails to import one package, and says what else it is given
+    stand_in.write_text(f'case "$*" in -c*{lacks}*) exit 1;; -c*) ;; *) echo "ran $*";; esac\n')
+    command = ["make", "-s", "-C", ROOT, "gpu", f"PYTHON=sh {stand_in}"]
+    printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    assert re.findall(r"^ran -m (\S+)", printed, re.MULTILINE) == [
+        "trajectories",
+        *["pytest"] * test_runs,
+        "benchmarks.device",
+        "benchmarks.device_traces",
+    ]
+    assert printed.count("Skipped") == 2 - test_runs
 
 
 def test_the_script_draws_the_pictures_that_the_pages_show(tmp_path, monkeypatch):

@@ -43,7 +43,7 @@ from .transforms import (
     to_torch,
 )
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "JPEG",
