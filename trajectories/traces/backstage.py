@@ -18,6 +18,7 @@ from .actors.rows import Sender
 from .circular import CircularTraces
 from .circular import store_of as store_of
 from .circular import writer_of as writer_of
+from .reading.plans import check_stacks as check_stacks
 from .storage import memory
 from .storage.column import Codes as Codes
 from .storage.external import External as External
@@ -104,6 +105,12 @@ def check_priority(into: Any, priority: Any, lead: Lead, where: Mask) -> Any:
     elif isinstance(into, Sender):
         check_priorities(into.form.priorities, values, where)
     return values
+
+
+def expect_stacks(into: Any, depth: int, paddings: list[str]) -> None:
+    """From now on, refuse a sampler that would stack the states in another way."""
+    if isinstance(traces := traces_of(into), CircularTraces):
+        store_of(traces).shown_stacks = depth, paddings
 
 
 def join_stacks(into: Any, where: Mask) -> None:

@@ -441,6 +441,18 @@ def test_a_sampler_whose_stack_is_not_the_environments_is_refused(stack):
             recorded(env, tj.Trajectory(tj.CircularTraces(9), sampler), stacked=True)
 
 
+@pytest.mark.parametrize("wrong", [{"stack": 2}, {"stack": 3, "padding": "zero"}])
+def test_a_sampler_of_bare_traces_gives_the_stacks_that_were_shown_or_none(wrong):
+    inner = FrameStackObservation(gym.make("CartPole-v1"), 2, padding_type="zero")
+    env, traces = recorded(inner, stacked=True)
+    shown = env.step(0)[0]
+    with pytest.raises(ValueError, match="Pass stack=2, padding='zero'"):
+        tj.BatchSampler(batch_size=1, **wrong).sample(traces)
+    right = tj.BatchSampler(batch_size=1, stack=2, padding="zero")
+    assert_same(right.sample(traces).next_state[0], shown)
+    assert_same(tj.BatchSampler(batch_size=1).sample(traces).next_state[0], shown[-1])
+
+
 def test_a_sampler_that_is_set_later_is_refused_when_the_next_episode_begins():
     trajectory = tj.Trajectory(tj.CircularTraces(9), tj.BatchSampler(batch_size=1, stack=2))
     env, _ = recorded(FrameStackObservation(gym.make("CartPole-v1"), 2), trajectory, stacked=True)

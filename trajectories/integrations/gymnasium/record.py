@@ -68,8 +68,9 @@ class Record:
         into: traces, a trajectory or a client, with the `num_envs` of a vector environment.
             A plain environment may also have one `stream(index)` of traces or of a trajectory.
         stacked: observations are stacks of frames along their first axis, oldest first. Only the
-            newest frame is stored, and a sampler's `stack=` restores the rest. A trajectory whose
-            sampler would give other stacks is refused, whenever an episode begins.
+            newest frame is stored, and a sampler's `stack=` restores the rest. Another `stack` or
+            `padding` is refused: a trajectory's whenever an episode begins, any other when it first
+            samples these traces. A copy or a checkpoint of them does not remember the stacks.
     """
 
     _mode: AutoresetMode | None = None  # of a vector environment

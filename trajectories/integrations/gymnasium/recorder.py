@@ -149,12 +149,8 @@ class Recorder:
             )
         outermost = getattr(backstage.owner_of(self.into), "sampler", None)
         for sampler in filter(_stacks_states, members_of(outermost)):
-            if sampler.stack != self._depth or sampler.padding not in paddings:
-                raise ValueError(
-                    f"the sampler has stack={sampler.stack} and padding={sampler.padding!r}, so "
-                    "its states would differ from the stacks that this environment shows. Pass "
-                    f"stack={self._depth}, padding={paddings[0]!r}, or names= without the states."
-                )
+            backstage.check_stacks(sampler.stack, sampler.padding, self._depth, paddings)
+        backstage.expect_stacks(self.into, self._depth, paddings)
         if joined.any():
             backstage.join_stacks(self.into, joined if self.lead else None)
 

@@ -21,7 +21,10 @@ from .._stacks import as_frames, frame_of, is_done, join
 Ints = NDArray[np.int64]
 
 _ADOPT = "trajectories.integrations.sb3.adopt"
-_REBUILT = "_traces", "_slots", "_whole", "_frame", "_settings", "_sampler", "_rewards", "_powers"
+_REBUILT = {
+    *("_traces", "_whole", "_frame", "_slots", "_shapes", "_no_timeouts"),
+    *("_settings", "_sampler", "_rewards", "_powers"),
+}
 
 
 class ReplayBuffer(buffers.ReplayBuffer):
@@ -106,6 +109,9 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self._traces, self._whole = traces, observation_of(self)
         self._frame = (traces.schema or {}).get("state")
         self._slots: Ints | None = None  # the key in each of SB3's places, once somebody asks
+        shape, lead = map_leaves(lambda x: (self.n_envs, *x.shape), self._whole), (self.n_envs,)
+        self._shapes = {"state": shape, "next_state": shape, "reward": lead, "terminated": lead}
+        self._no_timeouts = np.zeros(lead, bool)
 
     def add(
         self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: list[Any]
@@ -119,13 +125,16 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 "episodes to the model's."
             )
         step = {
-            "state": _fit(obs, self._whole, count, "state"),
-            "next_state": _fit(next_obs, self._whole, count, "next_state"),
+            "state": obs,
+            "next_state": next_obs,
             "action": np.asarray(action).reshape(count, self.action_dim),
-            "reward": np.asarray(reward).reshape(-1),
-            "terminated": done.reshape(count),
-            "truncated": np.zeros(count, bool),
+            "reward": reward,
+            "terminated": done,
+            "truncated": self._no_timeouts,
         }
+        for name, shape in self._shapes.items():
+            if getattr(step[name], "shape", None) != shape:
+                step[name] = _fit(step[name], shape, name)
         if self.handle_timeout_termination:
             timeouts = [info.get("TimeLimit.truncated", False) for info in infos]
             if any(timeouts):
@@ -381,11 +390,11 @@ def steps_at(buffer: ReplayBuffer, keys: Ints, names: list[str] | None = None) -
     return steps
 
 
-def _fit(value: Any, whole: Any, count: int, name: str) -> Any:
-    """`count` observations, which may differ from their trace in axes of length 1."""
-    if type(whole) is dict:
-        return {key: _fit(value[key], whole[key], count, name) for key in whole}
-    array, shape = np.asarray(value), (count, *whole.shape)
+def _fit(value: Any, shape: Any, name: str) -> Any:
+    """`value` in `shape`, from which it may differ only in axes of length 1."""
+    if type(shape) is dict:
+        return {key: _fit(value[key], shape[key], name) for key in shape}
+    array = np.asarray(value)
     if array.shape == shape:
         return array
     if array.squeeze().shape != tuple(n for n in shape if n != 1):

@@ -28,6 +28,15 @@ class Request(NamedTuple):
     weighted: bool = True  # whether it has `weight`, if there are priorities
 
 
+def check_stacks(stack: int | None, padding: str, depth: int, paddings: list[str]) -> None:
+    if stack != depth or padding not in paddings:
+        raise ValueError(
+            f"the sampler has stack={stack} and padding={padding!r}, so its states would differ "
+            f"from the stacks that the environment shows. Pass stack={depth}, "
+            f"padding={paddings[0]!r}, or names= without the states."
+        )
+
+
 class Rows:
     """An array of a batch, as the row of a column for each place in its first axes. -1 is zeros."""
 
@@ -52,6 +61,9 @@ class Plan:
         self._schema, self._request, self.nbytes = store.schema, request, 0
         self._stacks: dict[int, tuple[cut.Stacks, NDArray[np.int64]]] = {}
         self.outputs = self._lay_out(size, room, *request.shape)
+        if self._stacks and store.shown_stacks:
+            padding = "zero" if request.zero_padding else "repeat"
+            check_stacks(request.stack, padding, *store.shown_stacks)
         self._weights = None
         if store.priorities and request.weighted:
             self._weights = self.outputs["weight"] = self._array(size, dtype="f4")

@@ -82,6 +82,8 @@ class Store:
         self.inboxes: list[Any] = []
         self.removals, self.suspects_resets = 0, bool(self.shifted)
         self._warned: set[str] = set()
+        #: The depth of the stacks that an agent acts on, and the paddings that restore them.
+        self.shown_stacks: tuple[int, list[str]] | None = None
         forks.watch(self)
 
     @property
