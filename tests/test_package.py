@@ -76,7 +76,7 @@ def check_imports(package):
             _, its_part, *its_rest = other.split(".")
             assert ORDER.index(its_part) <= ORDER.index(part), f"{module} imports {other}"
             if part == its_part == "integrations":
-                shared = ("__init__", "_datasets")
+                shared = ("__init__", "_datasets", "_stacks")
                 assert its_rest[0] in (rest[0], *shared), f"{module} imports {other}"
     for path in package.rglob("*.py"):
         tops = {name.split(".")[0] for name in imports(path, package.parent)}

@@ -63,7 +63,7 @@ class Gate:
             while self._sleepers:
                 self._sleepers.pop().release()
 
-    def _when(self, ready: Callable[[], bool], act: Callable[[], None], awaited: str) -> bool:
+    def _when(self, ready: Callable[[], bool], act: Callable[[], object], awaited: str) -> bool:
         """Wait until `ready`, then `act` in the same moment. Returns False if it closed first."""
         timeout, began = self._controller.timeout, time.monotonic()
         if self._store.is_held():

@@ -294,7 +294,8 @@ def _deal(into: Any, steps: int, rows: list[int]) -> list[int]:
 def _store(owner: Any, streams: list[int], episodes: Iterable[Iterable[dict[str, Any]]]) -> None:
     """Extend a stream by each episode's pieces. After any error or a Ctrl-C, drop them again."""
     traces = backstage.traces_of(owner)
-    newest, used = backstage.newest_keys(traces), {x: owner.stream(x) for x in set(streams)}
+    newest = backstage.store_of(traces).newest_keys()
+    used = {x: owner.stream(x) for x in set(streams)}
     try:
         for index, pieces in zip(streams, episodes, strict=True):
             used[index].end_episode()

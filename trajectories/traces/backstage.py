@@ -128,26 +128,6 @@ def join_stacks(into: Any, where: Mask) -> None:
     writer.join_stacks(where)
 
 
-def push(traces: CircularTraces, step: dict[str, Any]) -> bool:
-    """`traces.push(**step)`, and whether that cut an episode."""
-    return writer_of(traces).add(step, None, None, False)
-
-
-def trust_boundaries(traces: CircularTraces) -> None:
-    """Neither report cuts nor suspect autoresets: whoever writes into them sees to those."""
-    store_of(traces).trust_boundaries()
-
-
-def newest_keys(traces: CircularTraces) -> NDArray[np.int64]:
-    """The key of each stream's last step, if it has one. A later step's is larger."""
-    return store_of(traces).newest_keys()
-
-
-def oldest_keys(traces: CircularTraces, stack: int) -> NDArray[np.int64]:
-    """For each stream, a key from which on all its steps surely have their `stack`."""
-    return store_of(traces).oldest_keys(stack)
-
-
 def steps_written(traces: CircularTraces) -> int:
     """How many steps have ever gone in. A checkpoint keeps the count."""
     streams = store_of(traces).ring.index.streams

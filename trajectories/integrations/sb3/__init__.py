@@ -9,7 +9,7 @@ import numpy as np
 from ... import CircularTraces, SchemaError
 from ..._util.extras import needs
 from ..._util.trees import indexed, leaves, part_at, walk
-from ...traces import backstage
+from ...traces.backstage import store_of
 from .._stacks import as_frames, is_done
 
 with needs("sb3"):
@@ -110,7 +110,7 @@ def _as_traces(old: Any, new: ReplayBuffer) -> CircularTraces:
     schema: Any = new.traces.schema
     rows = old.traces.capacity if hasattr(old, "traces") else old.buffer_size * old.n_envs
     traces = CircularTraces(2 * rows, schema, num_envs=old.n_envs, compressed=new.compressed)
-    backstage.trust_boundaries(traces)  # each learn() began with a reset
+    store_of(traces).trust_boundaries()  # each learn() began with a reset
     for env in range(old.n_envs):
         stream, last = traces.stream(env), None
         for steps in _pieces(old, env):

@@ -15,7 +15,7 @@ from ... import BatchSampler, CircularTraces, MultiStepSampler, NStepBatchSample
 from ..._util import checks
 from ..._util.trees import leaves, map_leaves, part_at
 from ...errors import NotEnoughData, SchemaError, warn
-from ...traces import backstage
+from ...traces.backstage import store_of, writer_of
 from .._stacks import as_frames, frame_of, is_done, join
 
 Ints = NDArray[np.int64]
@@ -105,7 +105,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         if traces.device is not None:
             raise ValueError("SB3 reads arrays on the host, so its traces take no device=.")
         # SB3's environments have no reset steps, and `_note_cut` knows which cuts to report.
-        backstage.trust_boundaries(traces)
+        store_of(traces).trust_boundaries()
         self._traces, self._whole = traces, observation_of(self)
         self._frame = (traces.schema or {}).get("state")
         self._slots: Ints | None = None  # the key in each of SB3's places, once somebody asks
@@ -143,9 +143,9 @@ class ReplayBuffer(buffers.ReplayBuffer):
         if self.stack:
             cut = self._push_frames(step, self.stack)
         else:
-            cut = backstage.push(self._traces, step)
+            cut = writer_of(self._traces).add(step, where=None, priority=None, many=False)
         if self._slots is not None:
-            self._slots[self.pos] = backstage.newest_keys(self._traces)
+            self._slots[self.pos] = store_of(self._traces).newest_keys()
         self.pos += 1
         if self.pos == self.buffer_size:
             self.pos, self.full = 0, True
@@ -287,8 +287,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
             self._slots = np.full((size, self.n_envs), -1)
             for env, keys in enumerate(keys_by_stream(traces, self.stack)):
                 self._slots[np.arange(pos - len(keys), pos)[-size:], env] = keys[-size:]
-        oldest = backstage.oldest_keys(traces, self.stack or 1)
-        first = np.minimum(oldest, backstage.newest_keys(traces))
+        oldest = store_of(traces).oldest_keys(self.stack or 1)
+        first = np.minimum(oldest, store_of(traces).newest_keys())
         ages, keys = (pos - 1 - rows) % size, self._slots[rows, envs]
         for _ in range(size.bit_length() + self.n_envs):
             gone: Any = (keys < 0) | (keys < first[envs])
