@@ -99,6 +99,12 @@ def test_a_video_may_be_stamped_from_later_than_zero(tmp_path, version, file, fr
     assert counted(top(tmp_path)) == ALL
 
 
+def test_frames_that_an_edit_list_hides_belong_to_no_row(root):
+    """As `ffmpeg -ss 0.2 -c copy` leaves them, since it can cut only at a keyframe."""
+    robots.write_video(root / VIDEO, [picture(x) for x in range(18, 27)], stamps=range(-2, 7))
+    assert counted(top(root)) == ALL
+
+
 def test_with_a_frame_for_each_row_the_clock_does_not_matter(root):
     edit_features(root, timestamp=("float32", lambda frame: 1000 + 0.07 * frame))
     assert counted(top(root)) == ALL

@@ -1,3 +1,4 @@
+import os
 import re
 import shutil
 
@@ -282,9 +283,19 @@ def test_metadata_that_contradicts_the_files_is_refused(root, field, value, mess
         load_dataset(root, episodes=[2])
 
 
-def test_an_episode_may_be_listed_under_the_data_file_before_its_own(root, written):
+@pytest.mark.parametrize("chunks_size", [3, 1])
+def test_an_episode_may_be_listed_under_the_data_file_before_its_own(
+    root, written, monkeypatch, chunks_size
+):
     """As LeRobot 0.4's converter lists the first episode of each file."""
+    monkeypatch.setattr("trajectories.integrations.lerobot.episodes._KEPT_BYTES", 0)
     edit_rows(root / EPISODES, lambda rows: rows[2].update({"data/file_index": 0}))
+    if chunks_size == 1:
+        os.renames(root / DATA, root / "data/chunk-001/file-000.parquet")
+        edit_info(root, lambda info: info.update(chunks_size=1))
+        edit_rows(
+            root / EPISODES, lambda x: x[3].update({"data/chunk_index": 1, "data/file_index": 0})
+        )
     assert_same(load_dataset(root)[:], load_dataset(written)[:])
 
 

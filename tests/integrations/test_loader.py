@@ -115,6 +115,21 @@ def test_too_small_traces_are_refused_with_the_least_capacity(
         load(enough - streams)
 
 
+@pytest.mark.parametrize("transitions", [False, True])
+@pytest.mark.parametrize("num_envs", [None, 3])
+def test_small_episodes_that_are_written_together_stay_apart(
+    written, monkeypatch, num_envs, transitions
+):
+    def load():
+        traces = tj.CircularTraces(99, num_envs=num_envs, transitions=transitions)
+        load_dataset(written, traces, cameras=[])
+        return traces[:], traces.episodes(), traces.cuts
+
+    apart = load()
+    monkeypatch.setattr("trajectories.integrations._datasets.PIECE_BYTES", 1 << 24)
+    assert_same(load(), apart)
+
+
 def test_a_second_dataset_may_have_longer_tasks(written, root):
     edit_rows(root / "meta/tasks.parquet", lambda rows: rows[0].update(task="Slowly. " * 40))
     traces = load_dataset(written, tj.CircularTraces(99, transitions=False), cameras=[])

@@ -19,6 +19,7 @@ from .._util.trees import Path, label, leaves
 from ..traces import backstage
 
 PIECE_BYTES = 1 << 24
+_MOST_JOINED = 64
 
 Flags = NDArray[np.bool_]
 Size = tuple[int, int] | None
@@ -198,7 +199,8 @@ def load(
         for _ in itertools.chain.from_iterable(map(pieces, episodes())):
             pass
     backstage.fix_schema(traces, _nested(schema))
-    _store(backstage.owner_of(into), streams, map(pieces, episodes()))
+    writes = ((index, pieces(episode)) for index, episode in _joined(streams, episodes()))
+    _store(backstage.owner_of(into), streams, writes)
     return into
 
 
@@ -291,13 +293,36 @@ def _deal(into: Any, steps: int, rows: list[int]) -> list[int]:
     return streams
 
 
-def _store(owner: Any, streams: list[int], episodes: Iterable[Iterable[dict[str, Any]]]) -> None:
+def _joined(streams: list[int], episodes: Iterable[Episode]) -> Iterator[tuple[int, Episode]]:
+    """Each with its stream. A write has a fixed cost, so small ones of one form come as one."""
+
+    def kind(item: tuple[int, int, Episode]) -> Any:
+        number, stream, episode = item
+        nbytes = sum(getattr(x, "nbytes", PIECE_BYTES) for x in episode.arrays.values())
+        if episode.pictures or episode.final or nbytes * _MOST_JOINED > PIECE_BYTES:
+            return number
+        return number // _MOST_JOINED, stream, [(x, y.dtype) for x, y in episode.arrays.items()]
+
+    items = zip(range(len(streams)), streams, episodes, strict=True)
+    for _, group in itertools.groupby(items, kind):
+        _, (stream, *_), parts = zip(*group, strict=True)
+        episode = parts[0]
+        if len(parts) > 1:
+            arrays = {
+                path: np.concatenate([x.arrays[path] for x in parts]) for path in episode.arrays
+            }
+            flags = np.hstack([(x.terminated, x.truncated, x.last) for x in parts])
+            episode = Episode(episode.source, arrays, {}, *flags)
+        yield stream, episode
+
+
+def _store(owner: Any, streams: list[int], writes: Iterable[tuple[int, Iterable[Any]]]) -> None:
     """Extend a stream by each episode's pieces. After any error or a Ctrl-C, drop them again."""
     traces = backstage.traces_of(owner)
     newest = backstage.store_of(traces).newest_keys()
     used = {x: owner.stream(x) for x in set(streams)}
     try:
-        for index, pieces in zip(streams, episodes, strict=True):
+        for index, pieces in writes:
             used[index].end_episode()
             for steps in pieces:
                 used[index].extend(**steps)
