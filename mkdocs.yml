@@ -15,7 +15,11 @@ plugins:
         python:
           options:
             inherited_members: true
-            filters: ["!^_", "!part", "!stream_", "!_stream", "!^(from_arguments|run_|lessons|taught|owed|eligible_mass|tally)"]
+            filters:  # the inner methods, as in tests/test_package.py
+              - "!^_|part|stream_|_stream|^run_"
+              - "!^(allocator|check_replaced|draft_batch|eligible_mass|follow_clients|form|from_arguments)$"
+              - "!^(is_learning|leaves_host|make_column|meet_sampler|owed|select_starts|send_ahead)$"
+              - "!^(study|tally|taught)$"
             merge_init_into_class: true
             show_bases: false
             show_source: false
