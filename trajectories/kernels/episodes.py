@@ -1,34 +1,12 @@
-"""Finding whole episodes, and dropping them."""
+"""Whole episodes: finding them, dropping them, and checking those that came from a file."""
 
+from . import ring, tables
 from .eligible import too_rare_kernel
 from .jit import entry, kernel
 from .random import below
-from .ring import (
-    episode_span,
-    first_eligible,
-    first_slot,
-    key_of,
-    mark_at,
-    oldest,
-    row_of,
-    split_key,
-    stream_at,
-)
-from .tables import (
-    CLOSED,
-    DROPPED,
-    FIRST,
-    GAP,
-    JOINED,
-    OPEN,
-    RESETS,
-    STEP,
-    WRITES,
-    Index,
-    Ints,
-    Random,
-)
-from .tree import refresh
+from .ring import Stream, first_eligible, key_of, mark_at, oldest, row_of, split_key, stream_at
+from .tables import CLOSED, DROPPED, FIRST, GAP, JOINED, STEP, Index, Ints, Random
+from .tree import MOST_MASS, refresh
 
 
 @entry
@@ -40,7 +18,7 @@ def index_episodes(index: Index) -> None:
             row = row_of(stream, position)
             stream.dropped += index.marks[row] & DROPPED != 0
             if index.marks[row] & FIRST:
-                index.firsts[first_slot(stream, owner, index.episodes[row])] = position
+                index.firsts[ring.first_slot(stream, owner, index.episodes[row])] = position
 
 
 @kernel
@@ -57,7 +35,7 @@ def _admitted(index: Index, owner: int, stack: int, partial: bool) -> tuple[int,
     first, last = index.episodes[row], stream.episodes
     if not partial:
         first += not index.marks[row] & FIRST
-        last -= stream.status == OPEN
+        last -= stream.status == tables.OPEN
     return low, first, max(last - first + 1, 0)
 
 
@@ -75,7 +53,7 @@ def _first_key(index: Index, stack: int, partial: bool, totals: Ints, number: in
     """That of an admitted episode, counted stream after stream, or -1 if it was dropped."""
     owner = stream_at(totals, number)
     low, first, count = _admitted(index, owner, stack, partial)
-    position = max(episode_span(index, owner, first + count - totals[owner] + number)[0], low)
+    position = max(ring.episode_span(index, owner, first + count - totals[owner] + number)[0], low)
     stream = index.streams[owner]
     is_gone = stream.dropped and mark_at(index, stream, position) & DROPPED
     return -1 if is_gone else key_of(index, owner, position)
@@ -123,7 +101,7 @@ def drop(index: Index, firsts: Ints) -> None:
     for i in range(len(firsts)):
         owner, first = split_key(index, firsts[i])
         stream = index.streams[owner]
-        last = episode_span(index, owner, index.episodes[row_of(stream, first)])[1]
+        last = ring.episode_span(index, owner, index.episodes[row_of(stream, first)])[1]
         for position in range(first, last + 2):
             row = row_of(stream, position)
             index.marks[row] = DROPPED | (index.marks[row] & FIRST) if position <= last else GAP
@@ -135,5 +113,45 @@ def drop(index: Index, firsts: Ints) -> None:
             stream.status = CLOSED
         else:
             index.marks[row_of(stream, last + 2)] &= ~JOINED
-    index.changes[WRITES] += 1
-    index.changes[RESETS] += 1
+    index.changes[tables.WRITES] += 1
+    index.changes[tables.RESETS] += 1
+
+
+@kernel
+def _is_sound(index: Index, stream: Stream) -> bool:
+    first = oldest(stream)
+    if stream.end - first < 2:
+        return stream.end == first and stream.status == CLOSED
+    after_step, before, was_gone = False, 0, False
+    for position in range(first, stream.end):
+        row = row_of(stream, position)
+        mark, episode = int(index.marks[row]), index.episodes[row]
+        gone, mass = mark & (DROPPED | GAP) != 0, 2 * MOST_MASS * (mark & STEP)
+        if gone and not (mark == GAP or mark | FIRST == DROPPED | FIRST):
+            return False
+        mark = (mark & FIRST) + (mark != GAP) if gone else mark  # as it was before the drop
+        begins, goes_on = mark | JOINED == FIRST | STEP | JOINED, mark <= STEP
+        if position == first:
+            fits = episode > 0 and (
+                mark == FIRST | STEP or ((begins or goes_on) and first > stream.start)
+            )
+        elif after_step:
+            fits = goes_on and episode == before and gone == was_gone
+        else:
+            fits = begins and episode == before + 1 and not (was_gone and mark & JOINED)
+        if not fits:
+            return False
+        if len(index.levels) and not 0 <= index.sums[row] <= mass:
+            return False
+        after_step, before, was_gone = mark & STEP != 0, episode, gone
+    ends_well = stream.status <= (CLOSED if was_gone else tables.JOINING)
+    return not after_step and before == stream.episodes and ends_well
+
+
+@entry
+def first_unsound(index: Index) -> int:
+    """For a ring from a file: the first stream that no pushes could have made, or -1."""
+    for owner in range(len(index.streams)):
+        if not _is_sound(index, index.streams[owner]):
+            return owner
+    return -1

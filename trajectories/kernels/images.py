@@ -1,4 +1,4 @@
-"""Cutting windows out of images, and scaling their bytes."""
+"""Cutting windows out of images, scaling their bytes, and rearranging their colours."""
 
 from typing import Annotated
 
@@ -8,19 +8,18 @@ from numpy.typing import NDArray
 
 from .extending import move, prefetch
 from .jit import entry
+from .tables import Bytes, ReadOnlyBytes, Singles
 from .values import CACHE_LINE, copy
 
 Images = Annotated[NDArray[np.uint8], numba.types.Array(numba.uint8, 5, "C", readonly=True)]
-Windows = Annotated[NDArray[np.uint8], numba.uint8[:, :, :, :, ::1]]
+Crops = Annotated[NDArray[np.uint8], numba.uint8[:, :, :, :, ::1]]
 Corners = Annotated[NDArray[np.int64], numba.int64[:, ::1]]
-Pixels = Annotated[NDArray[np.uint8], numba.types.Array(numba.uint8, 1, "C", readonly=True)]
-Floats = Annotated[NDArray[np.float32], numba.float32[::1]]
 
 _AHEAD = 1 << 14  # bytes of the next frame that are fetched while this one's edges are filled
 
 
 @entry
-def copy_windows(images: Images, windows: Windows, corners: Corners, low: int, high: int) -> None:
+def copy_windows(images: Images, windows: Crops, corners: Corners, low: int, high: int) -> None:
     """Fill the windows of the samples from `low` to `high`. They may be the images themselves.
 
     The axes are samples, frames, height, width and a pixel's bytes. A sample's window has its top
@@ -60,6 +59,25 @@ def copy_windows(images: Images, windows: Windows, corners: Corners, low: int, h
 
 
 @entry
-def scale_bytes(pixels: Pixels, scaled: Floats, low: int, high: int) -> None:
+def scale_bytes(pixels: ReadOnlyBytes, scaled: Singles, low: int, high: int) -> None:
     for i in range(np.uint64(low), np.uint64(high)):
         scaled[i] = np.float32(pixels[i]) / np.float32(255)
+
+
+@entry
+def to_planes(pixels: ReadOnlyBytes, planes: Bytes) -> None:
+    """Three colours, from side by side in each pixel to a plane for each."""
+    size = len(planes) // 3
+    red, green, blue = planes[:size], planes[size : 2 * size], planes[2 * size :]
+    for i in range(size):
+        at = np.uint64(3 * i)
+        red[i], green[i], blue[i] = pixels[at], pixels[at + np.uint64(1)], pixels[at + np.uint64(2)]
+
+
+@entry
+def to_pixels(planes: ReadOnlyBytes, pixels: Bytes) -> None:
+    size = len(planes) // 3
+    red, green, blue = planes[:size], planes[size : 2 * size], planes[2 * size :]
+    for i in range(size):
+        at = np.uint64(3 * i)
+        pixels[at], pixels[at + np.uint64(1)], pixels[at + np.uint64(2)] = red[i], green[i], blue[i]

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from .._util.trees import Path, children, leaves, plain
 from ..errors import SchemaError
-from ..kernels import planes, threads
+from ..kernels import images, threads
 from .actors.rows import Sender
 from .circular import CircularTraces
 from .circular import store_of as store_of
@@ -22,7 +22,7 @@ from .reading.plans import check_stacks as check_stacks
 from .storage import memory
 from .storage.column import Codes as Codes
 from .storage.external import External as External
-from .storage.priorities import check_priorities
+from .storage.index import check_priorities
 from .storage.schema import FLAGS, Leaf, Trace, check_name, check_transitions
 from .stream import Stream
 from .stream import owner_of as owner_of
@@ -189,4 +189,4 @@ def share(jobs: Sequence[Callable[[], None]]) -> None:
 
 def to_planes(picture: NDArray[np.uint8], out: NDArray[np.uint8]) -> None:
     """Copy a picture of shape (H, W, 3) into a contiguous array of shape (3, H, W)."""
-    planes.to_planes(picture.ravel(), out.reshape(-1))
+    images.to_planes(picture.ravel(), out.reshape(-1))

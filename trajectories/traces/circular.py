@@ -3,7 +3,6 @@
 import copy
 import numbers
 import operator
-import weakref
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
@@ -26,7 +25,6 @@ from .actors.client import Client
 from .actors.inbox import open_client
 from .address import Location
 from .copying import copy_steps
-from .reading import outputs
 from .reading.reader import read
 from .saving import background, checkpoint
 from .storage.store import Store
@@ -113,7 +111,6 @@ class CircularTraces(KnownAttributes):
         if schema is not None:
             store.declare(schema)
         self._store, self._writer = store, Writer(store)
-        weakref.finalize(store, outputs.blocks.clear)  # or its batches' memory would stay
 
     @property
     def capacity(self) -> int | None:

@@ -13,7 +13,7 @@ from ..errors import SchemaError
 from ..kernels import tree
 from ..ragged import Ragged
 from .circular import CircularTraces
-from .storage.priorities import Priorities
+from .storage.index import Priorities
 from .storage.store import Store
 from .writing.values import numbers
 

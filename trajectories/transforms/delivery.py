@@ -16,7 +16,7 @@ from typing import Any
 
 from .._util.parts import is_built_in, members_of
 from .._util.trees import Path
-from ..traces.reading import outputs
+from ..traces.storage import memory
 from .base import FRESH, TRAINING, Stage, Transform, revision, run
 from .compose import Compose
 
@@ -78,5 +78,5 @@ class _Allocating:
 
     def sample(self, traces: Any) -> Any:
         context = copy_context()  # no interrupt can leave the allocator set
-        context.run(outputs.allocator.set, self._allocate)
+        context.run(memory.allocator.set, self._allocate)
         return context.run(self._sampler.sample, traces)

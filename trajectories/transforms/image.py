@@ -19,7 +19,7 @@ from .._util.trees import children, label, leaves
 from ..kernels import threads
 from ..kernels.images import copy_windows, scale_bytes
 from ..ragged import Ragged, for_each_step
-from ..traces.reading.outputs import empty
+from ..traces.storage.memory import empty
 from ..traces.storage.schema import twin_path
 from . import naming
 from .base import FRESH, TRAINING, ArrayTransform, Origin, Transform, check_fields

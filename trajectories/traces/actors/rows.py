@@ -15,7 +15,7 @@ from ..._util.parts import KnownAttributes
 from ..._util.trees import Path, indexed, leaves, map_leaves, walk
 from ...errors import SchemaError
 from ...kernels.write import END, GO_ON
-from ..storage.priorities import Priorities
+from ..storage.index import Priorities
 from ..storage.schema import Schema, Trace, twin_path
 from ..storage.store import Store
 from ..writing.steps import Steps

@@ -12,9 +12,9 @@ from ...errors import SchemaError
 from ...kernels import cut, fold
 from ...kernels.extending import Bundles
 from ...kernels.tables import Windows
+from ..storage.memory import require_for_batch
 from ..storage.schema import FLAGS, Trace, check_transitions
 from ..storage.store import Store
-from .outputs import require
 
 
 class Request(NamedTuple):
@@ -84,7 +84,7 @@ class Plan:
 
     def _array(self, *shape: int, dtype: str = "i8") -> NDArray[Any]:
         self.nbytes += math.prod(shape) * np.dtype(dtype).itemsize
-        require(self.nbytes)
+        require_for_batch(self.nbytes)
         return np.zeros(shape, dtype)
 
     def _fills(self, kernel: Any, bundle: Any, **fields: Any) -> None:

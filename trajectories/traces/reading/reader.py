@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,21 +20,15 @@ from ...kernels.tables import Windows, make_windows
 from ...ragged import Ragged, keep_longest, trusted
 from ..storage.column import Later
 from ..storage.device import is_resident, to_read
-from ..storage.memory import round_up
+from ..storage.memory import allocator, free_block, require_for_batch, round_up
 from ..storage.store import Store
-from .outputs import allocator, empty, free_block, require
 from .plans import Request, Rows, StepsPlan
 
 _CHUNK_BYTES = 3 << 10  # of output: about what the processor can be fetching at once
 _OFFSETS = None  # the name of a ragged batch's, which no trace can have
 
-
-class Part(NamedTuple):
-    """One array of a batch, in its block."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    offset: int
+#: An array of a batch: its shape, its dtype, and where in the block it begins.
+Part = tuple[tuple[int, ...], np.dtype[Any], int]
 
 
 class Reader:
@@ -53,23 +47,19 @@ class Reader:
         outputs = self._on_host(store, outputs + ((plan.offsets,) if plan.ragged else ()))
 
         parts, nbytes = _lay_out(store, outputs)
-        require(nbytes + plan.nbytes)
+        require_for_batch(nbytes + plan.nbytes)
         self.nbytes, self._size, self._record = plan.nbytes, nbytes, _record_of(parts, nbytes)
-        self._fields = [
-            (name, str(place))
-            for place, name in enumerate([*self._names, _OFFSETS][: len(outputs)])
-        ]
+        names = [*self._names, _OFFSETS] if plan.ragged else self._names
+        self._fields = [(name, str(place)) for place, name in enumerate(names)]
 
         gathered, made, self._sample_bytes = [], {}, 0
         self._encoded: dict[int, list[tuple[Any, NDArray[np.int64]]]] = {}  # names, and rows
-        for (name, _), output, part in zip(self._fields, outputs, parts, strict=True):
+        for (name, _), output, (_, _, at) in zip(self._fields, outputs, parts, strict=True):
             if not isinstance(output, Rows):
-                made[id(output)] = Made(source=np.frombuffer(output, "u1"), target=part.offset)
+                made[id(output)] = Made(source=np.frombuffer(output, "u1"), target=at)
             elif (column := store.ring.columns[output.column]).dense:
                 rows, each = output.rows.reshape(-1), math.prod(output.rows.shape[1:])
-                gathered.append(
-                    Gathered(column=output.column, rows=rows, each=each, target=part.offset)
-                )
+                gathered.append(Gathered(column=output.column, rows=rows, each=each, target=at))
                 self._sample_bytes += each * column.leaf.width
             else:
                 self._encoded.setdefault(output.column, []).append((name, output.rows))
@@ -99,11 +89,8 @@ class Reader:
         if used * self._sample_bytes < threads.WORTHWHILE:
             gather(ring.handle, self._outputs.handle, 0, used, block)
         else:
-            threads.share(
-                functools.partial(_gather, ring, self._outputs, block),
-                used,
-                used * self._sample_bytes,
-            )
+            copy = functools.partial(_gather, ring, self._outputs, block)
+            threads.share(copy, used, used * self._sample_bytes)
 
         record, arrays = self._record(block), {}
         for name, field in self._fields:
@@ -158,7 +145,7 @@ class DeviceReader(Reader):
                 return leaf
             tensor = sent[keys[path]]
             if path in self._resident:
-                tensor = store.ring.columns[self._resident[path]].take(tensor, empty)
+                tensor = store.ring.columns[self._resident[path]].take(tensor)
             return trusted(tensor, offsets) if type(leaf) is Ragged else tensor
 
         return walk(output, batch)
@@ -175,7 +162,7 @@ def _lay_out(store: Store, outputs: Sequence[Any]) -> tuple[list[Part], int]:
             forms[id(output)] = output.shape, output.dtype
     parts, nbytes = {}, 0
     for key, (shape, dtype) in sorted(forms.items(), key=lambda x: x[1][1].kind == "U"):
-        parts[key] = Part(shape, dtype, nbytes)
+        parts[key] = shape, dtype, nbytes
         nbytes += round_up(math.prod(shape) * dtype.itemsize)
     return [parts[id(output)] for output in outputs], nbytes
 
@@ -186,11 +173,8 @@ def _record_of(parts: list[Part], nbytes: int) -> Callable[[NDArray[np.uint8]], 
     Taking a record's field is four times as quick as making an array, but records end at 2 GB.
     """
     if nbytes >= 2**31:
-        return lambda block: {
-            str(place): np.ndarray(x.shape, x.dtype, block, x.offset)
-            for place, x in enumerate(parts)
-        }
-    fields: Any = {str(place): ((x.dtype, x.shape), x.offset) for place, x in enumerate(parts)}
+        return lambda block: {str(i): np.ndarray(*x[:2], block, x[2]) for i, x in enumerate(parts)}
+    fields: Any = {str(i): ((dtype, shape), at) for i, (shape, dtype, at) in enumerate(parts)}
     return functools.partial(cast(Any, np.ndarray), (), np.dtype(fields))
 
 

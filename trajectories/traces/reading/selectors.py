@@ -7,8 +7,8 @@ from ...kernels import select, sieve
 from ...kernels.eligible import Rule, candidates_for, too_rare, up_to_date
 from ...kernels.tables import WINDOW_BYTES, Index, Random, make_windows
 from ..storage.index import empty_tree
+from ..storage.memory import require_for_batch
 from ..storage.store import Store
-from .outputs import require
 
 _POOL = 1024  # steps that a later round draws at least, where not all are starts
 
@@ -41,7 +41,7 @@ class Starts:
     def reserve(self, count: int) -> None:
         """Have so many windows, or refuse a batch that cannot fit."""
         if count > self._size:
-            require(2 * WINDOW_BYTES * count)  # a plan takes about as much again
+            require_for_batch(2 * WINDOW_BYTES * count)  # a plan takes about as much again
             self.windows, self._size, self.nbytes = make_windows(count), count, WINDOW_BYTES * count
 
     def at_random(self, store: Store, random: Random, count: int) -> int:

@@ -22,13 +22,12 @@ from ..._util.trees import walk
 from ...checkpoints import container
 from ...checkpoints.container import Tensor
 from ...checkpoints.records import NeedsPart
-from ...kernels.audit import first_unsound
+from ...kernels.episodes import first_unsound
 from ...kernels.tables import Ring
 from ..storage import layout, memory
 from ..storage.column import Column
-from ..storage.index import COUNTERS, by_row, make_index, take_counters, used
+from ..storage.index import COUNTERS, Priorities, by_row, make_index, take_counters, used
 from ..storage.memory import PIECE_BYTES
-from ..storage.priorities import Priorities
 from ..storage.schema import Kind, Schema, Trace, check_compressed, name_of
 from ..storage.store import Store
 from .snapshot import Piece, Snapshot, pieces_of

@@ -8,7 +8,7 @@ compares, places and stores all columns alike.
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,16 +38,9 @@ class Codes:
         return len(self.items)
 
 
-class Take(Protocol):
-    """Gives the next `count` items, or all, of an array in a checkpoint.
-
-    They are a view of the file if that is mapped, and else in the bytes that `room` gives.
-    """
-
-    def __call__(
-        self, name: str, count: int | None = None, room: Callable[[int], Any] = ...
-    ) -> NDArray[Any]: ...
-
+#: `take(name, count=None, room=…)` gives the next `count` items, or all, of an array in a
+#: checkpoint: a view of the file if that is mapped, and else in the bytes that `room` gives.
+Take = Callable[..., NDArray[Any]]
 
 #: Arrays of a batch: the rows that each has of a column, with -1 for zeros, and the array to fill.
 Wanted = Sequence[tuple[NDArray[np.int64], NDArray[Any]]]

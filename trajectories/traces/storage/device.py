@@ -79,11 +79,11 @@ class Resident(Column):
             new[1:][to] = self._rows[1:][source]
         return other
 
-    def take(self, places: Any, empty: Callable[..., NDArray[Any]] = np.empty) -> Any:
-        """A tensor with the shape of `places` before the trace's own. The CPU's is in `empty`."""
+    def take(self, places: Any) -> Any:
+        """A tensor with the shape of `places` before the trace's own."""
         torch, out = sys.modules["torch"], None
         if self.device.type == "cpu":
-            room = empty((places.numel(), self._elements), self.leaf.trace.dtype)
+            room = memory.empty((places.numel(), self._elements), self.leaf.trace.dtype)
             out = indexable(torch.from_numpy(room))
         taken = torch.index_select(self._rows, 0, places.view(-1), out=out)
         return taken.view(self._dtype).view(places.shape + self.leaf.trace.shape)

@@ -10,7 +10,7 @@ from ..._util.extras import needs
 from ..._util.parts import built_in
 from ..._util.trees import label
 from ...errors import SchemaError
-from ...kernels import planes
+from ...kernels import images
 from .coded import Coded
 from .column import Site
 from .schema import Kind, Leaf
@@ -63,7 +63,7 @@ class _Pictures(Coded):
     def compress(self, frame: NDArray[Any]) -> bytes:
         pixels = frame.reshape(-1)
         if self._planar:
-            planes.to_pixels(pixels, pixels := np.empty_like(pixels))
+            images.to_pixels(pixels, pixels := np.empty_like(pixels))
         return self._library.encode_jpeg(
             pixels.reshape(self._pixels),
             self._quality,
@@ -80,4 +80,4 @@ class _Pictures(Coded):
             code, self._space, fastdct=False, fastupsample=False, buffer=pixels
         )
         if self._planar:
-            planes.to_planes(pixels, frame.reshape(-1))
+            images.to_planes(pixels, frame.reshape(-1))

@@ -1,12 +1,15 @@
-"""Getting memory for rows, in RAM or in a mapped file, and refusing what cannot fit."""
+"""Getting memory for rows and for batches, and refusing what cannot fit."""
 
 import contextlib
 import errno
+import math
 import mmap
 import os
 import shutil
 import tempfile
 import weakref
+from collections.abc import Callable
+from contextvars import ContextVar
 from pathlib import Path
 from typing import IO, Any
 
@@ -19,7 +22,8 @@ from ...kernels.values import CACHE_LINE
 ends_by_kill = False
 
 #: What is kept for later batches: of their blocks, and of each store's plans and windows.
-BUDGET = 1 << 28
+BUDGET, _MOST_BLOCKS = 1 << 28, 64
+_SMALL = 1 << 17  # bytes, below which the system's allocator reuses memory by itself
 
 #: Work on a whole buffer takes so many bytes at a time, and so needs little memory of its own.
 PIECE_BYTES = 1 << 22
@@ -114,3 +118,49 @@ class Cache(dict[Any, Any]):
             del self[next(iter(self))]
         self[key] = value
         return value
+
+
+class _Lease:
+    """Every array in a block leads back to this, and so keeps it alive."""
+
+    def __init__(self, block: NDArray[np.uint8]) -> None:
+        self.block, self.__array_interface__ = block, block.__array_interface__
+
+
+#: The blocks of the whole process, the least recently used first. They need no lock.
+blocks: dict[weakref.ref[_Lease], NDArray[np.uint8]] = {}
+
+
+def free_block(nbytes: int) -> NDArray[np.uint8]:
+    """At least so many bytes for a batch. Fresh pages are slow, so large blocks are used again."""
+    if nbytes < _SMALL:
+        return np.empty(nbytes, np.uint8)
+    size = round_up(nbytes, 1 << (nbytes.bit_length() - 4))  # ragged batches vary
+    known = list(blocks.copy().items())[::-1]
+    for old, block in known:
+        if old() is None and len(block) == size and blocks.pop(old, None) is not None:
+            break
+    else:
+        block, held = zeros(size), size
+        for count, (old, other) in enumerate(known):
+            held += len(other)
+            if held > max(BUDGET, 6 * size) or count >= _MOST_BLOCKS:
+                blocks.pop(old, None)
+    lease = _Lease(block)
+    blocks[weakref.ref(lease)] = block
+    return np.asarray(lease)
+
+
+#: What gives the bytes that batches are gathered into.
+allocator: ContextVar[Callable[[int], NDArray[np.uint8]] | None] = ContextVar(
+    "allocator", default=None
+)
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """`np.empty` of numbers for a result, in reused memory."""
+    return np.ndarray(shape, dtype, free_block(math.prod(shape) * dtype.itemsize))
+
+
+def require_for_batch(nbytes: int) -> None:
+    require(nbytes, "this batch", "Lower batch_size, n or stack.")

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -21,8 +22,7 @@ from .column import Column, Site
 from .device import Resident, is_resident
 from .differences import Differences
 from .external import External
-from .index import cleared, make_index, rows_at
-from .priorities import Priorities
+from .index import Priorities, cleared, make_index, rows_at
 from .schema import Kind, Leaf, Schema, Trace, check_compressed, check_shifted
 from .text import Text
 
@@ -85,6 +85,7 @@ class Store:
         #: The depth of the stacks that an agent acts on, and the paddings that restore them.
         self.shown_stacks: tuple[int, list[str]] | None = None
         forks.watch(self)
+        weakref.finalize(self, memory.blocks.clear)  # or its batches' memory would stay
 
     @property
     def lock(self) -> Any:
@@ -135,13 +136,9 @@ class Store:
                 for column, leaf in zip(self.ring.columns, schema.leaves, strict=True):
                     if leaf.trace != column.leaf.trace:
                         column.leaf = leaf
-                self.take_schema(schema)
-
-    def take_schema(self, schema: Schema) -> None:
-        """One that the rows fit as they are. What was worked out for the old one goes."""
-        for spare in self.spare_steps.values():
-            spare.clear()
-        self.schema, self.readers = schema, memory.Cache()
+                for spare in self.spare_steps.values():
+                    spare.clear()
+                self.schema, self.readers = schema, memory.Cache()
 
     def columns_of(self, schema: Schema) -> list[Column]:
         row_bytes = sum(leaf.width for leaf in schema.leaves if is_resident(leaf))

@@ -18,8 +18,7 @@ from ..._util.trees import Path
 from ...kernels.tables import Ring
 from ..storage.column import Column
 from ..storage.device import is_resident, to_read, to_write
-from ..storage.index import last_rows, rows_at
-from ..storage.priorities import Priorities
+from ..storage.index import Priorities, last_rows, rows_at
 from ..storage.schema import Schema, Trace, twin_path
 from .packers import Packer
 from .steps import Finish, Steps

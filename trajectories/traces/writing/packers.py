@@ -13,7 +13,7 @@ from ..._util.trees import Path, label
 from ...errors import SchemaError
 from ...kernels.write import Values
 from ..storage.column import Codes
-from ..storage.priorities import Priorities, check_priorities
+from ..storage.index import Priorities, check_priorities
 from ..storage.schema import Trace
 from .timeline import has_none
 from .values import Lead, convert, parse_where, parts_of

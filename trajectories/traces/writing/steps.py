@@ -14,7 +14,7 @@ from ...kernels.extending import Bundles
 from ...kernels.tables import Ring
 from ...kernels.write import Encoding, Inputs
 from ..storage.column import Column
-from ..storage.priorities import Priorities
+from ..storage.index import Priorities
 from ..storage.schema import FLAGS, Schema, Trace, check_name, check_transitions, twin_path
 from .packers import Packer, PriorityPacker, StructurePacker, WherePacker, pack_parts
 from .values import Lead, Mask
