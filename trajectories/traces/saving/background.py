@@ -1,6 +1,9 @@
 """Saves in turn, on the caller's thread or on one of their own."""
 
+import _thread
 import atexit
+import contextlib
+import functools
 import os
 import sys
 import threading
@@ -11,14 +14,43 @@ from concurrent.futures import Future
 from typing import Any
 
 from ...checkpoints import container
+from ...kernels.threads import Job
 from ..storage.store import Store
 from .checkpoint import Moment
 
 
 class _Save(Future[None]):
-    """It knows whether anybody has been told of its failure."""
+    """It knows whether anybody has been told of its failure.
 
-    thread: threading.Thread
+    The next save waits for its `job`. After a Ctrl-C, `Thread.join` takes a thread for ended.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.job = Job(lambda: None)
+
+    def start(self, write: Callable[[], None]) -> None:
+        errors = []
+
+        def attempt() -> None:
+            try:
+                write()
+            except BaseException as error:
+                _untold[self] = error
+                errors.append(error)
+
+        def run() -> None:
+            self.job.run()
+            if errors:
+                self.set_exception(errors.pop())
+            else:
+                self.set_result(None)
+
+        self.set_running_or_notify_cancel()
+        self.job = Job(attempt)
+        starting = Job(threading.Thread(None, run, "trajectories-save", daemon=False).start)
+        _thread.start_new_thread(starting.run, ())  # where no Ctrl-C can reach it
+        starting.result()
 
     def result(self, timeout: float | None = None) -> None:
         self.exception(timeout)
@@ -39,7 +71,7 @@ class _Turn:
 
     def wait(self) -> None:
         if (last := self.last) is not None:
-            last.thread.join()
+            last.job.result()
             self.last = None
             if (error := _untold.pop(last, None)) is not None:
                 error.add_note("That was the save before this one. This one has not begun.")
@@ -56,38 +88,30 @@ def save(
     """`describe` gives the manifest's part on the trajectory, in the same moment as the steps."""
     for kind in store.external():
         kind.refuse("cannot be saved")
-    path, future = os.path.realpath(os.path.expanduser(path)), _Save()
+    path, future, moment = os.path.realpath(os.path.expanduser(path)), _Save(), None
 
-    def write() -> None:
-        with moment, container.creating(path) as file:
+    def write(moment: Moment) -> None:
+        with contextlib.closing(moment), container.creating(path) as file:
             moment.write(file, progress)
 
-    def write_and_tell() -> None:
-        try:
-            write()
-        except BaseException as error:
-            _untold[future] = error
-            future.set_exception(error)
-        else:
-            future.set_result(None)
-
-    with store.lock:
-        moment, turn = Moment(store, describe()), _turns.setdefault(store, _Turn())
-    with turn.lock:
-        try:
+    try:
+        with store.lock:
+            moment, turn = Moment(store, describe()), _turns.setdefault(store, _Turn())
+            store.snapshots.append(moment)
+        with turn.lock:
             turn.wait()
-        except BaseException:
+            if wait:
+                write(moment)
+                return None
+            turn.last = future
+            future.start(functools.partial(write, moment))
+            if getattr(store.device, "type", "cpu") != "cpu":  # one thread at a time drives it
+                future.job.result()
+    except BaseException:
+        future.job.withdraw()
+        if moment is not None:
             moment.close()
-            raise
-        if wait:
-            write()
-            return None
-        future.set_running_or_notify_cancel()
-        future.thread = threading.Thread(None, write_and_tell, "trajectories-save", daemon=False)
-        future.thread.start()
-        turn.last = future
-        if getattr(store.device, "type", "cpu") != "cpu":  # two threads must not drive it at once
-            future.thread.join()
+        raise
     return future
 
 

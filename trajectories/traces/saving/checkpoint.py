@@ -4,13 +4,14 @@ Each leaf is a tensor of its own, whatever records it shares in memory, so the f
 depend on that packing. The kernels need only offsets and strides, so they can still sample it.
 """
 
+import contextlib
 import functools
 import io
 import json
 import mmap
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -127,12 +128,6 @@ class Moment(Snapshot):
         self._manifest = {"traces": _settings(store), "trajectory": trajectory}
         super().__init__(store)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
-
     def write(self, file: BinaryIO, progress: bool) -> None:
         if not self.columns:
             container.FileWriter(file, self._manifest, {}).finish()
@@ -177,8 +172,8 @@ class Moment(Snapshot):
 
 def dumps(store: Store) -> bytes:
     with store.lock:
-        moment = Moment(store, None)
-    with moment:
+        store.snapshots.append(moment := Moment(store, None))
+    with contextlib.closing(moment):
         moment.write(file := io.BytesIO(), False)
     return file.getvalue()
 

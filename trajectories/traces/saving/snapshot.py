@@ -40,7 +40,7 @@ def pieces_of(streams: NDArray[Any], row_bytes: int) -> Iterator[Piece]:
 
 
 class Snapshot:
-    """Make it under the store's lock, and `close` it in the end.
+    """Make it and add it to the store's `snapshots` under one lock, and `close` it in the end.
 
     Attributes:
         copied: the marks and any masses of the rows in use, stream after stream.
@@ -71,7 +71,6 @@ class Snapshot:
         self._kept = self._passed = 0
         self._watched: Any = None
         self._others = store.snapshots
-        self._others.append(self)
 
     def close(self) -> None:
         if self in self._others:
