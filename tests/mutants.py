@@ -38,12 +38,13 @@ TESTS += [
     "integrations/gymnasium/test_record_simulators.py"
     "::test_after_a_lost_life_batches_have_the_stacks_that_the_environment_gave",
 ]
-SECONDS_IF_EXPLAINED = 1.0  # of tests, in search of one that proves the explanation wrong
+SECONDS = 8.0  # of the likeliest tests, after which a mutant has survived
+SECONDS_IF_EXPLAINED = 0.5  # of tests, in search of one that proves the explanation wrong
 
 BOUNDARIES = {ast.Lt: ast.LtE, ast.LtE: ast.Lt, ast.Gt: ast.GtE, ast.GtE: ast.Gt}
 SIGNS = {ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="}
 CYCLES = "WRITES RESIZES", "RESETS UPDATES", "CLOSED OPEN FLAGGED JOINING", "FIRST JOINED"
-CYCLES += "DROPPED GAP", "STEPS EPISODES"
+CYCLES += "DROPPED GAP", "STEPS EPISODES", "GO_ON END JOIN", "NO_END SAME_STATE OTHER_STATE"
 SWAPS = {a: b for x in map(str.split, CYCLES) for a, b in itertools.pairwise([*x, x[0]])}
 
 # CELLS[0] is the mutant that is on, and CELLS[k] counts the values that mutant k would change.
@@ -52,7 +53,7 @@ import llvmlite.binding, numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
-from .native.jit import inline
+from .jit import kernel
 
 CELLS = np.zeros(4096, np.int64)
 llvmlite.binding.add_symbol("mutant_cells", CELLS.ctypes.data)
@@ -73,11 +74,11 @@ def pick(typing_context, k, mutated, original):
     kind = typing_context.unify_pairs(types.unliteral(mutated), types.unliteral(original))
     return kind(types.int64, kind, kind), generate
 
-@inline
+@kernel
 def pick_min(k, a, b):
     return pick(k, max(a, b), min(a, b))
 
-@inline
+@kernel
 def pick_max(k, a, b):
     return pick(k, min(a, b), max(a, b))
 """
@@ -110,7 +111,8 @@ class Mutator(ast.NodeTransformer):
 
     def visit(self, node):
         if isinstance(node, ast.FunctionDef):
-            self.function = node.name if node.decorator_list and node.name != "_fetch" else None
+            is_mutated = node.decorator_list and not node.name.startswith("_fetch")
+            self.function = node.name if is_mutated else None
         elif isinstance(node, ast.Module):
             return self.generic_visit(node)
         elif getattr(node, "col_offset", None) == 0:
@@ -219,7 +221,7 @@ class Hunt:
             print(f"\nexplained, but there is no such mutant: {name}", end="")
         for k, name in enumerate(self.names, 1):
             if name.startswith(tuple(sys.argv[1:]) or ""):
-                killer = self.killer(k, SECONDS_IF_EXPLAINED if name in explained else np.inf)
+                killer = self.killer(k, SECONDS_IF_EXPLAINED if name in explained else SECONDS)
                 if name in explained:
                     outcome = "stale" if killer else "explained"
                 else:
@@ -233,7 +235,7 @@ class Hunt:
         return counts["stale"] + counts["survived"]
 
     def begin(self):
-        self.cells[:], self.began = 0, time.thread_time()  # another thread compiles
+        self.cells[:], self.began = 0, time.thread_time()
 
     def end(self, name, run):
         self.tests.append((name, run, time.thread_time() - self.began, self.cells.copy()))
@@ -319,6 +321,9 @@ def main():
     sys.path.insert(0, str(COPY))
     from trajectories.kernels.switch import CELLS
 
+    from trajectories.commands import compile
+
+    compile.run()  # now, so that no test's time includes it
     assert len(names) < len(CELLS)
     paths = [str(ROOT / "tests" / name) for name in TESTS]
     with tempfile.TemporaryDirectory() as tempfile.tempdir:  # killed children clear nothing away

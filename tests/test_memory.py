@@ -129,3 +129,20 @@ def test_a_first_push_that_fails_for_memory_fixes_no_schema(options, monkeypatch
             traces.extend(state=frames, next_state=frames)
     assert traces.schema is None
     assert len(play(traces, [1, 2])) == 1
+
+
+def test_a_mapped_jpeg_checkpoint_takes_a_few_private_bytes_a_picture(tmp_path):
+    def held(count):
+        traces = tj.CircularTraces(None, compressed={"camera": tj.JPEG()}, transitions=False)
+        traces.extend(camera=np.zeros((count, 8, 8), np.uint8))
+        traces.save(tmp_path / str(count))
+        tracemalloc.start()
+        try:
+            mapped = tj.load(tmp_path / str(count), mmap=True)
+            gc.collect()
+            return tracemalloc.get_traced_memory()[0] / len(mapped)
+        finally:
+            tracemalloc.stop()
+
+    held(9)  # numba's own memory is not to count
+    assert 16 <= held(8000) < 24  # four of them are the index's

@@ -82,6 +82,27 @@ def test_format_3(mmap):
     assert (plain.transitions, plain["action"].tolist()) == (False, [1, 2, 3])
 
 
+@pytest.mark.parametrize("mmap", [False, True])
+def test_format_4(mmap):
+    """As in format 3, with text in the state too. An epoch has given its first two steps."""
+    run = tj.load(HERE / "format_4.safetensors", mmap=mmap)
+    traces, frames = run.traces, np.indices((15, 8, 8))[0].astype(np.uint8) * 16
+
+    def seen(t):
+        words = np.array([f"ключ {i}" for i in range(15)], "U8")
+        return {"camera": frames[t], "screen": frames[t], "words": words[t]}
+
+    steps = np.array([2, 8, 9, 11, 12])
+    assert_same((traces["state"], traces["next_state"]), (seen(steps), seen(steps + 1)))
+    assert traces["task"].tolist() == ["task 0", "task 8", "task 8", "open", "open"]
+    assert traces["priority"].tolist() == pytest.approx(steps + 1)
+    assert (run.controller.inserted, run.transform.mean) == (10, {"reward": pytest.approx(5.8)})
+    assert [batch.key.tolist() for batch in run.epoch(shuffle=False)] == [[9, 11], [12]]
+    if not mmap:
+        traces.push(state=seen(13), next_state=seen(14), reward=13, task="new")
+        assert (traces.episodes().steps[-1], traces["task"][-1]) == (3, "new")
+
+
 PICKLES = {x: zipfile.Path(HERE / x / "pickles.zip") for x in ("released_1", "released_2")}
 
 

@@ -147,3 +147,37 @@ def test_a_disk_that_fills_while_reserving_raises_and_leaves_no_file(tmp_path, m
     with pytest.raises(OSError, match="No space"):
         filled(directory=tmp_path)
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows lets nothing write over a mapped file")
+@pytest.mark.parametrize("other", ["of the same size", "shorter"])
+@pytest.mark.parametrize("user", [lambda x: x, to_a_worker])
+def test_once_the_file_is_copied_over_every_call_refuses(other, user, path):
+    mapped, sampler = user(tj.load(path, mmap=True)), tj.BatchSampler(batch_size=1)
+    keys, epoch = sampler.sample(mapped).key, iter(sampler.epoch(mapped))
+    changed = filled(times=17 if other == "of the same size" else 1)
+    changed.update(changed["key"], reward=np.zeros(len(changed)))
+    changed.save(source := path.with_name("other"))
+    assert (source.stat().st_size == path.stat().st_size) == (other == "of the same size")
+    shutil.copy(source, path)
+    for call in [
+        lambda: sampler.sample(mapped),
+        lambda: sampler.gather(mapped, keys),
+        lambda: next(epoch),
+        lambda: tj.EpisodesSampler(partial=True).sample(mapped),
+        lambda: mapped["reward"],
+        lambda: mapped.at(keys),
+        lambda: tj.CircularTraces(99).extend_from(mapped),
+        lambda: mapped.save(source),
+        lambda: pickle.dumps(mapped),
+        mapped.episodes,
+    ]:
+        with pytest.raises(tj.CheckpointError, match="written over"):
+            call()
+
+
+def test_a_file_that_is_only_touched_can_still_be_sampled(path):
+    mapped = tj.load(path, mmap=True)
+    os.utime(path, (1, 1))
+    assert_same_traces(mapped, filled())
+    assert_same_traces(to_a_worker(mapped), filled())

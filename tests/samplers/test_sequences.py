@@ -31,6 +31,21 @@ def test_each_kind_of_end(ends, states):
     assert (batch.step_key[:, 1] == batch.key).all()
 
 
+@pytest.mark.parametrize(
+    ("ends", "states", "next_states"),
+    [
+        ("inside", [1], [4]),
+        ("pad", [1, 1, 2, 11, 11], [4, 4, 4, 13, 13]),
+        ("cross", [1, 1, 2], [4, 12, 13]),
+    ],
+)
+def test_once_a_next_state_is_that_of_the_last_valid_place(ends, states, next_states):
+    once = ["state", "next_state"]
+    sampler = tj.SequenceSampler(n=3, burn_in=1, ends=ends, once=once, batch_size=1)
+    batch = everything(sampler, two_episodes())
+    assert (batch.state.tolist(), batch.next_state.tolist()) == (states, next_states)
+
+
 @pytest.mark.parametrize("ends", ["inside", "cross"])
 @pytest.mark.parametrize(("burn_in", "starts"), [(0, [2, 3, 4, 5]), (1, [3, 4, 5])])
 def test_sequences_never_join_the_newest_step_to_the_oldest(ends, burn_in, starts):

@@ -439,3 +439,43 @@ def test_what_needs_arrays_on_the_host_refuses_a_device(tmp_path):
         ShardedReplay(traces, tj.BatchSampler(batch_size=1), shards=1, directory=tmp_path)
     with pytest.raises(ValueError, match="take no device="):
         ReplayBuffer(9, Box(0, 1), Box(0, 1)).traces = traces
+
+
+def test_mps_takes_float64_as_float32_and_needs_no_index_copy(simulated, tmp_path):  # noqa: F811
+    traces, states = tj.CircularPrioritizedTraces(9, device="mps"), np.arange(10).reshape(5, 2) / 3
+    with Calls() as calls:
+        traces.push(state=states[0], next_state=states[1], hint=np.float64(0.1), priority=2)
+        traces.extend(state=states[1:4], next_state=states[2:], hint=np.ones(3), priority=[3, 4, 5])
+        traces.update([3], hint=np.float64([0.7]))
+    assert calls.names["index_put_"] > calls.names["index_copy_"] == 0
+    assert traces.cuts == 0
+    expected = np.float32(states[1:]), np.float32([0.1, 1, 1, 0.7]), np.float32([2, 3, 4, 5])
+    traces.save(tmp_path / "replay")
+    for each in (traces, tj.load(tmp_path / "replay", device="mps")):
+        found = each["next_state"], each["hint"], each["priority"]
+        assert_there(found, expected, torch.device("mps:0"))
+        assert tj.BatchSampler(batch_size=2).sample(each).weight.is_mps
+
+
+def test_float64_goes_to_mps_by_a_copy_and_not_by_a_load(simulated, tmp_path):  # noqa: F811
+    host, ours = tj.CircularTraces(9), tj.CircularTraces(9, device="mps")
+    host.push(state=np.float64([0.1, 2]), next_state=np.float64([3, 4]))
+    host.save(tmp_path / "replay")
+    with pytest.raises(TypeError, match=r"no float64\. Load it without device="):
+        tj.load(tmp_path / "replay", device="mps")
+    ours.extend_from(host)
+    assert_there(ours["state"], np.float32([[0.1, 2]]), torch.device("mps:0"))
+
+
+def test_float16_traces_work_under_autocast():
+    states = torch.arange(12, dtype=torch.float16).reshape(6, 2) / 3
+    traces, sampler = tj.CircularTraces(None, device="cpu"), tj.BatchSampler(batch_size=1, stack=2)
+    with torch.autocast("cpu"):
+        traces.push(state=states[0], next_state=states[1], hint=states[0])
+        traces.extend(state=[*states[1:3]], next_state=[*states[2:4]], hint=states[1:3])
+        traces.add_episode(state=states[4:], hint=states[4:], terminated=True)
+        traces.update([1], hint=states[5:])
+        batch = sampler.gather(traces, traces["key"])
+    assert_same(batch.next_state, states[torch.tensor([[0, 1], [1, 2], [2, 3], [4, 5], [5, 5]])])
+    assert_same(batch.hint, states[[0, 5, 2, 4, 5]])
+    assert traces.cuts == 0

@@ -351,3 +351,22 @@ def test_values_of_every_width_are_stored_and_read():
     traces = tj.CircularTraces(9, transitions=False)
     traces.extend(**steps)
     assert_same({name: traces[name] for name in steps}, steps)
+
+
+@pytest.mark.parametrize("kind", [tj.CircularTraces, tj.CircularPrioritizedTraces])
+def test_an_unknown_attribute_of_traces_or_a_stream_is_refused_with_its_owner(kind):
+    traces = kind(9, num_envs=2)
+    for thing in (traces, traces.stream(0), traces.stream(range(2))):
+        with pytest.raises(AttributeError, match=r"'batch_size'.*belongs to the samplers"):
+            thing.batch_size = 32
+        with pytest.raises(AttributeError, match="'betta'"):
+            thing.betta = 1
+        assert not hasattr(thing, "betta")
+    with pytest.raises(AttributeError, match="belongs to CircularPrioritizedTraces"):
+        traces.stream(0).beta = 1
+
+    class Mine(kind):
+        pass
+
+    (mine := Mine(9)).note = "mine"
+    assert mine.note == "mine"
