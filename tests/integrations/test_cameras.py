@@ -64,7 +64,7 @@ def test_depth_pictures_give_millimetres(tmp_path, unit, depth):
 @pytest.mark.parametrize("version", ["v2.1", "v3.0"])
 def test_a_video_one_frame_short_repeats_its_last_and_not_the_next_episodes(tmp_path, version):
     root = write_lerobot(tmp_path, version, lost=[14])
-    with pytest.warns(UserWarning, match=r"episode 1 of .*\.mp4: .* one frame short"):
+    with pytest.warns(UserWarning, match=r"episode 1 of .*\.mp4: .*one frame short"):
         traces = load_dataset(root)
     assert counted(traces["state"]["images.top"]) == [*range(14), 13, *range(15, 27)]
 

@@ -102,6 +102,8 @@ def test_a_dataset_is_added_to_a_stream_as_episodes_of_its_own():
     assert load_dataset(dataset(), stream) is stream
     assert episodes(traces) == [[9], [0, 1], [10, 11], [30, 31], [40, 41]]
     assert trajectory.controller.inserted == 9
+    with pytest.raises(TypeError, match="into must"):
+        load_dataset(dataset(), [])
     with pytest.raises(TypeError, match=r"stream\(index\)"):
         load_dataset(dataset(), traces)
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from .._util.trees import label, leaves
 from ..batch import Batch
 from ..checkpoints import container
-from ..integrations._datasets import outline
+from ..integrations._datasets import Choice, outline
 from ..plotting import ends_of, plot
 from ..traces.circular import CircularTraces, store_of
 from ..traces.prioritized import traces_over
@@ -163,7 +163,7 @@ def read(path: Path) -> tuple[CircularTraces, dict[str, Any], dict[Any, Trace]]:
     if path.is_dir() or path.suffix.lower() in (".hdf5", ".h5"):
         name = "LeRobot" if path.is_dir() else "robomimic"
         module = importlib.import_module(f"..integrations.{name.lower()}", __package__)
-        with module.opened(path) as source:
+        with module.opened(path, Choice()) as source:
             traces, cameras = outline(source)
         nbytes = sum(file.stat().st_size for file in [path, *path.rglob("*")] if file.is_file())
         decoded = traces.nbytes + len(traces) * sum(x.nbytes for x in cameras.values())

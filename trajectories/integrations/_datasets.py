@@ -99,8 +99,11 @@ def chosen(name: str, asked: Any, there: Collection[Any], source: object) -> lis
     return list(filter(set(listed).__contains__, there))
 
 
-def trace_name(feature: str) -> str:
-    return f"{feature}_" if backstage.is_reserved(feature) else feature
+def path_of(feature: str, observed: str, renamed: Mapping[str, str]) -> Path:
+    """That of a feature's trace. The names of observations begin with `observed`."""
+    if feature.startswith(observed):
+        return "state", feature.removeprefix(observed)
+    return (renamed.get(feature, f"{feature}_" if backstage.is_reserved(feature) else feature),)
 
 
 def is_colour(name: str, channels: int) -> bool:
@@ -108,28 +111,41 @@ def is_colour(name: str, channels: int) -> bool:
     return channels >= 3 and not re.search("mask|segment", name, re.IGNORECASE)
 
 
-def check_terminated(terminated: Any) -> None:
-    if not (terminated is None or terminated is False or isinstance(terminated, str)):
-        raise TypeError(f"terminated must name a feature or be False, but got {terminated!r}.")
+@dataclass
+class Choice:
+    """The arguments of a robot's reader that say what to read."""
 
+    episodes: Any = None
+    cameras: Any = None
+    features: Any = None
+    terminated: Any = None
 
-def chosen_features(asked: Any, paths: Mapping[str, Path], source: object) -> list[str]:
-    """Those that `features=` asks for, by the dataset's names or by those of their traces."""
-    known = {str(path[-1]): name for name, path in paths.items() if path[1:]}
-    known |= {str(path[0]): name for name, path in paths.items() if not path[1:]}
-    known |= {name: name for name in paths}
-    wanted = {known[name] for name in chosen("features", asked, known, source)}
-    return [name for name in paths if name in wanted]
-
-
-def check_paths(paths: Mapping[str, Path]) -> None:
-    """See that no two features become the same trace."""
-    taken = list(paths.values())
-    for name, path in paths.items():
-        if taken.count(path) > 1 or (path[1:] and path[:1] in taken):
-            raise SchemaError(
-                f"feature {name!r} and another are both {label(path[:1])}. Choose with features=."
+    def __post_init__(self) -> None:
+        if self.terminated is not False and not isinstance(self.terminated, str | None):
+            raise TypeError(
+                f"terminated must name a feature or be False, but got {self.terminated!r}."
             )
+
+    def among(
+        self, paths: dict[str, Path], cameras: list[str], usual: list[str], source: object
+    ) -> dict[str, Path]:
+        """The chosen features and cameras, with the paths of their traces."""
+        if self.features is not None:  # by the dataset's names, or by those of their traces
+            others = [name for name in paths if name not in cameras]
+            known = {paths[name][-1]: name for name in sorted(others, key=lambda x: -len(paths[x]))}
+            known |= {name: name for name in others}
+            wanted = {known[name] for name in chosen("features", self.features, known, source)}
+            usual = [name for name in others if name in wanted]
+        keys = {paths[name][-1]: name for name in cameras}
+        names = [*usual, *(keys[key] for key in chosen("cameras", self.cameras, keys, source))]
+        taken = [paths[name] for name in names]
+        for name, path in zip(names, taken, strict=True):
+            if taken.count(path) > 1 or (path[1:] and path[:1] in taken):
+                raise SchemaError(
+                    f"{source}: feature {name!r} and another are both {label(path[:1])}. Choose "
+                    "with features=."
+                )
+        return dict(zip(names, taken, strict=True))
 
 
 def outline(source: Source) -> tuple[CircularTraces, dict[Path, Trace]]:
@@ -198,7 +214,8 @@ def load(
         # What is learnt or overwritten cannot be taken back, and only decoding finds some damage.
         for _ in itertools.chain.from_iterable(map(pieces, episodes())):
             pass
-    backstage.fix_schema(traces, _nested(schema))
+    backstage.store_of(traces).declare(_nested(schema))
+    backstage.store_of(traces).widen_text(schema)
     writes = ((index, pieces(episode)) for index, episode in _joined(streams, episodes()))
     _store(backstage.owner_of(into), streams, writes)
     return into
@@ -211,10 +228,7 @@ def _takes_jpeg(trace: Trace) -> bool:
 def _survey(
     episodes: Iterable[Episode], size: Size, shifted: tuple[str, ...], given: CircularTraces | None
 ) -> tuple[dict[Path, Trace], int, list[int]]:
-    """Check all but the pictures' insides. It gives the traces, the steps and each episode's rows.
-
-    The traces are those that hold every episode, or the `given` ones if they have a schema.
-    """
+    """Check all but the pictures' insides. It gives the schema, the steps and each one's rows."""
     declared = dict(leaves(given.schema or {})) if given is not None else {}
     schema, steps, rows = dict(declared), 0, []
     for episode in episodes:
@@ -308,9 +322,7 @@ def _joined(streams: list[int], episodes: Iterable[Episode]) -> Iterator[tuple[i
         _, (stream, *_), parts = zip(*group, strict=True)
         episode = parts[0]
         if len(parts) > 1:
-            arrays = {
-                path: np.concatenate([x.arrays[path] for x in parts]) for path in episode.arrays
-            }
+            arrays = {key: np.concatenate([x.arrays[key] for x in parts]) for key in episode.arrays}
             flags = np.hstack([(x.terminated, x.truncated, x.last) for x in parts])
             episode = Episode(episode.source, arrays, {}, *flags)
         yield stream, episode
@@ -350,7 +362,7 @@ def _steps(
         low, last, kept = rows.stop, episode.last[rows], is_step[rows]
         steps = {path: piece[path][: len(last)] for path in schema}
         for path in (path for path in schema if path[0] in shifted):
-            twin = _twin(path)
+            twin = backstage.twin_path(path)
             if twin in piece:
                 steps[twin] = piece[twin]
                 continue
@@ -361,19 +373,15 @@ def _steps(
         if not kept.all():
             steps = {path: x[kept] for path, x in steps.items()}
         for path in (path for path, x in episode.pictures.items() if x.external):
-            for each in steps.keys() & {path, _twin(path)}:
+            for each in steps.keys() & {path, backstage.twin_path(path)}:
                 steps[each] = backstage.Codes(steps[each])
         if kept.any():
             yield _nested(steps)
 
 
-def _twin(path: Path) -> Path:
-    return f"next_{path[0]}", *path[1:]
-
-
 def _pieces(episode: Episode, paths: Collection[Path], size: Size) -> Iterator[dict[Path, Any]]:
     """The rows of these paths and of their given twins, a few megabytes at a time."""
-    twins = [_twin(path) for path in paths if path[0] == "state"]
+    twins = [backstage.twin_path(path) for path in paths if path[0] == "state"]
     arrays = {path: episode.arrays[path] for path in (*paths, *twins) if path in episode.arrays}
     arrays |= {path: x.numbers for path, x in episode.pictures.items() if x.external}
     cameras = {path: x for path, x in episode.pictures.items() if path in paths and not x.external}

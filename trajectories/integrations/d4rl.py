@@ -1,6 +1,7 @@
 """Reading datasets of flat arrays, as D4RL has them. HDF5 files need the `d4rl` extra."""
 
 import contextlib
+import functools
 import math
 import os
 import zipfile
@@ -35,13 +36,10 @@ If 'terminals' marks each episode's last observation, as in OGBench, those steps
 def load_dataset(source: str | os.PathLike[str] | Mapping[str, Any], into: Any = None) -> Any:
     """The `observations`, `actions`, `rewards`, `terminals` and `timeouts` of a dataset, as traces.
 
-    Without `next_observations`, a next state is the following row of the same episode. A terminal
-    step needs none, and gets its own state. The last step of any other episode is left out, and
-    the one before it bootstraps. With `next_observations`, every step is kept and `timeouts` may
-    be missing: a step is then truncated if the next row does not follow from it.
-
-    The arrays are read in pieces, and twice, so that every step is checked before the first is
-    stored. Nothing is unpickled.
+    Without `next_observations`, a next state is the following row of the same episode, by the rule
+    of `add_episode`. With them, every step is kept and `timeouts` may be missing: a step is then
+    truncated if the next row does not follow from it. The arrays are read in pieces, all are
+    checked before a step is stored, and nothing is unpickled.
 
     Args:
         source: the path of an HDF5 or npz file, or a mapping of arrays. Other arrays are ignored.
@@ -61,12 +59,15 @@ def load_dataset(source: str | os.PathLike[str] | Mapping[str, Any], into: Any =
             "into must be traces or a Trajectory without num_envs, or a .stream(index) of either, "
             f"but got {into!r}."
         )
-    transitions = into is None or backstage.traces_of(into).transitions
     with _opened(source) as found:
         name = "the dataset" if found is source else str(source)
-        with datasets.blaming(name):
-            rows = _rows(name, _choose(found), transitions)
-        return datasets.load(lambda _: [rows], into, transitions=transitions)
+
+        @functools.cache
+        def rows(transitions: bool) -> list[datasets.Episode]:
+            with datasets.blaming(name):
+                return [_rows(name, _choose(found), transitions)]
+
+        return datasets.load(rows, into, transitions=into is None)
 
 
 @contextlib.contextmanager

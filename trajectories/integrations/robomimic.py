@@ -11,9 +11,8 @@ import numpy as np
 
 from .. import SchemaError, Trace
 from .._util.extras import needs
-from .._util.trees import Path
 from . import _datasets as datasets
-from ._datasets import Episode, Pictures, blaming, chosen
+from ._datasets import Choice, Episode, Pictures, blaming, chosen
 
 with needs("robomimic"):
     import h5py
@@ -22,6 +21,7 @@ with needs("robomimic"):
 __all__ = ["load_dataset"]
 
 _RENAMED = {"obs": "state", "actions": "action", "rewards": "reward"}
+_path_of = partial(datasets.path_of, observed="obs/", renamed=_RENAMED)
 
 
 def load_dataset(
@@ -40,79 +40,50 @@ def load_dataset(
 ) -> Any:
     """The demos of a file as traces, each an episode.
 
-    `obs/X` is `state["X"]`, with pictures channels first, and an `obs` of one array is `state`.
-    `actions` is `action`, `rewards` is `reward`, and the N of `demo_N` is `episode_index`. With
-    `transitions=True`, a demo's final state comes from `next_obs` where there is one.
+    `obs/X` is `state["X"]`, `actions` is `action` and `rewards` is `reward`. The arguments that are
+    not listed here, and the errors, are those of `integrations.lerobot.load_dataset`.
 
     Args:
         split: the name of a mask, such as "train".
-        episodes: the N of the demos to read.
+        episodes: the N of each `demo_N` to read, which is its `episode_index`.
         features: the arrays to read beside the cameras, such as "actions" and "obs/eef_pos". By
             default, all of `obs` and each array that every demo has for its steps, but `dones`
             and the simulator's `states`.
         terminated: the array that is not zero on terminal steps, an attribute that says so of the
             last, or False for none. By default `dones`, or else Isaac Lab's `success`.
-
-    The other arguments, and the errors, are those of `integrations.lerobot.load_dataset`.
     """
-    with opened(path, split, episodes, cameras, features, terminated) as source:
+    with opened(path, Choice(episodes, cameras, features, terminated), split) as source:
         return datasets.load(source, into, size, jpeg, directory, transitions)
 
 
 @contextlib.contextmanager
-def opened(
-    path: Any,
-    split: Any = None,
-    episodes: Any = None,
-    cameras: Any = None,
-    features: Any = None,
-    terminated: Any = None,
-) -> Iterator[datasets.Source]:
-    datasets.check_terminated(terminated)
-    path = os.path.expanduser(path)
-    with blaming(path):
+def opened(path: Any, choice: Choice, split: Any = None) -> Iterator[datasets.Source]:
+    with blaming(path := os.path.expanduser(path)):
         file = h5py.File(datasets.downloaded(path), "r")
     with file:
         with blaming(path):
             demos = _demos(file, split)
-        demos = {index: demos[index] for index in chosen("episodes", episodes, demos, path)}
+        demos = {index: demos[index] for index in chosen("episodes", choice.episodes, demos, path)}
         demos = {index: demo for index, demo in demos.items() if not _has_no_step(demo)}
         first: Any = next(iter(demos.values()), {})
-        arrays = dict(_under(first, first))
-        seen = {_path_of(x)[-1]: x for x in arrays if _is_seen(x) and _channels(arrays[x])}
-        unseen = {seen[key] for key in seen.keys() - chosen("cameras", cameras, seen, path)}
-        if features is None:
-            everywhere = set(first).intersection(*demos.values()) - {"states", "dones", "next_obs"}
-            further = (
-                x for x in sorted(everywhere & arrays.keys()) if _has_steps(arrays[x], first)
-            )
-            names = list(dict.fromkeys([*_RENAMED, *further]))
-        else:
-            paths = {name: _path_of(name) for name in arrays}
-            names = [*datasets.chosen_features(features, paths, path), *seen.values()]
+        arrays, rows = dict(_under(first, first)), (len(first.get("actions", ())),)
+        cameras = [x for x in arrays if _path_of(x)[0] == "state" and _channels(arrays[x])]
+        shared = set(first).intersection(*demos.values()) - {"states", "dones", "next_obs"}
+        further = [x for x in arrays if x in shared and arrays[x].shape[:1] == rows]
+        usual = [x for x in further if arrays[x].dtype.kind in "biuf" and x not in cameras]
+        picked = choice.among({x: _path_of(x) for x in arrays}, cameras, usual, path)
+        # Whole groups are read, so that an array which only some demos have is noticed.
+        names = [*(_RENAMED if choice.features is None else ()), *picked]
+        unseen = set(cameras) - picked.keys()
 
         def source(transitions: bool) -> Iterator[Episode]:
             for index, demo in tqdm(demos.items(), unit="demo", delay=1, leave=False):
                 with blaming(where := f"episode {index} ({demo.name[6:]}) of {path}"):
                     read = {name: x for name, x in _under(demo, names) if name not in unseen}
-                    episode = _episode(demo, index, where, read, terminated, transitions)
+                    episode = _episode(demo, index, where, read, choice.terminated, transitions)
                 yield episode
 
         yield source
-
-
-def _is_seen(name: str) -> bool:
-    return name.partition("/")[0] == "obs"
-
-
-def _path_of(name: str) -> Path:
-    if name.startswith("obs/"):
-        return ("state", name.removeprefix("obs/"))
-    return (_RENAMED.get(name, datasets.trace_name(name)),)
-
-
-def _has_steps(array: Any, demo: Any) -> bool:
-    return array.dtype.kind in "biuf" and array.shape[:1] == (len(demo.get("actions", ())),)
 
 
 def _demos(file: Any, split: Any) -> dict[int, Any]:
@@ -132,8 +103,7 @@ def _demos(file: Any, split: Any) -> dict[int, Any]:
 
 def _has_no_step(demo: Any) -> bool:
     """Isaac Lab writes such a demo when a recording ends just after a reset."""
-    steps = len(demo.get("actions", ())) or demo.attrs.get("num_samples", "obs" in demo)
-    return not steps
+    return not (len(demo.get("actions", ())) or demo.attrs.get("num_samples", "obs" in demo))
 
 
 def _under(group: Any, names: Iterable[str], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -151,7 +121,7 @@ def _episode(
     if "actions" not in demo:
         raise SchemaError(f"it has {list(demo)}, but no 'actions'.")
     length = int(demo.attrs.get("num_samples", len(demo["actions"])))
-    seen = [name for name in read if _is_seen(name)]
+    seen = [name for name in read if _path_of(name)[0] == "state"]
     later = dict(_under(demo, [f"next_{name}" for name in seen]))
     final = transitions and len(later) == len(seen) > 0
     for name, array in (read | later).items():
@@ -159,8 +129,6 @@ def _episode(
         if array.shape != due:
             raise SchemaError(f"{name!r} has shape {array.shape}, but {length} steps need {due}.")
 
-    paths = {name: _path_of(name) for name in read}
-    datasets.check_paths(paths)
     flags = datasets.ends(_terminal(demo, terminated, length), transitions)
     episode = Episode(source, {}, {}, *flags, final)
     for name, array in read.items():
@@ -170,9 +138,9 @@ def _episode(
             trace, numbers = Trace((channels, *sides), array.dtype), np.arange(length + final)
             is_colour = datasets.is_colour(name, channels)
             frames = partial(_frames, parts, axis, trace)
-            episode.pictures[paths[name]] = Pictures(source, trace, is_colour, frames, numbers)
+            episode.pictures[_path_of(name)] = Pictures(source, trace, is_colour, frames, numbers)
         else:
-            episode.arrays[paths[name]] = np.concatenate([part[:] for part in parts])
+            episode.arrays[_path_of(name)] = np.concatenate([part[:] for part in parts])
     episode.arrays.setdefault(("episode_index",), np.full(length, index, np.int64))
     return episode
 

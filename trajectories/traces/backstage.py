@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._util.trees import Path, children, leaves, plain
+from .._util.trees import Path, children, plain
 from ..errors import SchemaError
 from ..kernels import images, threads
 from .actors.rows import Sender
@@ -24,6 +24,7 @@ from .storage.column import Codes as Codes
 from .storage.external import External as External
 from .storage.index import check_priorities
 from .storage.schema import FLAGS, Leaf, Trace, check_name, check_transitions
+from .storage.schema import twin_path as twin_path
 from .stream import Stream
 from .stream import owner_of as owner_of
 from .writing.inference import infer
@@ -169,12 +170,6 @@ def _likely_bytes(leaf: Leaf) -> int:
     if leaf.trace.dtype.kind == "U":
         return 4 * math.prod(leaf.trace.shape)
     return leaf.width // 30 if leaf.compressed else leaf.width
-
-
-def fix_schema(traces: CircularTraces, schema: Mapping[str, Any]) -> None:
-    """Give them exactly this schema. If they have one, only their text gets as wide as there."""
-    store_of(traces).declare(schema)
-    store_of(traces).widen_text(dict(leaves(schema)))
 
 
 def share(jobs: Sequence[Callable[[], None]]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..._util import checks
 from ..._util.extras import needs
-from .._datasets import Source, load
+from .._datasets import Choice, Source, load
 
 with needs("lerobot"):
     from .episodes import Folder
@@ -31,9 +31,8 @@ def load_dataset(
 ) -> Any:
     """A local folder of version 2.0, 2.1 or 3.0, as traces.
 
-    `observation.X` is `state["X"]`, `task_index` is `task`, as text, and `next.reward` is `reward`.
-    Other features keep their names, with an underscore after one that a trace cannot have, such as
-    `discount`. Pictures are uint8 and depth is float32 millimetres, both channels first.
+    `observation.X` is `state["X"]`, `task_index` is `task` and `next.reward` is `reward`. The
+    manual's page on robots has the rules for other names, for pictures and for terminal steps.
 
     Args:
         root: the folder that holds `meta`. Nothing is downloaded.
@@ -43,17 +42,12 @@ def load_dataset(
         episodes: the `episode_index` of those to read.
         cameras: the keys of `state` to decode, such as "images.wrist".
         features: those to read beside the cameras, by the dataset's names or the traces'.
-        terminated: the feature that is not zero on terminal steps, or False for none. By default
-            `next.done` less `next.truncated`, else `next.done` with `next.success`, else
-            `is_terminal`. `next.done` alone may be a time limit, so only plain steps take it.
-        size: the height and width for every camera. Colour pictures are resized with antialiasing.
-            Those with one channel, or with "mask" or "segment" in their name, take nearest pixels.
+        terminated: the feature that is not zero on terminal steps, or False for none.
+        size: the height and width for every camera.
         jpeg: the quality at which to store colour pictures as JPEG. It needs the `jpeg` extra.
         directory: keep the steps on disk there, not in RAM.
-        transitions: whether steps have a `next_state`, by the rule of `add_episode`. A camera `X`
-            outside `state` has a `next_X` too. Otherwise every frame is a step.
-        decode: with False, the pictures stay in their files, and each batch decodes those that it
-            needs. Such traces take no pushes and cannot be saved, but `extend_from` copies them.
+        transitions: whether steps have a `next_state`, by the rule of `add_episode`.
+        decode: with False, the pictures stay in their files, and a batch decodes what it needs.
 
     Returns:
         `into`, or the new traces.
@@ -70,11 +64,11 @@ def load_dataset(
             "decode=False leaves the pictures in their files, so it takes no into=, jpeg= or "
             "directory=. Leave it out, or copy some episodes with extend_from."
         )
-    folder = Folder(root, episodes, cameras, features, terminated, decode)
+    folder = Folder(root, Choice(episodes, cameras, features, terminated), decode)
     cure = "decode=False to leave its pictures in their videos, "
     return load(folder.episodes, into, size, jpeg, directory, transitions, cure)
 
 
 @contextlib.contextmanager
-def opened(root: Any) -> Iterator[Source]:
-    yield Folder(root).episodes
+def opened(root: Any, choice: Choice) -> Iterator[Source]:
+    yield Folder(root, choice).episodes

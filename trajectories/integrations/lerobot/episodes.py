@@ -10,11 +10,10 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from ... import SchemaError, Trace
-from ..._util.trees import Path
 from ...errors import warn
 from ...traces import backstage
 from .. import _datasets as datasets
-from .._datasets import Episode, blaming, chosen
+from .._datasets import Choice, Episode, blaming, chosen
 from .cameras import Camera
 from .metadata import Entry, Metadata, read_table
 
@@ -29,8 +28,6 @@ _TERMINAL: list[dict[str, bool]] = [
     {"is_terminal": True},
     {"next.done": True},
 ]
-
-
 #: So many bytes of data files stay parsed from one pass over the episodes to the next.
 _KEPT_BYTES = 1 << 27
 
@@ -43,65 +40,40 @@ class _File(NamedTuple):
 
 
 class Folder:
-    """It takes the arguments of `load_dataset`, and `episodes` is its source."""
+    """`episodes` is the source for the loader."""
 
-    def __init__(
-        self,
-        root: Any,
-        episodes: Any = None,
-        cameras: Any = None,
-        features: Any = None,
-        terminated: Any = None,
-        decode: bool = True,
-    ) -> None:
-        datasets.check_terminated(terminated)
+    def __init__(self, root: Any, choice: Choice, decode: bool = True) -> None:
         self._meta = meta = Metadata(pathlib.Path(root).expanduser())
-        self._indices = dict.fromkeys(chosen("episodes", episodes, meta.episodes, root))
-        others = [name for name, x in meta.features.items() if x["dtype"] not in ("video", "image")]
-        keys = {_path_of(name)[-1]: name for name in meta.features if name not in others}
-        seen = [keys[key] for key in chosen("cameras", cameras, keys, root)]
-        names = self._choose(features, list(others))
-        self._paths = {name: _path_of(name) for name in (*names, *seen)}
-
-        self._is_ambiguous, self._terminal = False, {}
-        if terminated is None:
-            self._terminal = next((x for x in _TERMINAL if x.keys() <= set(others)), {})
-            self._is_ambiguous = self._terminal is _TERMINAL[-1]
-        elif terminated:
-            self._terminal = dict.fromkeys(chosen("terminated", terminated, others, root), True)
-
+        self._indices = dict.fromkeys(chosen("episodes", choice.episodes, meta.episodes, root))
+        dtypes = {name: feature["dtype"] for name, feature in meta.features.items()}
+        if dtypes.get("task") == "string":
+            dtypes.pop("task_index", None)
+        cameras = [name for name in dtypes if dtypes[name] in ("video", "image")]
+        others = [name for name in dtypes if name not in cameras]
+        unheld = [name for name in others if dtypes[name] in ("language", "audio")]
+        for name in unheld if choice.features is None else ():
+            warn(f"feature {name!r} is left out: no trace holds {dtypes[name]!r}.", UserWarning)
+        usual = [name for name in others if name not in (*_IMPLIED, *unheld)]
+        paths = {name: datasets.path_of(name, "observation.", _RENAMED) for name in dtypes}
+        self._paths = choice.among(paths, cameras, usual, root)
+        names = [name for name in self._paths if name in others]
         with blaming(meta.root / "meta/info.json"):
-            datasets.check_paths(self._paths)
-            for name in names:
-                if (dtype := meta.features[name]["dtype"]) not in (
-                    *np.sctypeDict,
-                    "string",
-                    "object",
-                ):
-                    raise SchemaError(
-                        f"no trace holds {name!r}, of {dtype!r}. Choose with features=."
-                    )
-            self._cameras = {name: Camera(name, meta, decode) for name in seen}
+            for name in (x for x in names if dtypes[x] not in (*np.sctypeDict, "string", "object")):
+                raise SchemaError(f"no trace holds {name!r}, of {dtypes[name]!r}. Pass features=.")
+            self._cameras = {x: Camera(x, meta, decode) for x in self._paths if x in cameras}
+
+        self._terminal = next((x for x in _TERMINAL if x.keys() <= set(others)), {})
+        if choice.terminated is not None:
+            named = chosen("terminated", choice.terminated or (), others, root)
+            self._terminal = dict.fromkeys(named, True)
         self._columns = {*names, *self._terminal, *(x for x in _PLACES if x in others)}
         self._files: dict[pathlib.Path, _File] = {}
         self._kept_bytes, self._texts = 0, set(meta.tasks.values())
 
-    def _choose(self, asked: Any, there: list[str]) -> list[str]:
-        features = self._meta.features
-        if features.get("task", {}).get("dtype") == "string":
-            there = [name for name in there if name != "task_index"]
-        if asked is not None:
-            return datasets.chosen_features(asked, {x: _path_of(x) for x in there}, self._meta.root)
-        for name in [name for name in there if features[name]["dtype"] in ("language", "audio")]:
-            there.remove(name)
-            message = f"feature {name!r} is left out: no trace holds {features[name]['dtype']!r}."
-            warn(message, UserWarning)
-        return [name for name in there if name not in _IMPLIED]
-
     def episodes(self, transitions: bool) -> Iterator[Episode]:
         """Each with its files checked, and no video decoded yet."""
         meta = self._meta
-        if transitions and self._is_ambiguous:
+        if transitions and self._terminal is _TERMINAL[-1]:
             raise SchemaError(
                 f"{meta.root} has 'next.done', which LeRobot also sets at a time limit, and "
                 "nothing that tells the two apart. Pass terminated='next.done' if each is a true "
@@ -124,9 +96,8 @@ class Folder:
                 for name, camera in self._cameras.items()
             }
             arrays = {x: columns[name] for name, x in self._paths.items() if x not in pictures}
-            yield Episode(
-                source, arrays, pictures, *datasets.ends(file.terminal[rows], transitions)
-            )
+            flags = datasets.ends(file.terminal[rows], transitions)
+            yield Episode(source, arrays, pictures, *flags)
         meta.check_total("frames", sum(entry.length for entry in meta.episodes.values()))
 
     def _find(self, index: int, entry: Entry) -> tuple[pathlib.Path, _File]:
@@ -186,22 +157,12 @@ class Folder:
     def _tasks(self, indices: list[int], entry: Entry) -> NDArray[Any]:
         tasks = self._meta.tasks
         for index in set(indices):
-            if index not in tasks:
-                raise SchemaError(
-                    f"it has the task_index {index}, which the metadata does not list."
-                )
+            if (task := tasks.get(index)) is None:
+                raise SchemaError(f"it has the task_index {index}, which is not listed.")
             # One that the table of tasks lacks was only reworded there.
-            if entry.tasks and tasks[index] not in entry.tasks and self._texts >= set(entry.tasks):
-                raise SchemaError(
-                    f"its task is {tasks[index]!r}, but it is listed with {entry.tasks}."
-                )
+            if entry.tasks and task not in entry.tasks and self._texts >= set(entry.tasks):
+                raise SchemaError(f"its task is {task!r}, but it is listed with {entry.tasks}.")
         return _text([tasks[index] for index in indices])
-
-
-def _path_of(feature: str) -> Path:
-    if feature.startswith("observation."):
-        return ("state", feature.removeprefix("observation."))
-    return (_RENAMED.get(feature, datasets.trace_name(feature)),)
 
 
 def _check_entry(entry: Entry, columns: dict[str, Any]) -> None:

@@ -23,9 +23,7 @@ class Entry(NamedTuple):
     length: int
     data: list[Path]  # its file, and the next one, where LeRobot 0.4's converter may have put it
     videos: dict[str, tuple[Path, float, float]]  # each camera's file, begin and end in seconds
-    indices: (
-        tuple[int, int] | None
-    )  # of its first row in the dataset, and of the one after its last
+    indices: tuple[int, int] | None  # `dataset_from_index` and `dataset_to_index`
     tasks: Any
 
 
@@ -42,10 +40,8 @@ class Metadata:
         self.root = root
         with blaming(path := root / "meta/info.json"):
             self._info = info = json.loads(_text(path))
-            if (storage := info.get("storage_format") or "lerobot") != "lerobot":
-                raise SchemaError(
-                    f"this is a {storage.title()} dataset, but only parquet and mp4 can be read."
-                )
+            if (kind := info.get("storage_format") or "lerobot") != "lerobot":
+                raise SchemaError(f"this is a {kind.title()} dataset, but only parquet is read.")
             if (version := info["codebase_version"]) not in VERSIONS:
                 raise SchemaError(f"its version is {version!r}, but only {VERSIONS} can be read.")
             self.fps = checks.number("fps", info["fps"], low=1e-3)
@@ -81,10 +77,7 @@ class Metadata:
 
     def check_total(self, what: str, count: int) -> None:
         if (total := self._info.get(f"total_{what}", count)) != count:
-            raise SchemaError(
-                f"{self.root / 'meta'} has {count} {what}, but info.json has {total} as "
-                f"total_{what}."
-            )
+            raise SchemaError(f"{self.root} has {count} {what}, but info.json has {total} in all.")
 
     def _entry(self, index: int, row: dict[str, Any]) -> Entry:
         def file(template: str, prefix: str, later: int = 0, **fields: Any) -> Path:
