@@ -453,6 +453,16 @@ def test_a_sampler_of_bare_traces_gives_the_stacks_that_were_shown_or_none(wrong
     assert_same(tj.BatchSampler(batch_size=1).sample(traces).next_state[0], shown[-1])
 
 
+def test_a_sampler_that_drew_before_the_recording_began_is_refused_too():
+    inner, traces = FrameStackObservation(gym.make("CartPole-v1"), 2), tj.CircularTraces(9)
+    traces.add_episode(state=np.zeros((2, 4), np.float32), action=[0], reward=[0])
+    sampler = tj.BatchSampler(batch_size=1, stack=3)
+    sampler.sample(traces)
+    recorded(inner, traces, stacked=True)[0].step(0)
+    with pytest.raises(ValueError, match="Pass stack=2"):
+        sampler.sample(traces)
+
+
 def test_a_sampler_that_is_set_later_is_refused_when_the_next_episode_begins():
     trajectory = tj.Trajectory(tj.CircularTraces(9), tj.BatchSampler(batch_size=1, stack=2))
     env, _ = recorded(FrameStackObservation(gym.make("CartPole-v1"), 2), trajectory, stacked=True)

@@ -64,27 +64,23 @@ def _decode_kind(saved: Any) -> Any:
     return saved is True or BUILT_IN[saved["type"]](**saved["arguments"])
 
 
-def _row_tensors(columns: Sequence[Column], rows: int, prioritized: bool) -> dict[str, Tensor]:
-    """Those that have an entry for each row."""
-    tensors = {"marks": Tensor((rows,), np.dtype(np.uint8)), "episodes": Tensor((rows,), _INT64)}
-    for column in columns:
-        shape, dtype = column.saved.shape, column.saved.dtype
-        if dtype.kind == "U":  # which safetensors lacks
-            shape, dtype = (*shape, dtype.itemsize // 4), np.dtype(np.uint32)
-        tensors[_name(column)] = Tensor((rows, *shape), dtype)
-    return tensors | ({"masses": Tensor((rows,), np.dtype(np.float64))} if prioritized else {})
-
-
 def _tensors(
     settings: Any, columns: Sequence[Column], rows: int, length: Callable[[str], int]
 ) -> dict[str, Tensor]:
     """All that a manifest with these `settings` implies."""
     tensors = {"streams": Tensor((settings["num_envs"] or 1, len(COUNTERS)), _INT64)}
-    tensors |= _row_tensors(columns, rows, settings["priorities"] is not None)
+    tensors |= {"marks": Tensor((rows,), np.dtype(np.uint8)), "episodes": Tensor((rows,), _INT64)}
     for column in columns:
-        for array, dtype in column.saves.items():
+        shape, dtype = column.saved.shape, column.saved.dtype
+        if dtype.kind == "U":  # which safetensors lacks
+            shape, dtype = (*shape, dtype.itemsize // 4), np.dtype(np.uint32)
+        tensors[_name(column)] = Tensor((rows, *shape), dtype)
+    if settings["priorities"] is not None:
+        tensors["masses"] = Tensor((rows,), np.dtype(np.float64))
+    for column in columns:
+        for array, code in column.saves.items():
             count = checks.integer("a tensor's length", length(_name(column, array)), least=0)
-            tensors[_name(column, array)] = Tensor((count,), np.dtype(dtype))
+            tensors[_name(column, array)] = Tensor((count,), np.dtype(code))
     return tensors
 
 
