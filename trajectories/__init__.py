@@ -26,22 +26,13 @@ from .traces.prioritized import CircularPrioritizedTraces
 from .traces.storage.jpeg import JPEG
 from .traces.storage.schema import Trace
 from .trajectory import Trajectory
-from .transforms import (
-    Cast,
-    CenterCrop,
-    Compose,
-    Crop,
-    Normalize,
-    RandomCrop,
-    RandomShift,
-    ScaleImage,
-    ToDevice,
-    Transform,
-    check_same_shape,
-    to_int,
-    to_numpy,
-    to_torch,
-)
+from .transforms.base import Transform
+from .transforms.cast import Cast
+from .transforms.compose import Compose
+from .transforms.device import ToDevice
+from .transforms.image import CenterCrop, Crop, RandomCrop, RandomShift, ScaleImage
+from .transforms.normalize import Normalize
+from .transforms.values import check_same_shape, to_int, to_numpy, to_torch
 
 __version__ = "0.4.0"
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from .samplers import windows
 from .traces.storage.schema import Trace
+from .transforms import normalize  # noqa: F401 (which only gains a name)
 from .transforms.cast import Cast
 
 _MOVED: dict[str, Any] = {

@@ -8,7 +8,7 @@ from .samplers.combined import Sampler
 from .traces.prioritized import traces_over
 from .traces.saving import checkpoint, mapped
 from .trajectory import Trajectory
-from .transforms import Transform
+from .transforms.base import Transform
 
 
 def load(

@@ -12,7 +12,7 @@ from ._util.trees import indexed, label, leaves
 from .batch import Batch
 from .ragged import Ragged
 from .traces.circular import CircularTraces, check_traces
-from .transforms import to_numpy
+from .transforms.values import to_numpy
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -16,7 +16,8 @@ from ..samplers.windows import BatchSampler, NStepBatchSampler
 from ..traces.circular import CircularTraces
 from ..traces.prioritized import CircularPrioritizedTraces
 from ..trajectory import Trajectory
-from ..transforms import ToDevice, to_numpy
+from ..transforms.device import ToDevice
+from ..transforms.values import to_numpy
 
 _EPISODE, _STEPS, _N, _GAMMA, _STACK = 10, 100, 3, 0.5, 2
 

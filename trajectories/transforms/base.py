@@ -68,12 +68,10 @@ class Transform(KnownAttributes, Part):
     It takes a `Batch`, a dict, a tuple, a bare array, or the lists and dicts of batches that
     combined samplers give; numpy or torch, dense or `Ragged`. Several threads may call it at once.
 
-    To write your own, subclass this and define `apply`. Set `random = True` on the class if it is
-    an augmentation, which live observations skip.
+    For one of your own, define `apply`, and for an augmentation set `random = True` on the class.
 
-    A bare array stands for whatever is named. An unknown name is an error for a batch.
-    `observation` skips it, as a trace that only batches have, unless it names a part of the
-    observation other than `action` or `reward`.
+    A bare array stands for whatever is named. An unknown name is an error, but `observation` skips
+    a trace that only batches have.
 
     Args:
         names: the traces to change: a name, or a list in which a tuple is a nested path. Naming
@@ -108,11 +106,7 @@ class Transform(KnownAttributes, Part):
         return self.run_in_mode(batch, TRAINING)
 
     def apply(self, array: Array) -> Array:
-        """A new array in place of one that is named. A subclass defines it.
-
-        It is called for each array on its own, so `state` and `next_state` get different random
-        draws. A `Ragged` comes as its flat values. To use a transform, call the transform itself.
-        """
+        """A new array in place of each one that is named. A `Ragged` comes as its flat values."""
         raise NotImplementedError(
             f"{type(self).__name__} has no apply(array). Define it in a transform of your own, "
             "and use any transform as transform(batch)."
@@ -225,28 +219,19 @@ class Transform(KnownAttributes, Part):
     def _paths(self) -> tuple[Path, ...]:
         return self._names or (("state",),)
 
-    def _map(self, change: Change, batch: Any, mode: Mode, member: Path = ()) -> Any:
-        """`batch`, with `change` applied to each array that is named."""
-        if naming.is_group(batch):
-            members = children(batch).items()
-            return rebuild(batch, {k: self._map(change, x, mode, (*member, k)) for k, x in members})
-        routes = naming.routes(self._names, self._out_names)
-        if not self._is_bare(batch):
-            return self._map_named(change, batch, routes, mode, member)
-        path, out, _ = routes[0]
-        named = naming.replace({}, path, batch)
-        result = self._map_named(change, named, naming.routes((path,), (out,)), mode)
-        return naming.find(result, path) if out == path else result
-
-    def _is_bare(self, batch: Any) -> bool:
-        """Whether `batch` has no names to pick from, and so is itself the thing named."""
-        if isinstance(batch, tuple):
-            return self._names is None and "state" not in children(batch)
-        return not isinstance(batch, Mapping)
-
-    def _map_named(
-        self, change: Change, batch: Any, routes: Routes, mode: Mode, member: Path = ()
+    def _map(
+        self, change: Change, batch: Any, mode: Mode, routes: Routes = (), member: Path = ()
     ) -> Any:
+        """`batch`, with `change` applied to each array that is named, or else that `routes` are."""
+        routes = routes or naming.routes(self._names, self._out_names)
+        if naming.is_group(batch):
+            parts = children(batch).items()
+            members = {k: self._map(change, x, mode, routes, (*member, k)) for k, x in parts}
+            return rebuild(batch, members)
+        if self._is_bare(batch):
+            path, out, _ = routes[0]
+            result = self._map(change, naming.replace({}, path, batch), mode, routes[:1])
+            return naming.find(result, path) if out == path else result
         result, batched = batch, isinstance(batch, Batch) and mode < LIVE
         shared: dict[Any, Any] = {}
         for path, out, named in routes:
@@ -263,6 +248,12 @@ class Transform(KnownAttributes, Part):
             if out != path and (mask := naming.offsets_mask(batch, path)) is not MISSING:
                 result = naming.replace_mask(result, out, mask)
         return result
+
+    def _is_bare(self, batch: Any) -> bool:
+        """Whether `batch` has no names to pick from, and so is itself the thing named."""
+        if isinstance(batch, tuple):
+            return self._names is None and "state" not in children(batch)
+        return not isinstance(batch, (Batch, Mapping))
 
     def _map_trace(self, change: Change, trace: Any, origin: Origin) -> Any:
         if isinstance(trace, np.ndarray) or is_tensor(trace):
@@ -335,10 +326,6 @@ def run(stage: Stage, batch: Any, mode: Mode) -> Any:
     if mode >= LIVE:
         return Batch({name: x for name, x in result.items() if not name.startswith("next_")})
     return Batch(result)
-
-
-def learns(stage: Stage) -> bool:
-    return isinstance(stage, Transform) and stage.is_learning()
 
 
 def is_function(stage: Stage) -> bool:

@@ -19,7 +19,6 @@ from .base import (
     check_fields,
     check_stage,
     is_function,
-    learns,
     revision,
     run,
 )
@@ -128,12 +127,12 @@ class Compose(Transform, Generic[Stage_co]):
         stages: list[Any] = self._transforms
         for place in range(len(stages))[part]:
             stage = stages[place]
-            if replaced and learns(stage):
+            if replaced and _learns(stage):
                 stage.check_replaced(batch, replaced)
             given, batch = batch, run(stage, batch, mode)
             if mode is FRESH and type(stage) is not ToDevice:  # any other may keep an array
                 mode = TRAINING
-            if mode < STEPS and _may_mix_steps(stage) and any(map(learns, stages[place:])):
+            if mode < STEPS and _may_mix_steps(stage) and any(map(_learns, stages[place:])):
                 replaced |= dict.fromkeys(_replaced(given, batch), stage)
         return batch
 
@@ -146,6 +145,10 @@ class Compose(Transform, Generic[Stage_co]):
 
 def _spliced(stage: Stage) -> list[Stage]:
     return list(stage) if type(stage) is Compose else [check_stage("a stage", stage)]
+
+
+def _learns(stage: Stage) -> bool:
+    return isinstance(stage, Transform) and stage.is_learning()
 
 
 def _may_mix_steps(stage: Stage) -> bool:

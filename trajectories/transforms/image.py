@@ -288,9 +288,8 @@ class RandomCrop(_Random, _Cropping):
     sequence, and stack as many frames as it has places, they look like steps: use "array" then.
 
     Args:
-        per: what has a place of its own. "sample": each row of axis 0, for all its named traces
-            and steps. "array": also `state`, `next_state` and each camera (DrQ-v2). "step": also
-            each step of a window, a sequence or offsets (SPR). A stack's frames always share one.
+        per: what has a place of its own. "sample": each row of axis 0. "array": also each named
+            array. "step": also each step of those. A stack's frames always share one.
         seed: of this transform's own random stream.
     """
 

@@ -21,7 +21,7 @@ from ..traces.reading.reader import read
 from ..traces.storage.memory import PIECE_BYTES
 from ..traces.storage.store import Store
 from ..traces.writing.steps import Finish, Steps
-from .base import STEPS, Stage, Transform, learns, revision, run
+from .base import STEPS, Stage, Transform, revision, run
 from .device import on_host
 from .naming import batches_in, check_paths
 
@@ -41,23 +41,23 @@ class Teacher:
     def has_learners(self) -> bool:
         if self._revision != revision[0]:
             now, stages = revision[0], _stages_of(self._transform)
-            self._stages = on_host(stages) if self._store.device is None else stages
+            self._places = _places(on_host(stages) if self._store.device is None else stages)
             # A function of the user's may change its arrays in place, as it may a batch's.
             self._copies = self._store.device is not None or not all(map(is_built_in, stages))
             self._revision = now
-        return any(map(learns, self._stages))
+        return any(stage.is_learning() for stage, _ in self._places)
 
     def catch_up(self) -> None:
         """Teach the stored steps, such as a prefill, to each learner that has learnt nothing."""
-        for learner, earlier in _learners(self._stages):
-            if not learner.taught():
+        for learner, earlier in self._places:
+            if learner.is_learning() and not learner.taught():
                 with self._store.lock:
                     learner.study(_stored(self._store, earlier, learner), only_new=True)()
 
     def check(self, steps: Steps) -> Finish:
         """Study a write's steps. The caller has asked `has_learners`, and holds the lock."""
         self.catch_up()
-        learners = _learners(self._stages)
+        learners = [place for place in self._places if place[0].is_learning()]
         lessons = [x.study(_through(earlier, self._pieces(steps))) for x, earlier in learners]
 
         def learn(ring: Any) -> None:
@@ -86,7 +86,9 @@ class Teacher:
 
 def teach(transform: Transform, steps: Any) -> None:
     """Each learner takes in all of `steps` at once, so that no thread sees a part."""
-    for learner, earlier in _learners(on_host(_stages_of(transform))):
+    for learner, earlier in _places(on_host(_stages_of(transform))):
+        if not learner.is_learning():
+            continue
         if isinstance(steps, CircularTraces):
             with store_of(steps).lock:
                 learner.study(_stored(store_of(steps), earlier, learner))()
@@ -99,13 +101,13 @@ def _stages_of(stage: Stage) -> list[Stage]:
     return [each for inner in inner_of(stage).values() for each in _stages_of(inner)] or [stage]
 
 
-def _learners(stages: list[Stage]) -> Iterable[tuple[Any, list[Stage]]]:
-    """Each one once, with the stages before it."""
+def _places(stages: list[Stage]) -> list[tuple[Any, list[Stage]]]:
+    """Each transform once, with the stages before it."""
     found: dict[int, tuple[Any, list[Stage]]] = {}
     for place, stage in enumerate(stages):
-        if learns(stage):
+        if isinstance(stage, Transform):
             found.setdefault(id(stage), (stage, stages[:place]))
-    return found.values()
+    return list(found.values())
 
 
 def _through(stages: list[Stage], pieces: Iterable[Any]) -> Iterator[Any]:

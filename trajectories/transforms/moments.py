@@ -3,10 +3,11 @@
 import math
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .._util.arrays import Array, as_numpy, library, like
 from .._util.devices import narrowed
-from ..kernels.moments import add_moments, add_steps, pooled
+from ..kernels.moments import add_moments, add_steps, pooled, standardize
 from .values import cast, is_on_host, widest_float
 
 #: Rows of a step's shape: count, mean, population variance, and for a range least and greatest.
@@ -46,3 +47,11 @@ def merged(one: Moments | None, other: Moments) -> Moments:
         first, second = one.where(one[0] > 0, other), other.where(other[0] > 0, one)
         rows += [first[3].minimum(second[3]), first[4].maximum(second[4])]
     return library(other).stack(rows).where(rows[2].isfinite(), one)
+
+
+def standardized(values: NDArray[np.float32], moments: NDArray[np.float64], eps: float) -> Array:
+    """(values - centre) / scale. numpy's dozen calls for that cost more than drawing a batch."""
+    moments, results = moments.reshape(len(moments), -1), np.empty(values.shape, np.float32)
+    rows = values.ravel().reshape(-1, moments.shape[1])
+    standardize(rows, moments, eps, results.reshape(rows.shape))
+    return results

@@ -14,11 +14,13 @@ from .._util import checks
 from .._util.arrays import Array, as_numpy, library, like
 from .._util.parts import Part, built_in, inner_of, members_of, title_of
 from .._util.trees import Path, children, label
+from ..batch import Batch
+from ..kernels.moments import centre_and_scale
 from ..samplers.hindsight import HindsightSampler
 from . import naming
 from .base import EVALUATION, LIVE, STEPS, ArrayTransform, Origin, Stage, check_fields
 from .learning import Lesson, teach
-from .moments import Moments, merged, moments_of
+from .moments import Moments, merged, moments_of, standardized
 from .naming import MISSING, Names
 from .values import cast, dtype_of, is_on_host, widest_float
 
@@ -36,20 +38,14 @@ _TEACH_BATCHES = (
 class Normalize(ArrayTransform):
     """Gives (x - mean) / sqrt(variance + eps), by the running statistics of what was pushed.
 
-    As the transform of a `Trajectory`, or a stage of it, it learns from every step pushed there,
-    as the stages before it deliver that step. Until it has learnt something, it takes in whatever
-    the traces hold already. It skips refused steps, streams left out by `where=`, and later steps
-    that go straight into the traces. Calling it never changes it; `update` teaches it by hand.
+    In a trajectory's transform it learns from each step that is stored through that trajectory, and
+    first from those that the traces hold already, even if that push is then refused. Calling it
+    never changes it; `update` teaches it by hand.
 
     Each element of a step has its own statistics, and `next_x` uses those of `x`. A NaN or an
     infinity is left out of its own element's. An element that has not varied yet is only centred.
-    The result is float32, unless the input is another float.
-
-    An n-step `reward` becomes the discounted sum of the normalized rewards. Once it has been in a
-    trajectory with a `HindsightSampler`, achieved and desired goals share the statistics of both.
-
-    It changes the zeros that pad a sequence too, so mask with `valid`. A refused push may still
-    have made it take in the prefill. A range cannot be loaded from a state that has none.
+    The result is float32, unless the input is another float. It changes the zeros that pad a
+    sequence too, so mask with `valid`. Goals that a `HindsightSampler` has paired stay so.
 
     Args:
         names: as for every `Transform`.
@@ -60,8 +56,6 @@ class Normalize(ArrayTransform):
         clip: limit the result, for an n-step `reward` the sum, to [-clip, clip].
         frozen: learn nothing. It can be set at any time.
     """
-
-    _mode, _restore = "standard", None
 
     def __init__(
         self,
@@ -126,7 +120,7 @@ class Normalize(ArrayTransform):
         if not self._restore:
             return action
         routes = naming.routes(self._actions(), None)
-        return self._map_named(self._unscale, {"action": action}, routes, LIVE)["action"]
+        return self._map(self._unscale, Batch(action=action), LIVE, routes)["action"]
 
     def update(self, steps: Any) -> None:
         teach(self, steps)
@@ -163,7 +157,9 @@ class Normalize(ArrayTransform):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Released pickles have each row of the moments apart, and the count may be one number."""
         moments = {path: _stacked(*rows) for path, rows in state["_moments"].items()}
-        vars(self).update({"_partners": {}} | state, _moments=moments)
+        vars(self).update(
+            {"_mode": "standard", "_restore": None, "_partners": {}} | state, _moments=moments
+        )
         self._samplers, self._lock = weakref.WeakValueDictionary(), threading.RLock()
 
     def meet_sampler(self, sampler: Any) -> None:
@@ -227,7 +223,7 @@ class Normalize(ArrayTransform):
 
         self._map(note, steps, EVALUATION)
         if self._partners and (unnamed := set(map(self._partner, arrays)) - set(arrays)):
-            self._map_named(note, steps, naming.routes(tuple(unnamed), None), EVALUATION)
+            self._map(note, steps, EVALUATION, naming.routes(tuple(unnamed), None))
         return arrays
 
     def check_replaced(self, batch: Any, replaced: Mapping[Path, Stage]) -> None:
@@ -295,25 +291,12 @@ class Normalize(ArrayTransform):
             return known[path]
         return merged(*(known[x] for x in sorted([path, partner])))
 
-    def _centre_and_scale(self, values: Array, origin: Origin) -> tuple[Array, Array]:
-        """In the library, the dtype and the device of `values`. Twins share one copy."""
-        key = origin.named, values.dtype, getattr(values, "device", None)
-        if (both := origin.shared.get(key)) is None:
-            moments = self._learnt(origin)
-            if self._mode == "standard":
-                centre, spread, eps = moments[1:2], moments[2:3], self._eps
-            else:
-                half = (moments[4:] - moments[3:4]) / 2
-                centre, spread, eps = moments[3:4] + half, half * half, 0.0
-            calls = library(moments)
-            both = calls.concatenate([centre, calls.where(spread > 0, calls.sqrt(spread + eps), 1)])
-            both = origin.shared[key] = like(cast(both, dtype_of(values)), values)
-        if both.ndim > 1 and values.shape[1 - both.ndim :] != both.shape[1:]:
-            raise _other_shape(both, values, origin.path)
-        return both[0], both[1]
+    def _known(self, origin: Origin) -> dict[Path, Moments]:
+        """The same for all arrays of a batch, though another thread may push."""
+        return origin.shared.setdefault("moments", self._moments)
 
-    def _learnt(self, origin: Origin) -> Moments:
-        known = self._moments
+    def _learnt(self, values: Array, origin: Origin) -> Moments:
+        known = self._known(origin)
         partner = self._partner(origin.named) if origin.mode < STEPS else origin.named
         for path in origin.named, partner:
             if path not in known:
@@ -322,26 +305,45 @@ class Normalize(ArrayTransform):
                     "frozen, as a Trajectory's transform or a stage of it, but not inside a "
                     "function. Or teach it with update(steps) or load_state_dict(state)."
                 )
-        return self._pooled(known, origin.named)
+        moments = self._pooled(known, origin.named)
+        if moments.ndim > 1 and values.shape[1 - moments.ndim :] != moments.shape[1:]:
+            raise _other_shape(moments, values, origin.path)
+        return moments
+
+    def _centre_and_scale(self, moments: Moments, values: Array, origin: Origin) -> Array:
+        """In the library, the dtype and the device of `values`. Twins share one copy."""
+        key = origin.named, values.dtype, getattr(values, "device", None)
+        if key not in origin.shared:
+            both = library(moments).stack(centre_and_scale(moments, self._eps))
+            origin.shared[key] = like(cast(both, dtype_of(values)), values)
+        return origin.shared[key]
 
     def _change(self, array: Array, origin: Origin) -> Array:
         given, values = dtype_of(array), _as_floats(array)
-        if origin.mode >= STEPS and origin.named not in self._moments:
-            centre, scale = 0, 1
+        if origin.mode >= STEPS and origin.named not in self._known(origin):
+            result = values - 0  # a copy
         else:
-            centre, scale = self._centre_and_scale(values, origin)
-            if _is_n_step_sum(origin) and origin.mode < LIVE:
-                weight = like(cast(self._weight_of_sums(origin), dtype_of(values)), values)
-                centre = centre * weight.reshape(len(weight), *[1] * (values.ndim - 1))
-        result = values - centre
-        result /= scale
+            result = self._scale(values, origin)
         if self._clip is not None:
             result = result.clip(-self._clip, self._clip)
         return cast(result, given if "float" in given else "float32")
 
+    def _scale(self, values: Array, origin: Origin) -> Array:
+        moments, sums = self._learnt(values, origin), _is_n_step_sum(origin) and origin.mode < LIVE
+        on_host = type(values) is type(moments) is np.ndarray
+        if on_host and values.dtype == np.float32 and values.size and not sums:
+            return standardized(values, moments, self._eps)
+        centre, scale = self._centre_and_scale(moments, values, origin)
+        if sums:
+            weight = like(cast(self._weight_of_sums(origin), dtype_of(values)), values)
+            centre = centre * weight.reshape(len(weight), *[1] * (values.ndim - 1))
+        result = values - centre
+        result /= scale
+        return result
+
     def _unscale(self, array: Array, origin: Origin) -> Array:
         values = _as_floats(array)
-        centre, scale = self._centre_and_scale(values, origin)
+        centre, scale = self._centre_and_scale(self._learnt(values, origin), values, origin)
         return values * scale + centre
 
     def _weight_of_sums(self, origin: Origin) -> Array:

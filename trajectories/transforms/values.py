@@ -24,13 +24,8 @@ _NUMERIC = "?bBhHiIlLqQefdFD"  # the dtypes that both libraries have
 def to_torch(x: Any, dtype: Any = None, device: Any = None) -> Any:
     """`x` as a tensor, sharing its memory where it can, and keeping any gradient.
 
-    A batch, dict, tuple or `Ragged` keeps its form. Python's floats become float32, and numpy's
-    text stays as it is.
-
-    Args:
-        x: an array, a tensor, a number, a list of those, or a structure.
-        dtype: for every tensor of the result.
-        device: likewise; "auto" is the accelerator, if there is one.
+    It takes numbers and lists of them too, and Python's floats become float32. A structure keeps
+    its form, and text stays as it is. `dtype` and `device`, which may be "auto", are for all.
     """
     import torch
 
