@@ -52,6 +52,7 @@ class ToDevice(Transform):
         import torch
 
         self._target = find_device(device)
+        self._kind = self._target.type  # which torch spells anew each time
         self._origin = None if orig_device is None else find_device(orig_device)
         self._device = str(device)
         self._orig_device = None if orig_device is None else str(orig_device)
@@ -78,9 +79,10 @@ class ToDevice(Transform):
     @overload
     def __call__(self, batch: Any) -> Any: ...
     def __call__(self, batch: Any) -> Any:
-        if self._target.type == "cuda":
+        if self._kind == "cuda":
             return self._cast(_send(batch, self._target)[0])
-        return self._cast(map_arrays(functools.partial(_move, self._target), batch))
+        move = _to_cpu if self._kind == "cpu" else functools.partial(_move, self._target)
+        return self._cast(map_arrays(move, batch))
 
     def apply(self, array: Array) -> Array:
         """The array as a tensor on the device."""
@@ -101,10 +103,10 @@ class ToDevice(Transform):
         return ToDevice.__call__(self, batch)
 
     def leaves_host(self) -> bool:
-        return self._target.type != "cpu"
+        return self._kind != "cpu"
 
     def allocator(self) -> Callable[[int], Any] | None:
-        return allocate if self._target.type == "cuda" and is_built_in(self) else None
+        return allocate if self._kind == "cuda" and is_built_in(self) else None
 
     def send_ahead(self, make: Callable[[], Any]) -> Callable[[], Any]:
         """To CUDA, the batch crosses at once, on a side stream."""
@@ -151,9 +153,13 @@ def on_host(stages: list[Stage]) -> list[Stage]:
     return [ToDevice("cpu", x.get_config()["dtype"]) if type(x) is ToDevice else x for x in stages]
 
 
+def _to_cpu(array: Array) -> Any:
+    return as_tensor(array) if isinstance(array, np.ndarray) else array.cpu()
+
+
 def _move(device: Any, array: Array) -> Any:
     tensor = as_tensor(array) if isinstance(array, np.ndarray) else array
-    return tensor if tensor.device == device else narrowed(tensor, device).to(device)
+    return narrowed(tensor, device).to(device)
 
 
 def _send(tree: Any, device: Any) -> tuple[Any, list["Tensor"]]:

@@ -19,7 +19,7 @@ def moments_of(steps: Array, rows: int) -> Moments:
     """The first `rows` of those of the finite values along axis 0, each element on its own."""
     if is_on_host(steps):
         moments = np.zeros((rows, *steps.shape[1:]))
-        values = np.ascontiguousarray(as_numpy(steps), np.float64)
+        values = _copied(steps)
         add_steps(moments.reshape(rows, -1), values.reshape(len(values), -1))
         return moments
     steps = cast(steps.detach(), widest_float(steps))
@@ -38,7 +38,7 @@ def merged(one: Moments | None, other: Moments) -> Moments:
     if one is None:
         return other
     if isinstance(other, np.ndarray):
-        both = as_numpy(one).astype(np.float64, order="C")
+        both = _copied(one)
         add_moments(both.reshape(len(both), -1), other.reshape(len(other), -1))
         return both
     one = like(narrowed(one, other.device), other)
@@ -55,3 +55,7 @@ def standardized(values: NDArray[np.float32], moments: NDArray[np.float64], eps:
     rows = values.ravel().reshape(-1, moments.shape[1])
     standardize(rows, moments, eps, results.reshape(rows.shape))
     return results
+
+
+def _copied(array: Array) -> NDArray[np.float64]:
+    return (array if type(array) is np.ndarray else as_numpy(array)).astype(np.float64, order="C")

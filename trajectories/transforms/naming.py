@@ -50,6 +50,11 @@ def routes(names: tuple[Path, ...] | None, out_names: tuple[Path, ...] | None) -
     return tuple((path, *rest) for path, rest in moves.items())
 
 
+@functools.lru_cache(256)
+def without_twins(names: tuple[Path, ...] | None) -> Routes:
+    return tuple((path, path, path) for path, _, named in routes(names, None) if path == named)
+
+
 def find(tree: Any, path: Path) -> Any:
     """What `path` leads to, or `MISSING`."""
     for key in path:
@@ -87,6 +92,8 @@ def replace(tree: Any, path: Path, value: Any) -> Any:
     """A copy of `tree` with `value` at `path`. A mapping can gain a name, and a tuple an end."""
     if not path:
         return value
+    if type(tree) is Batch and len(path) == 1:
+        return Batch(vars(tree) | {path[0]: value})
     key, parts = path[0], dict(_parts(tree))
     appends = type(tree) is tuple and key == len(tree)
     if not (isinstance(tree, Mapping) or key in parts or appends):

@@ -216,14 +216,13 @@ class Normalize(ArrayTransform):
         arrays: dict[Path, Array] = {}
 
         def note(array: Array, origin: Origin) -> Array:
-            if origin.path == origin.named:
-                padded = sampled and origin.offsets is None
-                arrays[origin.path] = _valid_steps(array, origin) if padded else array
+            padded = sampled and origin.offsets is None
+            arrays[origin.path] = _valid_steps(array, origin) if padded else array
             return array
 
-        self._map(note, steps, EVALUATION)
+        self._map(note, steps, EVALUATION, naming.without_twins(self._names))
         if self._partners and (unnamed := set(map(self._partner, arrays)) - set(arrays)):
-            self._map(note, steps, EVALUATION, naming.routes(tuple(unnamed), None))
+            self._map(note, steps, EVALUATION, naming.without_twins(tuple(unnamed)))
         return arrays
 
     def check_replaced(self, batch: Any, replaced: Mapping[Path, Stage]) -> None:
