@@ -18,7 +18,7 @@ from .samplers.base import WindowSampler
 from .samplers.combined import Sampler, check_sampler, drafts
 from .samplers.epochs import Epoch
 from .traces.actors.client import Client
-from .traces.actors.inbox import open_client
+from .traces.actors.inbox import Inbox
 from .traces.circular import HOW_TO_SAMPLE, CircularTraces, check_traces
 from .traces.prioritized import CircularPrioritizedTraces
 from .traces.saving import background
@@ -173,9 +173,8 @@ class Trajectory(KnownAttributes, Generic[Traces_co, Batch_co]):
 
     def client(self, streams: int | range) -> Client:
         """`CircularTraces.client`, counted by the controller. It ends with this trajectory."""
-        client = open_client(self, self._writer, streams, Trajectory._observer, self._gate)
         self._controller.follow_clients(self._store)
-        return client
+        return Inbox(self, self._writer, Trajectory._observer, self._gate).connect(streams)
 
     def sample(self, *nothing: Never) -> Batch_co:
         """One transformed batch, now. The controller does not count it."""

@@ -22,7 +22,7 @@ from ..checkpoints.container import PathLike
 from . import address, display
 from . import episodes as whole_episodes
 from .actors.client import Client
-from .actors.inbox import open_client
+from .actors.inbox import Inbox
 from .address import Location
 from .copying import copy_steps
 from .reading.reader import read
@@ -284,7 +284,7 @@ class CircularTraces(KnownAttributes):
         Pass it as an argument of a forked or spawned `multiprocessing.Process`. A push that has
         returned there is stored, and every later call here sees it.
         """
-        return open_client(self, self._writer, streams)
+        return Inbox(self, self._writer).connect(streams)
 
     def episodes(self) -> Batch:
         """A row for each stored episode, in the order of `traces[name]`.

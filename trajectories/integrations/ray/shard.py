@@ -65,8 +65,8 @@ class Chunk(NamedTuple):
         where, endings = rows.pop(WHERE).copy(), rows.pop(ENDING).copy()
         steps = {path: x.swapaxes(0, 1)[where.T] for path, x in rows.items()}
         for now, later in form.twins():
-            pair = np.roll(steps[now], -1, 0), steps[later]
-            own[later] = differs(*(x[..., None].view(np.uint8) for x in pair))
+            following = np.roll(steps[now], -1, 0)[..., None].view(np.uint8)
+            own[later] = differs(following, steps[later][..., None].view(np.uint8))
             steps[later] = steps[later][own[later]]
         return cls(secrets.randbits(63), form, where, endings, steps, own)
 

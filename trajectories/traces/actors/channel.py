@@ -7,7 +7,6 @@ So each number has one writer, and a kill at any moment leaves whole writes only
 wakes whoever waits, and tells each side when the other has gone.
 """
 
-import contextlib
 import mmap
 import os
 import select
@@ -92,10 +91,9 @@ class Channel:
     def wake(self) -> bool:
         """Wake the other side. Returns whether it is still there."""
         try:
-            with contextlib.suppress(BlockingIOError):
-                self.bell.send(b"!")
-        except OSError:
-            return False
+            self.bell.send(b"!")
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
         return True
 
     def listen(self) -> bool:

@@ -15,102 +15,83 @@ from ..stream import check_streams
 from ..writing.writer import Observer, Writer
 from .channel import CLOSED, FAILURE, HEAD, SIZE, TAIL, USER, Channel, fence, new_file
 from .client import GRACE, Client
-from .rows import WHERE, Form, store_rows
+from .rows import WHERE, Form, Rows, store_rows
 
 # A ring has at most so many bytes and rows, but at least two rows, and room for its largest extend.
 _MOST_BYTES, _MOST_ROWS = 1 << 23, 2048
 
 
-def open_client(
-    owner: Any,
-    writer: Writer,
-    streams: int | range,
-    observer: Callable[[Any], Observer | None] = lambda owner: None,
-    gate: Any = None,
-) -> Client:
-    """A client whose steps `writer` counts, for as long as `owner` lives."""
-    store = writer.store
-    form = Form.of(store, check_streams(store, streams))
-    store.check_writable()
-    if not store.schema:
-        raise SchemaError(
-            "a client checks its steps against the schema, but these traces have none yet. Give "
-            "them one, as in CircularTraces(capacity, {'state': Trace(4), ...})."
-        )
-    if getattr(store.device, "type", "cpu") != "cpu" or not hasattr(os, "lockf"):
-        raise NotImplementedError(
-            "clients work neither on Windows nor with traces on an accelerator. Have actors send "
-            "their steps through a queue, and push those into stream(index)."
-        )
-    for inbox in store.inboxes:
-        if set(inbox.streams) & set(form.group):
-            inbox.give_way(form.group)
-    with store.lock:  # which stores what those had left
-        return Inbox(owner, writer, form, observer, gate).connect()
-
-
 class Inbox:
     """Stores a client's rows: before each use of the traces, and on a thread in between.
 
-    With a `gate`, the thread alone stores them, when the gate lets it, and the actor waits.
+    With a `gate`, the thread alone stores them, when the gate lets it, and the actor waits. It
+    closes with its `owner`, which `observer` is given.
     """
 
     def __init__(
         self,
         owner: Any,
         writer: Writer,
-        form: Form,
-        observer: Callable[[Any], Observer | None],
-        gate: Any,
+        observer: Callable[[Any], Observer | None] = lambda owner: None,
+        gate: Any = None,
     ) -> None:
-        self.streams, self.owner = form.group, weakref.ref(owner)
-        self._form, self._store, self._observer, self._gate = form, writer.store, observer, gate
-        self._writer = Writer(writer.store, self.streams, writer.tally, is_client=True)
+        self.owner, self._observer, self._gate = weakref.ref(owner), observer, gate
+        self._store, self._tally = writer.store, writer.tally
         self._untold: Exception | None = None  # for a call of the owner's to raise
         self._thread = threading.Thread(None, self._serve, "trajectories-client", daemon=True)
-        # Unlike `atexit`, this comes before multiprocessing waits for the actors to end.
-        self._finalizer = util.Finalize(owner, self._abandon, exitpriority=0)
 
-    def connect(self) -> Client:
-        """The caller holds the lock."""
-        files, bells = (new_file(), new_file()), [x.detach() for x in socket.socketpair()]
-        self._channel = Channel(self._form, self._writer.lead, *files, bells[0])
-        self._state = self._channel.state
-        row_bytes = len(self.streams) * sum(x.nbytes for x in self._form.traces().values())
-        self._state[SIZE] = min(max(_MOST_BYTES // row_bytes, 2), _MOST_ROWS)
-        client = Client(self._form, self._gate is not None, *map(os.dup, files), bells[1])
-        self._store.inboxes = [*self._store.inboxes, self]
-        if self._gate is None:
-            self._store.hooks = [*self._store.hooks, self.catch_up]
-        self._thread.start()
-        return client
+    def connect(self, streams: int | range) -> Client:
+        store = self._store
+        form = self._form = Form.of(store, check_streams(store, streams))
+        store.check_writable()
+        if not store.schema:
+            raise SchemaError(
+                "a client checks its steps against the schema, but these traces have none yet. "
+                "Give them one, as in CircularTraces(capacity, {'state': Trace(4), ...})."
+            )
+        if getattr(store.device, "type", "cpu") != "cpu" or not hasattr(os, "lockf"):
+            raise NotImplementedError(
+                "clients work neither on Windows nor with traces on an accelerator. Have actors "
+                "send their steps through a queue, and push those into stream(index)."
+            )
+        for inbox in store.inboxes:
+            inbox.give_way(form.group)
+        self._writer = Writer(store, form.group, self._tally, is_client=True)
+        with store.lock:  # which stores what those had left, and keeps a fork out
+            files, bells = (new_file(), new_file()), [x.detach() for x in socket.socketpair()]
+            self._channel = Channel(form, self._writer.lead, *files, bells[0])
+            self._state = self._channel.state
+            row_bytes = len(form.group) * sum(x.nbytes for x in form.traces().values())
+            self._state[SIZE] = min(max(_MOST_BYTES // row_bytes, 2), _MOST_ROWS)
+            store.inboxes = [*store.inboxes, self]
+            if self._gate is None:
+                store.hooks = [*store.hooks, self.catch_up]
+            # Unlike `atexit`, this comes before multiprocessing waits for the actors to end.
+            self._finalizer = util.Finalize(self.owner(), self._abandon, exitpriority=0)
+            self._thread.start()
+            return Client(form, self._gate is not None, *map(os.dup, files), bells[1])
 
-    def is_in_use(self) -> bool:
-        """Whether a live process pushes through it."""
-        is_mine = self._state[USER] == os.getpid()  # a process does not see its own mark
-        if self._state[CLOSED] or not self._channel.wake():
-            return False
-        return is_mine or not self._channel.lock(os.F_TEST)
-
-    def check_free(self, streams: Any) -> None:
-        """Refuse another writer of these streams."""
-        if (shared := set(self.streams).intersection(streams)) and self.is_in_use():
-            raise self._taken(min(shared))
+    def check_free(self, streams: Any, grace: float = 0, even_unused: bool = False) -> None:
+        """Refuse another writer of these streams, while a live process pushes through it."""
+        shared, state = set(self._form.group).intersection(streams), self._state
+        deadline = time.monotonic() + grace
+        while shared and not state[CLOSED] and self._channel.wake():
+            is_mine = state[USER] == os.getpid()  # a process does not see its own mark
+            if not is_mine and self._channel.lock(os.F_TEST) and (state[USER] or not even_unused):
+                return
+            if time.monotonic() >= deadline:
+                raise RuntimeError(
+                    f"stream {min(shared)} belongs to client({self._form.streams}), and a stream "
+                    "has one user at a time. Use other streams, or hand that client on once its "
+                    "process has ended."
+                )
+            time.sleep(0.01)
 
     def give_way(self, streams: range) -> None:
-        """Close, for a newer client, unless this one is in use or has yet to be."""
-        deadline, state = time.monotonic() + GRACE, self._state
-        while self.is_in_use() or (not (state[USER] or state[CLOSED]) and self._channel.wake()):
-            if time.monotonic() > deadline:
-                raise self._taken(min(set(self.streams) & set(streams)))
-            time.sleep(0.01)
-        self.close()
-
-    def _taken(self, stream: int) -> RuntimeError:
-        return RuntimeError(
-            f"stream {stream} belongs to client({self._form.streams}), and a stream has one user "
-            "at a time. Use other streams, or hand that client on once its process has ended."
-        )
+        """Close, if a newer client has some of its streams."""
+        self.check_free(streams, GRACE, even_unused=True)
+        if set(self._form.group) & set(streams):
+            self.close()
 
     def catch_up(self) -> None:
         state = self._state
@@ -158,7 +139,7 @@ class Inbox:
             fence()
             state[TAIL] = head
 
-    def _waiting(self, head: int) -> Any:
+    def _waiting(self, head: int) -> Rows:
         """The rows from TAIL on, as far as `head` or the ring's end."""
         fence()
         first, count = self._state[TAIL] % self._state[SIZE], head - self._state[TAIL]

@@ -69,7 +69,7 @@ class Sender(KnownAttributes):
     def __init__(self, form: Form) -> None:
         self.form, self._lock = form, threading.RLock()
         self._lead: Lead = (len(form.streams),) if isinstance(form.streams, range) else ()
-        self._steps: Steps | None = None
+        self._spare: list[Steps] = []  # a failed write does not hand its own back
         self._process: int | None = None
         self._suspects_resets = form.suspects_resets and bool(self._lead)
         self._last: dict[int, tuple[Any, bool]] = {}  # an ended stream's state, and `terminated`
@@ -132,9 +132,10 @@ class Sender(KnownAttributes):
         if where is not None and not self._lead:
             raise SchemaError(NO_STREAMS)
         with self._lock:
-            steps, self._steps = self._steps or Steps(*self.form[:2]), None
+            steps = self._spare.pop() if self._spare else Steps(*self.form[:2])
             steps.pack(step, where, priority, self._lead if times is None else (times, *self._lead))
-            last = self._refuse_resets(steps) if self._suspects_resets else None
+            if self._suspects_resets:
+                self._refuse_resets(steps)
             self._begin()
             count = 1 if times is None else times
             rows, first = self._reserve(count)
@@ -145,28 +146,29 @@ class Sender(KnownAttributes):
             rows[PRIORITY][place] = np.nan if priority is None else steps.priority.values.array
             self._commit(count)
             steps.give_back()
-            self._steps, self._last, self._suspects_resets = steps, last or {}, last is not None
+            self._spare.append(steps)
 
-    def _refuse_resets(self, steps: Steps) -> dict[int, tuple[Any, bool]] | None:
-        """The rule of `kernels.write.after_ends`. It gives the next `_last`, or None if cleared."""
+    def _refuse_resets(self, steps: Steps) -> None:
+        """The rule of `kernels.write.after_ends`."""
         terminated = steps.packers["terminated",].values.array
         truncated = steps.packers["truncated",].values.array
-        if not (self._last or np.count_nonzero(terminated) or np.count_nonzero(truncated)):
-            return self._last
+        if not (self._last or True in terminated.tobytes() or True in truncated.tobytes()):
+            return
         last, is_reset, values = dict(self._last), False, steps.flat()[0]
         for item in np.flatnonzero(steps.where.values.array).tolist():
-            stream, step = item % self._lead[0], indexed(values, slice(item, item + 1))
+            stream, step = item % self._lead[0], indexed(dict(values), slice(item, item + 1))
             if stream in last:
                 state, has_terminated = last.pop(stream)
                 if differs(state, step["state"]).any():
-                    return None
+                    self._suspects_resets = False
+                    return
                 is_unrewarded = steps.inputs.reward >= 0 and step["reward"][0] == 0
                 is_reset = is_reset or is_unrewarded or not has_terminated
             if terminated.flat[item] or truncated.flat[item]:
                 last[stream] = map_leaves(np.copy, step["next_state"]), terminated.flat[item]
         if is_reset and not steps.has_where:
             raise SchemaError(AUTORESET)
-        return last
+        self._last = last
 
 
 def store_rows(writer: Writer, rows: Rows, observer: Observer | None = None) -> None:
