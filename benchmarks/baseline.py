@@ -1,7 +1,7 @@
 """Another checkout of the package as a contender, in a process that waits for its turns.
 
 That process has the other checkout's package, with this one's benchmarks and harness. So whatever
-it runs must use only public names.
+it runs must use only public names, and inner ones that the last release has too.
 """
 
 import functools

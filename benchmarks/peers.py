@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from trajectories._util.trees import map_leaves
 from trajectories.commands import harness
 from trajectories.commands.harness import Work
 
@@ -85,7 +86,7 @@ def check(
     state, action, reward, next_state = (
         np.asarray(x.cpu() if hasattr(x, "cpu") else x) for x in found
     )
-    steps = work.steps if work.num_envs else harness.each(lambda x: x[:, None], work.steps)
+    steps = work.steps if work.num_envs else map_leaves(lambda x: x[:, None], work.steps)
     numbers = action.reshape(len(action), -1)[:, 0].astype(int)
     time, stream = np.divmod(numbers[:, None], work.num_envs or 1)
     n, stack = work.n if kind in ("NStep", "Sequences") else 1, work.stack or 1

@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 
 import trajectories as tj
+from trajectories._util.trees import map_leaves
 from trajectories.commands import bench, harness
 from trajectories.commands.harness import Work
 
@@ -26,7 +27,7 @@ def make_work(capacity: int, episode: int, num_envs: int | None) -> Work:
     """States stay the same, so that steps can end their episodes anywhere."""
     work = bench.make_work(capacity=capacity, num_envs=num_envs)
     length = episode if num_envs else max(episode, harness.MOST_STEPS)
-    steps = harness.each(lambda x: np.repeat(x[:1], length, axis=0), work.steps)
+    steps = map_leaves(lambda x: np.repeat(x[:1], length, axis=0), work.steps)
     steps["next_state"] = steps["state"]
     steps["terminated"][episode - 1 :: episode] = True
     return dataclasses.replace(work, steps=steps)

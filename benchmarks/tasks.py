@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 import trajectories as tj
+from trajectories._util.trees import map_leaves
 from trajectories.commands import bench, harness
 from trajectories.commands.harness import EPISODE
 
@@ -35,7 +36,7 @@ def goal_reward(achieved: Any, desired: Any, _steps: Any) -> Any:
 
 def hindsight(_folder: Path) -> tuple[Run, Run]:
     """Step t achieves a goal that begins with t + 1, and desires one that is never achieved."""
-    steps = harness.each(lambda x: np.concatenate([x] * 100), bench.make_work().steps)
+    steps = map_leaves(lambda x: np.concatenate([x] * 100), bench.make_work().steps)
     achieved, desired = np.zeros((MILLION + 1, 3), np.float32), np.full((MILLION, 3), -9, "f4")
     achieved[:, 0] = np.arange(MILLION + 1)
     for name, goals in (("state", achieved[:-1]), ("next_state", achieved[1:])):

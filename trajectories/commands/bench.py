@@ -3,7 +3,6 @@
 import argparse
 import json
 import math
-import os
 import re
 import sys
 from collections.abc import Callable
@@ -14,8 +13,10 @@ import numpy as np
 
 import trajectories as tj
 
+from .._util.trees import leaves, map_leaves
+from ..traces.storage import memory
 from . import harness
-from .harness import Steps, Work, arrays, each
+from .harness import Steps, Work
 
 ALPHA, BETA = 0.6, 0.4
 
@@ -72,6 +73,10 @@ class Prioritized(Uniform):
         return batch
 
 
+def arrays(steps: Steps) -> list[Any]:
+    return [array for _, array in leaves(steps)]
+
+
 class Plain:
     """Arrays of `[row, environment]`, with no checks and no care for the write head."""
 
@@ -83,7 +88,7 @@ class Plain:
         self.nbytes = sum(ring.nbytes for ring in self.rings)
         axes = 2 if work.num_envs else 1
         flat = (ring.reshape(self.size, *ring.shape[axes:]) for ring in self.rings)
-        self.columns = each(lambda _: next(flat), work.steps)
+        self.columns = map_leaves(lambda _: next(flat), work.steps)
 
     def prepare(self, steps: Steps) -> list[Any]:
         return [arrays(step) for step in harness.one_by_one(steps)]
@@ -110,7 +115,7 @@ class Plain:
         column = self.columns[name]
         if isinstance(column, np.ndarray):
             return column.take(index, axis=0)
-        return each(lambda x: x.take(index, axis=0), column)
+        return map_leaves(lambda x: x.take(index, axis=0), column)
 
     def gather(self, index: Any) -> Steps:
         return {name: self.take(name, index) for name in self.columns}
@@ -154,20 +159,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--against", type=Path, action="append", metavar="FILE.py", help="a buffer of your own")
 
 
-def free_memory() -> float:
-    """In bytes. Windows doesn't say, but refuses an array that it could not fill."""
-    limits = [math.inf]
-    if sys.platform != "win32":
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    for path, pattern, unit in (
-        (Path("/proc/meminfo"), r"MemAvailable: +(\d+)", 1024),
-        (Path("/sys/fs/cgroup/memory.max"), r"(\d+)", 1),
-    ):
-        if path.exists() and (found := re.search(pattern, path.read_text())):
-            limits.append(int(found[1]) * unit)
-    return min(limits)
-
-
 def saved_steps(traces: Any, count: int) -> Steps:
     """The oldest steps as one stream, with a flag at the end of every episode."""
     steps = {name: values for name, values in traces[:count].items() if name != "key"}
@@ -207,7 +198,7 @@ def make_work(
     # We store a state once and plain numpy twice. Another buffer may store two whole stacks.
     stored = capacity * (1.5 + others * frames) + 2 * min(capacity, harness.EPISODE * streams)
     needed = (step_bytes + 16) * (stored + 3 * batch_size * n * frames)
-    if needed > (free := free_memory()):
+    if (free := memory.available()) is not None and needed > free:
         raise MemoryError(
             f"these buffers and their batches need about {needed / 1e9:,.1f} GB, but "
             f"{free / 1e9:,.1f} GB are free. Pass a smaller --capacity or --batch-size."
@@ -217,7 +208,7 @@ def make_work(
         rows = min(max(most // streams, n), len(traces) // streams)
         steps = saved_steps(traces, rows * streams)
         if num_envs:
-            steps = each(lambda x: np.stack(np.split(x, num_envs), axis=1), steps)
+            steps = map_leaves(lambda x: np.stack(np.split(x, num_envs), axis=1), steps)
         steps = harness.first(steps, rows)
         options = {name: getattr(traces, name) for name in ("shifted", "transitions", "compressed")}
     else:

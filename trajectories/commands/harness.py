@@ -19,6 +19,8 @@ from typing import Any
 
 import numpy as np
 
+from .._util.trees import leaves, map_leaves
+
 EPISODE = 200  # steps
 #: Buffers are filled with at most so many different steps and bytes, over and over.
 MOST_STEPS, MOST_BYTES = 10_000, 2**26
@@ -50,21 +52,6 @@ class Work:
         return self.capacity // (self.num_envs or 1)
 
 
-def each(function: Callable[[Any], Any], value: Any) -> Any:
-    """`value`, with `function` applied to every array in its dicts and tuples."""
-    if isinstance(value, Mapping):
-        return {name: each(function, part) for name, part in value.items()}
-    if isinstance(value, tuple):
-        return tuple(each(function, part) for part in value)
-    return function(value)
-
-
-def arrays(steps: Steps) -> list[Any]:
-    found: list[Any] = []
-    each(found.append, steps)
-    return found
-
-
 def random_steps(
     state: tuple[int, ...], action: tuple[int, ...], dtype: Any, capacity: int, num_envs: int | None
 ) -> Steps:
@@ -93,7 +80,7 @@ def random_steps(
 
 def first(steps: Steps, count: int) -> Steps:
     """The first steps, of which the last ends its episode."""
-    head = each(lambda x: x[:count], steps)
+    head = map_leaves(lambda x: x[:count], steps)
     head["truncated"] = head["truncated"].copy()
     head["truncated"][-1] = ~head["terminated"][-1]
     return head
@@ -103,9 +90,9 @@ def one_by_one(steps: Steps) -> list[Steps]:
     """As an environment gives them: arrays, and Python's own floats and bools."""
 
     def step(t: int) -> Steps:
-        return each(lambda x: x[t] if x.ndim > 1 else x[t].item(), steps)
+        return map_leaves(lambda x: x[t] if x.ndim > 1 else x[t].item(), steps)
 
-    return [step(t) for t in range(len(arrays(steps)[0]))]
+    return [step(t) for t in range(len(leaves(steps)[0][1]))]
 
 
 def pushing(buffer: Any, steps: Steps) -> Callable[[], Any]:

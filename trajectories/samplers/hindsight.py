@@ -21,8 +21,7 @@ from ..traces.reading.selectors import Starts, starts_of
 from ..traces.storage.column import Later
 from ..traces.storage.schema import Schema, Trace, check_transitions
 from ..traces.storage.store import Store
-from ..traces.writing.tensors import as_tensor
-from ..traces.writing.values import convert
+from ..traces.writing.values import as_tensor, convert
 from .base import Names, Padding, StepSampler
 from .epochs import Keys
 from .windows import BatchSampler

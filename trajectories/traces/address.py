@@ -1,4 +1,4 @@
-"""Addressing steps by key: where they are, which come next, and writing values back."""
+"""Addressing steps and episodes by key: finding them, writing values back, and dropping them."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,14 +7,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._util.keys import integers
-from .._util.trees import Path
+from .._util.trees import Path, children, leaves
+from ..batch import Batch
 from ..errors import SchemaError
-from ..kernels import address
+from ..kernels import address, episodes
+from ..kernels.tables import FIRST, OPEN, make_windows
+from .reading.plans import FoldedPlan, Request
+from .reading.reader import Reader
 from .storage.device import is_resident
+from .storage.index import rows_at
 from .storage.schema import FLAGS, Trace
 from .storage.store import Store
-from .writing.tensors import as_tensor
-from .writing.values import conform, convert
+from .writing.values import as_tensor, convert, parts_of
 
 
 class Location(NamedTuple):
@@ -58,19 +62,23 @@ def update(store: Store, keys: Any, values: dict[str, Any]) -> None:
     flat, shape = integers("keys", keys)
     rows, writes = np.empty_like(flat), list[Callable[[], None]]()
 
-    def prepare(value: Any, trace: Trace, path: Path) -> None:
+    def prepare(value: Any, node: Any, path: Path) -> None:
+        if not isinstance(node, Trace):
+            for key, part in zip(children(node), parts_of(value, node, path), strict=True):
+                prepare(part, node[key], (*path, key))
+            return
         column = store.ring.columns[store.schema.column(path)]
         if store.device is not None and is_resident(column.leaf):
-            value = as_tensor(value, trace, path, shape, store.device, lambda: stored)
+            value = as_tensor(value, node, path, shape, store.device, lambda: stored)
         else:
-            value = convert(value, trace, path, shape, stored)
+            value = convert(value, node, path, shape, stored)
         writes.append(column.overwriter(store.ring, rows, value))
 
     with store.lock:
         store.call_on_keys(address.rows_of_steps, flat, rows)
         stored = rows.reshape(shape) >= 0  # as in a push, what is not written may be junk
         for name, value in values.items():
-            conform(prepare, value, _updatable(store, name), (name,))
+            prepare(value, _updatable(store, name), (name,))
         store.before_change(rows)
         try:
             for write in writes:
@@ -98,3 +106,54 @@ def _updatable(store: Store, name: str) -> Any:
             f"trace {name!r} cannot be updated: it is compressed, and later steps depend on it."
         )
     return step[name]
+
+
+def episode_table(store: Store) -> Batch:
+    """An episode is a window of any length, and its return that of a discount factor of 1."""
+    with store.lock:
+        index, keys = store.ring.index, store.episode_starts()
+        count, owners = len(keys), keys % store.streams
+        sums: Any = {"steps": keys} | dict.fromkeys(FLAGS, np.zeros(0, bool))
+        if store.schema:
+            reward = leaves(store.schema.step.get("reward", ()))
+            summed = ("reward",) if reward and all(x.dtype.kind != "U" for _, x in reward) else ()
+            windows = make_windows(count)
+            store.call_on_keys(address.place_keys, keys, windows.handle)
+            request = Request(FoldedPlan, names=(*FLAGS, *summed), weighted=False)
+            reader = Reader(store, request, count, count)
+            sums = reader.read(store, windows, count, count, 2**62, 1.0, [])
+        is_newest = keys + (sums["steps"] - 1) * store.streams == store.newest_keys()[owners]
+        return Batch(
+            key=keys,
+            stream=owners,
+            **{name: sums[name] for name in ("steps", *FLAGS)},
+            open=is_newest & (index.streams["status"][owners] == OPEN),
+            whole=index.marks[rows_at(index, keys)] & FIRST > 0,
+            **({"reward": sums["reward"]} if "reward" in sums else {}),
+        )
+
+
+def episodes_holding(store: Store, keys: Any) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The first keys and the lengths of the episodes that hold these, in the traces' order."""
+    flat, _ = integers("keys", keys)
+    found = locate(store, flat)
+    firsts, places = np.unique((flat - found.before * store.streams)[found.stored], True)
+    order = np.argsort(firsts % store.streams, kind="stable")
+    return firsts[order], (found.before + found.after + 1)[found.stored][places][order]
+
+
+def drop(store: Store, keys: Any) -> int:
+    with store.lock:
+        store.check_writable()
+        firsts, lengths = episodes_holding(store, keys)
+        if steps := int(lengths.sum()):
+            ring, which = store.ring, np.repeat(np.arange(len(firsts)), lengths + 1)
+            later = np.arange(len(which)) - (np.cumsum(lengths + 1) - lengths - 1)[which]
+            rows = rows_at(ring.index, firsts[which] + later * store.streams)
+            store.before_change(rows)
+            store.removals += 1
+            episodes.drop(ring.index.handle, firsts)
+            for column in ring.columns:
+                slots = column.slots(ring)
+                slots[rows] = np.zeros((), slots.dtype)
+        return steps

@@ -29,8 +29,7 @@ from .stream import Stream
 from .stream import owner_of as owner_of
 from .writing.inference import infer
 from .writing.packers import Packer, pack_parts
-from .writing.tensors import as_tensor, joined
-from .writing.values import Lead, Mask, convert, parts_of
+from .writing.values import Lead, Mask, as_tensor, convert, joined, parts_of
 from .writing.values import numbers as numbers
 
 

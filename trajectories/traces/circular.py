@@ -1,6 +1,7 @@
 """The buffer that users push steps into."""
 
 import copy
+import html
 import numbers
 import operator
 from collections.abc import Callable, Iterable, Mapping
@@ -16,14 +17,12 @@ from .._util.arrays import on_device
 from .._util.devices import narrowed
 from .._util.keys import integers
 from .._util.parts import KnownAttributes
-from .._util.trees import indexed, map_leaves
+from .._util.trees import indexed, label, leaves, map_leaves
 from ..batch import Batch
 from ..checkpoints.container import PathLike
-from . import address, display
-from . import episodes as whole_episodes
+from . import address
 from .actors.client import Client
 from .actors.inbox import Inbox
-from .address import Location
 from .copying import copy_steps
 from .reading.reader import read
 from .saving import background, checkpoint
@@ -220,7 +219,19 @@ class CircularTraces(KnownAttributes):
         return f"{type(self).__name__}({fill}{streams}{shifted}{stored}, schema={self.schema})"
 
     def _repr_html_(self) -> str:
-        return display.as_html(self)
+        capacity, count, bar = self.capacity, len(self), ""
+        facts = [f"{count:,} steps", f"capacity {capacity:,}" if capacity else "unbounded"]
+        if self.num_envs is not None:
+            facts.append(f"{self.num_envs} streams")
+        facts += [f"{self.cuts:,} cuts", f"{self.nbytes:,} bytes"]
+        if capacity:
+            filled = capacity if self.full else count
+            bar = f' <progress value="{filled}" max="{capacity}"></progress>'
+        rows = "<tr><th>trace</th><th>shape</th><th>dtype</th><th>shifted</th></tr>"
+        for path, trace in leaves(self.schema or {}):
+            cells = label(path), trace.shape, trace.dtype, "yes" if path[0] in self.shifted else ""
+            rows += "<tr>" + "".join(f"<td>{html.escape(str(x))}</td>" for x in cells) + "</tr>"
+        return f"<p><b>{type(self).__name__}</b>: {', '.join(facts)}{bar}</p><table>{rows}</table>"
 
     def push(self, /, *, where: Any = None, priority: Any = None, **step: Any) -> None:
         """Copy one step in, or with `num_envs` one step of each stream. It is all or nothing.
@@ -293,9 +304,9 @@ class CircularTraces(KnownAttributes):
         `terminated`, `truncated` or `open`, whether it is `whole`, with its beginning stored, and
         the sum of `reward`, if there is one.
         """
-        return whole_episodes.table(self._store)
+        return address.episode_table(self._store)
 
-    def locate(self, keys: Any) -> Location:
+    def locate(self, keys: Any) -> address.Location:
         """Whether each is `stored`, its `stream`, and its episode's steps `before` and `after`.
 
         Here and below, keys are arrays or tensors of any shape. A key of -1, or one that was
@@ -321,7 +332,7 @@ class CircularTraces(KnownAttributes):
         Their rows are used again when the ring comes round. After an open episode is dropped, the
         next step begins a new one.
         """
-        return whole_episodes.drop(self._store, keys)
+        return address.drop(self._store, keys)
 
     def advance(self, keys: Any, steps: Any) -> NDArray[np.int64]:
         """The keys so many `steps` later, or earlier if negative, and -1 where not stored.

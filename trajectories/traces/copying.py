@@ -11,7 +11,7 @@ from .._util.trees import Path, leaves, part_at, walk
 from ..errors import SchemaError
 from ..kernels.tables import JOINED, OPEN
 from ..kernels.write import END, GO_ON, JOIN
-from .episodes import holding
+from .address import episodes_holding
 from .reading.reader import read
 from .storage.column import Codes, Column
 from .storage.index import rows_at
@@ -41,7 +41,8 @@ def copy_steps(source: Store, writer: Writer, episodes: Any) -> None:
         if target.shifted:
             who, cure = "a copy into traces of transitions", " Build the copy with that too."
             check_transitions(source.shifted, who, cure)
-        firsts, lengths = holding(source, source.episode_starts() if episodes is None else episodes)
+        keys = source.episode_starts() if episodes is None else episodes
+        firsts, lengths = episodes_holding(source, keys)
         if len(firsts) == 0:
             return
         chosen, most = (

@@ -8,7 +8,7 @@ from typing import Any
 from .._util import checks
 from .._util.parts import KnownAttributes
 from .storage.store import Store
-from .writing.episodes import add_episode
+from .writing.timeline import episode_steps
 from .writing.writer import Writer
 
 
@@ -62,7 +62,11 @@ class Stream(KnownAttributes):
         writer, index = self._own_writer(), self.index
         if isinstance(index, range):
             index = writer.store.deal(among=writer.owners)[0]
-        add_episode(writer.of(index, afresh=True), self._add, self._end, terminated, columns)
+        writer, terminated = writer.of(index, afresh=True), checks.flag("terminated", terminated)
+        steps = episode_steps(columns, terminated, writer.store.schema, writer.store.shifted)
+        self._add(writer, steps, None, steps.pop("priority", None), True)
+        if len(steps["terminated" if terminated else "truncated"]) == 0:
+            self._end(writer, None)
 
     def end_episode(self, where: Any = None) -> None:
         """Cut its open episode, or a group's that are in `where`. The last step bootstraps."""

@@ -22,8 +22,7 @@ from ..storage.index import Priorities, last_rows, rows_at
 from ..storage.schema import Schema, Trace, twin_path
 from .packers import Packer
 from .steps import Finish, Steps
-from .tensors import as_tensor
-from .values import Lead, Mask
+from .values import Lead, Mask, as_tensor
 
 
 class _TensorPacker(Packer):

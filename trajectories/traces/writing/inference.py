@@ -14,8 +14,7 @@ from ..._util.trees import Path, children, is_branch, label, leaves, part_at, pl
 from ...errors import SchemaError
 from ..storage.memory import round_up
 from ..storage.schema import FLAGS, Schema, Trace, check_depth, twin
-from .tensors import joined
-from .values import Lead, numbers
+from .values import Lead, joined, numbers
 
 _USUAL_NAMES = {
     "terminated": r"(is_?|next_|not_?)?(done|term|terminal|terminated?|termination)s?"

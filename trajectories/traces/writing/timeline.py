@@ -1,4 +1,4 @@
-"""Reading an extend's values as columns over time, however they were put together.
+"""Reading an extend's or an episode's values as columns over time, however they were put together.
 
 `zip(*rows)` gives tuples that run over time, where a tuple is otherwise a structure. The lengths of
 all traces together usually tell which is meant.
@@ -11,14 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from ..._util.arrays import as_numpy, is_tensor
-from ..._util.trees import Path, children, is_branch, label, map_leaves
+from ..._util.arrays import as_numpy, is_tensor, take_rows
+from ..._util.trees import Path, children, is_branch, label, leaves, map_leaves
 from ...errors import SchemaError
-from ..storage.schema import FLAGS, Schema, Trace, check_depth
+from ..storage.schema import FLAGS, Schema, Trace, check_depth, twin
+from .inference import Label
 
 
 def by_time(
-    steps: Mapping[str, Any], schema: Schema | None, shifted: tuple[str, ...]
+    steps: Mapping[str, Any], schema: Schema, shifted: tuple[str, ...]
 ) -> tuple[dict[str, Any], int]:
     """`steps` with structures outside and time on axis 0 of each leaf, and the length of that."""
     first = "state" if shifted or "state" in steps or not steps else next(iter(steps))
@@ -34,19 +35,6 @@ def by_time(
     agreed = set(lengths[first]).intersection(*filter(None, lengths.values()))
     times = max(lengths[first], key=agreed.__contains__)  # the first that all can have
     return {name: _column(x, nodes.get(name), (name,), times) for name, x in steps.items()}, times
-
-
-def over_time(value: Any, node: Any, path: Path) -> Any:
-    """Likewise for one value by itself. Each leaf is a list, an array or a tensor."""
-    value = list(value) if isinstance(value, tuple) and isinstance(node, Trace) else value
-    if not (lengths := _lengths(value, node, path)):
-        raise SchemaError(
-            f"an episode has time on axis 0, but trace {label(path)} is {reprlib.repr(value)}."
-        )
-    column = _column(value, node, path, lengths[0])
-    return map_leaves(
-        lambda x: x if isinstance(x, list) or is_tensor(x) else np.asanyarray(x), column
-    )
 
 
 def has_none(value: Any, axes: int) -> bool:
@@ -157,3 +145,78 @@ def _keys_of(row: Any) -> list[Any]:
     if isinstance(row, Mapping):
         return list(row.keys())
     return list(range(len(row))) if isinstance(row, tuple) else []
+
+
+def episode_steps(
+    columns: dict[str, Any], terminated: bool, schema: Schema, shifted: tuple[str, ...]
+) -> dict[str, Any]:
+    """One whole episode, as the arguments of an extend.
+
+    state    a b c d      a b c                  a b c, terminated
+    action   0 1 2        0 1 2                  0 1 2
+    steps    a→b→c→d      a→b→c, without 2       a→b→c→c
+    """
+    for name in columns.keys() & {*FLAGS, "where", "next_state", *map(twin, shifted)}:
+        raise SchemaError(
+            f"add_episode takes no {name!r}: it works out the flags and every next value itself. "
+            "Give a shifted trace one entry more than the others, or use extend."
+        )
+    if columns.get("priority", 0) is None:
+        del columns["priority"]
+    nodes = schema.step if schema else {"reward": Trace()}
+    columns = {name: _series(x, nodes.get(name), (name,)) for name, x in columns.items()}
+    length, lacking = _measure(columns, shifted)
+    count = max(length - (lacking and not terminated), 0)
+
+    def steps_from(begin: int, series: Any) -> Any:
+        if isinstance(series, str):
+            return [Label(str.__str__(series))] * count
+        if begin + count <= len(series):
+            return series[begin : begin + count]
+        if isinstance(series, list):
+            return series[1:] + series[-1:]
+        return take_rows(series, np.minimum(np.arange(count) + 1, count - 1))
+
+    steps = map_leaves(lambda x: steps_from(0, x), columns)
+    for name in set(shifted) & columns.keys():
+        steps[twin(name)] = map_leaves(lambda x: steps_from(1, x), columns[name])
+    return steps | {"terminated" if terminated else "truncated": np.arange(count) == count - 1}
+
+
+def _series(value: Any, node: Any, path: Path) -> Any:
+    """`by_time` for one value by itself. Each leaf is a text, a list, an array or a tensor."""
+    check_depth(path)
+    if isinstance(value, Mapping):
+        return {k: _series(x, children(node).get(k), (*path, k)) for k, x in value.items()}
+    if isinstance(value, str):
+        return value
+    value = list(value) if isinstance(value, tuple) and isinstance(node, Trace) else value
+    if not (lengths := _lengths(value, node, path)):
+        raise SchemaError(
+            f"an episode has time on axis 0, but trace {label(path)} is {reprlib.repr(value)}."
+        )
+    column = _column(value, node, path, lengths[0])
+    return map_leaves(
+        lambda x: x if isinstance(x, list) or is_tensor(x) else np.asanyarray(x), column
+    )
+
+
+def _measure(columns: dict[str, Any], shifted: tuple[str, ...]) -> tuple[int, bool]:
+    """The episode's length, and whether a shifted trace lacks its final entry."""
+    lengths = {path: len(x) for path, x in leaves(columns) if not isinstance(x, str)}
+    if not lengths:
+        raise SchemaError(f"an episode needs a trace with time on axis 0, but got {columns}.")
+    plain = [path for path in lengths if path[0] not in shifted]
+    model = plain[0] if plain else min(lengths, key=lengths.__getitem__)
+    firsts: dict[Any, Path] = {}
+    for path, length in lengths.items():
+        first = firsts.setdefault(path[0], path)  # the parts of a trace are equally long
+        other = model if path == first else first
+        if not 0 <= length - lengths[other] <= (path == first and path[0] in shifted):
+            hint = " Only a shifted trace may have one more." if shifted else ""
+            raise SchemaError(
+                f"the columns of an episode must be equally long, but {label(other)} has "
+                f"{lengths[other]} entries and {label(path)} has {length}.{hint}"
+            )
+    count = lengths[model]
+    return count, any(lengths[path] == count for path in lengths if path[0] in shifted)

@@ -1,17 +1,20 @@
-"""One value as an array of exactly its trace's form, or a clear error."""
+"""One value as an array or a tensor of exactly its trace's form, or a clear error."""
 
 import contextlib
+import functools
 import reprlib
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._util.arrays import LISTS, as_numpy, is_plain, refuse_masked
-from ..._util.trees import Path, children, label, plain
+from ..._util.arrays import LISTS, as_numpy, indexable, is_plain, on_device, refuse_masked
+from ..._util.devices import is_ordinary, torch_dtype
+from ..._util.trees import Path, label
 from ...errors import SchemaError
-from ..storage.schema import FLAGS, Trace
+from ..storage.schema import FLAGS, MAX_AXES, Trace
 
 #: The axes in front of a step's own shape: time for `extend`, then streams with `num_envs`.
 Lead = tuple[int, ...]
@@ -22,15 +25,6 @@ _PAD = (
     " If its shape varies from step to step, pad it to the largest: see "
     '"Tokens and entity lists" in docs/recipes.md.'
 )
-
-
-def conform(leaf: Callable[[Any, Trace, Path], Any], value: Any, node: Any, path: Path) -> Any:
-    """`value` in the structure of `node`, with `leaf(part, trace, path)` for each of its traces."""
-    if isinstance(node, Trace):
-        return leaf(value, node, path)
-    pairs = zip(children(node).items(), parts_of(value, node, path), strict=True)
-    parts = {key: conform(leaf, part, x, (*path, key)) for (key, x), part in pairs}
-    return plain(node, parts)
 
 
 def parts_of(value: Any, node: Any, path: Path, lenient: bool = False) -> Any:
@@ -230,3 +224,47 @@ def _wider(array: NDArray[Any]) -> str:
     if array.dtype.kind != "f":
         return array.dtype.name
     return "float32" if not (np.abs(array) > np.finfo(np.float32).max).any() else "float64"
+
+
+def joined(value: Any, depth: int = MAX_AXES) -> Any:
+    """A tensor, or lists of like tensors, as one with no graph. For anything else it is None."""
+    if not isinstance(value, list | tuple):
+        return value.detach() if is_ordinary(value) else None
+    if not (value and depth) or (first := joined(value[0], depth - 1)) is None:
+        return None
+    items = [first, *(joined(x, depth - 1) for x in value[1:])]
+    forms = {x if x is None else (x.shape, x.dtype, x.device) for x in items}
+    if len(forms) > 1:
+        return None
+    return sys.modules["torch"].stack(list(map(indexable, items))).view(first.dtype)
+
+
+def as_tensor(
+    value: Any, trace: Trace, path: Path, lead: Lead, device: Any, where: Callable[[], Mask]
+) -> Any:
+    """`convert` for a device. It checks a tensor by shape and dtype, and all else on the host."""
+    if (tensor := joined(value)) is None:
+        array = convert(value, trace, path, lead, where())
+        return on_device(np.require(array, requirements="W"), device)
+    tensor, dtype = shaped(tensor, trace, path, lead), torch_dtype(trace.dtype)
+    if not _holds(dtype, tensor.dtype):
+        raise SchemaError(
+            f"trace {label(path)} holds {trace.dtype}, but got a tensor of {tensor.dtype}, whose "
+            f"values may not fit. Traces on a device do not look: convert it with .to({dtype})."
+        )
+    return tensor.resolve_neg().to(dtype).to(device).contiguous()
+
+
+@functools.cache
+def _holds(dtype: Any, other: Any) -> bool:
+    """Whether each value of `other` fits, if only rounded."""
+    (low, high), (least, most) = _range(dtype), _range(other)
+    return low <= least and most <= high and dtype.is_floating_point >= other.is_floating_point
+
+
+def _range(dtype: Any) -> tuple[Any, Any]:
+    torch = sys.modules["torch"]
+    if dtype is torch.bool:
+        return 0, 1
+    info = (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype)
+    return info.min, info.max

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from ..._util.trees import label
 from ...errors import SchemaError, warn
 from ...kernels import write as kernels
-from ...kernels.tables import OPEN, WRITES, Ring
+from ...kernels.tables import WRITES, Ring
 from ...kernels.write import END, GO_ON, JOIN, NO_ROOM, Destination, write
 from ..storage.schema import twin
 from ..storage.store import Store
@@ -84,7 +84,7 @@ class Writer:
                 raise SchemaError(NO_STREAMS)
             if many:
                 if times is None:
-                    step, times = by_time(step, store.schema or None, store.shifted)
+                    step, times = by_time(step, store.schema, store.shifted)
                 lead = (times, *lead)
             # While they are in use nobody else has them, not even a signal handler that pushes.
             steps = spare.pop() if spare else self.new_steps(step, lead)
@@ -97,7 +97,13 @@ class Writer:
             if steps.count <= _MOST_KEPT:
                 spare.append(steps)
         if cut >= 0 and store.first_time("cut"):
-            _warn_of_cut(store.schema.leaves[cut].path)
+            path = store.schema.leaves[cut].path
+            warn(
+                f"trace {label(path)} is not the {twin(str(path[0]))!r} of the step before, which "
+                "was neither terminated nor truncated, so that episode was cut there. Push "
+                "terminated= and truncated=, or call end_episode() if you reset without either. "
+                "`traces.cuts` counts further cuts."
+            )
         return cut >= 0
 
     def new_steps(self, step: dict[str, Any], lead: Lead) -> Steps | None:
@@ -148,25 +154,14 @@ class Writer:
             store.suspects_resets = False
         return outcome
 
-    def open_episodes(self, where: Any = None) -> NDArray[np.bool_]:
-        """For each stream, whether `where` selects it and its episode is open."""
-        is_open = self.store.ring.index.streams["status"][self.owners] == OPEN
-        return is_open & chosen(where, self.lead)
-
-    def end_episode(self, where: Any) -> None:
-        self._end(END, where)
-
-    def join_stacks(self, where: Any) -> None:
-        """Let the stacks of the next episodes reach back into those that have just ended.
-
-        Plain steps cannot, since they do not store the frame that an episode ends with.
-        """
-        self._end(JOIN if self.store.shifted else END, where)
-
-    def _end(self, ending: int, where: Any) -> None:
+    def end_episode(self, where: Any, ending: int = END) -> None:
         endings = np.where(chosen(where, self.lead), ending, GO_ON).astype(np.uint8)
         with self.store.lock:
             kernels.end_episodes(self.store.ring.index.handle, self._to.handle, endings)
+
+    def join_stacks(self, where: Any) -> None:
+        """Let the next episodes' stacks reach back. Plain steps lack the last frame for that."""
+        self.end_episode(where, JOIN if self.store.shifted else END)
 
 
 def chosen(where: Any, lead: Lead) -> NDArray[np.bool_]:
@@ -198,12 +193,3 @@ def _clears_of_resets(ring: Ring, steps: Steps, to: Destination) -> bool:
 
 def _times(steps: Steps, to: Destination) -> int:
     return steps.count // len(to.owners)
-
-
-def _warn_of_cut(path: Any) -> None:
-    warn(
-        f"trace {label(path)} is not the {twin(str(path[0]))!r} of the step before, which was "
-        "neither terminated nor truncated, so that episode was cut there. Push terminated= and "
-        "truncated=, or call end_episode() if you reset without either. `traces.cuts` counts "
-        "further cuts."
-    )
