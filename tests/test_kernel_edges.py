@@ -203,3 +203,22 @@ def test_a_stack_is_lost_with_the_last_life_that_it_reaches_into():
     play(traces, [4, 5, 6, 7])
     batch = everything(tj.BatchSampler(batch_size=1, stack=3), traces)
     assert batch.state.tolist() == [[3, 4, 5], [4, 5, 6]]
+
+
+@pytest.mark.parametrize("length", range(2, 7))
+def test_neither_a_stack_nor_a_burn_in_reaches_back_past_a_clear(length):
+    traces = play(tj.CircularTraces(4), range(1, 1 + length))
+    traces.clear()
+    writer_of(traces).join_stacks(None)
+    play(traces, [11, 12, 13])
+    stacks = everything(tj.BatchSampler(batch_size=1, stack=2), traces)
+    assert stacks.state.tolist() == [[11, 11], [11, 12]]
+    sequences = everything(tj.SequenceSampler(n=1, burn_in=1, ends="cross", batch_size=1), traces)
+    assert sequences.state.tolist() == [[0, 11], [11, 12]]
+
+
+def test_an_end_that_where_leaves_out_does_not_clear_the_suspicion_of_resets():
+    traces, ends = tj.CircularTraces(9, num_envs=1), [[True], [True]]
+    traces.extend(state=[[7], [1]], next_state=[[8], [2]], truncated=ends, where=[[False], [True]])
+    with pytest.raises(tj.SchemaError, match="autoreset"):
+        traces.push(state=[2], next_state=[3])
