@@ -9,11 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from .. import CircularTraces, EpisodesSampler, MultiStepSampler, NotEnoughData, SchemaError, Trace
+from .. import (
+    CircularTraces,
+    EpisodesSampler,
+    MultiStepSampler,
+    NotEnoughData,
+    SchemaError,
+    Trace,
+    to_numpy,
+)
 from .._util.extras import needs
 from .._util.trees import Path, label, leaves, map_leaves
 from ..traces import backstage
-from ..transforms import to_numpy
 from . import _datasets as datasets
 
 with needs("minari"):
