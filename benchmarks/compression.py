@@ -12,7 +12,7 @@ import numpy as np
 import trajectories as tj
 from trajectories.commands import harness
 from trajectories.commands.bench import Uniform
-from trajectories.commands.harness import Steps, Work
+from trajectories.commands.harness import StepArrays, Work
 
 from . import footage, tables, timing
 from .footage import GAMES, STACK
@@ -24,7 +24,7 @@ RAW_BYTES = 35 * 10**7  # of the frames in a buffer: about 50,000 of Atari's
 RAW = "raw"
 
 
-def filled(steps: Steps, **options: Any) -> Uniform:
+def filled(steps: StepArrays, **options: Any) -> Uniform:
     capacity = RAW_BYTES // steps["state"][0].nbytes
     return harness.filled(Uniform, Work(steps, capacity, SIZE, stack=STACK, options=options))
 
@@ -43,7 +43,7 @@ def resident_a_step(content: str) -> float:
     return (resident() - before) / len(buffer.traces)
 
 
-def other_ways(steps: Steps) -> dict[str, Any]:
+def other_ways(steps: StepArrays) -> dict[str, Any]:
     # Imported here, since every new process imports this module, and has no use for torch.
     from .contenders.compressors import COMPRESSORS
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from trajectories.commands.harness import Steps, first
+from trajectories.commands.harness import StepArrays, first
 
 from .timing import RESULTS
 
@@ -55,7 +55,7 @@ def play(name: str) -> dict[str, Any]:
     return {"frames": frames, "action": action, "reward": reward, "ended": ended}
 
 
-def game(name: str) -> Steps:
+def game(name: str) -> StepArrays:
     with np.load(recording(name)) as file:
         frames, action, reward, ended = (file[x] for x in ("frames", "action", "reward", "ended"))
     real = np.append(True, ~ended[:-1])  # the step after an episode's last only resets
@@ -65,7 +65,7 @@ def game(name: str) -> Steps:
     return first(steps, real.sum())
 
 
-def scene(*, pan: float = 0, noise: float = 0) -> Steps:
+def scene(*, pan: float = 0, noise: float = 0) -> StepArrays:
     """Three shaded balls that move over a textured floor, in 3×84×84 bytes.
 
     The camera pans by `pan` pixels a step. `noise` is its sensor's standard deviation.
@@ -86,12 +86,12 @@ def scene(*, pan: float = 0, noise: float = 0) -> Steps:
     return as_steps(frames)
 
 
-def random_bytes() -> Steps:
+def random_bytes() -> StepArrays:
     rng = np.random.default_rng(0)
     return as_steps(rng.integers(256, size=(SCENE_STEPS, SIDE, SIDE), dtype=np.uint8))
 
 
-def as_steps(frames: Any) -> Steps:
+def as_steps(frames: Any) -> StepArrays:
     """One episode through these frames."""
     times = np.arange(len(frames) - 1)
     return {
@@ -104,7 +104,7 @@ def as_steps(frames: Any) -> Steps:
     }
 
 
-CONTENTS: dict[str, Callable[[], Steps]] = {
+CONTENTS: dict[str, Callable[[], StepArrays]] = {
     **{name: functools.partial(game, name) for name in GAMES},
     "rendered, fixed camera": scene,
     "rendered, moving camera": functools.partial(scene, pan=0.7),

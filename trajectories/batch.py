@@ -13,7 +13,7 @@ from .errors import SchemaError
 from .ragged import Ragged, join_offsets, pad, padded_layout, pin, trusted
 
 #: Joined offsets by the ids of their pieces, so that traces that shared theirs still do.
-Offsets = dict[tuple[int, ...], Array]
+JoinedOffsets = dict[tuple[int, ...], Array]
 _BRANCHES = (dict, tuple, list, Mapping)
 
 _CURES = {
@@ -133,7 +133,7 @@ def concatenate(batches: Iterable[Mapping[str, Any]]) -> Batch:
     return _join([Batch(batch.items()) for batch in listed], (), {})
 
 
-def _join(nodes: list[Any], path: Path, offsets: Offsets) -> Any:
+def _join(nodes: list[Any], path: Path, offsets: JoinedOffsets) -> Any:
     """One trace of all batches, end to end."""
     first, forms = nodes[0], [_form(node, path) for node in nodes]
     for index, form in enumerate(forms):

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
-from trajectories.commands.harness import Steps, Work
+from trajectories.commands.harness import StepArrays, Work
 
 SHIFT = 4
 
@@ -29,11 +29,11 @@ def example(work: Work, name: str) -> Any:
     return values[0, 0] if work.num_envs else values[0]
 
 
-def done(steps: Steps) -> Any:
+def done(steps: StepArrays) -> Any:
     return steps["terminated"] | steps["truncated"]
 
 
-def episodes(steps: Steps) -> Iterator[Steps]:
+def episodes(steps: StepArrays) -> Iterator[StepArrays]:
     """Of a single environment."""
     begin = 0
     for last in np.flatnonzero(done(steps)):
@@ -41,7 +41,7 @@ def episodes(steps: Steps) -> Iterator[Steps]:
         begin = last + 1
 
 
-def stacked(steps: Steps, stack: int | None) -> Steps:
+def stacked(steps: StepArrays, stack: int | None) -> StepArrays:
     """With whole stacks as the states of a single environment, for libraries that take those."""
     if not stack:
         return steps

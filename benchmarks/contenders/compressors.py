@@ -10,7 +10,7 @@ import zstandard
 from tensordict import TensorDict
 from torchrl.data import CompressedListStorage, ReplayBuffer
 
-from trajectories.commands.harness import Steps
+from trajectories.commands.harness import StepArrays
 
 from ..footage import STACK
 from ..timing import Run
@@ -27,7 +27,7 @@ class Compressed(NamedTuple):
     bytes_a_step: float
 
 
-def stack_rows(steps: Steps) -> tuple[Any, Any]:
+def stack_rows(steps: StepArrays) -> tuple[Any, Any]:
     """Every frame once, and for each step the rows of its `STACK + 1` frames among them."""
     ended = steps["terminated"] | steps["truncated"]
     episode, last = ended.cumsum() - ended, np.flatnonzero(ended)
@@ -38,7 +38,7 @@ def stack_rows(steps: Steps) -> tuple[Any, Any]:
 
 
 def frame_by_frame(
-    steps: Steps, size: int, compress: Callable[[Any], bytes], expand: Callable[[bytes], bytes]
+    steps: StepArrays, size: int, compress: Callable[[Any], bytes], expand: Callable[[bytes], bytes]
 ) -> Compressed:
     """The two stacks share their frames, and no other trace is kept."""
     (frames, rows), rng = stack_rows(steps), np.random.default_rng(0)
@@ -52,16 +52,16 @@ def frame_by_frame(
     return Compressed(run, sum(map(len, packed)) / len(rows))
 
 
-def with_lz4(steps: Steps, size: int) -> Compressed:
+def with_lz4(steps: StepArrays, size: int) -> Compressed:
     return frame_by_frame(steps, size, lz4.block.compress, lz4.block.decompress)
 
 
-def with_zstd(steps: Steps, size: int) -> Compressed:
+def with_zstd(steps: StepArrays, size: int) -> Compressed:
     compressor, decompressor = zstandard.ZstdCompressor(ZSTD_LEVEL), zstandard.ZstdDecompressor()
     return frame_by_frame(steps, size, compressor.compress, decompressor.decompress)
 
 
-def with_torchrl(steps: Steps, size: int) -> Compressed:
+def with_torchrl(steps: StepArrays, size: int) -> Compressed:
     """It compresses each item alone, so an item holds all its frames, in one tensor, under zstd."""
     compressor, decompressor = zstandard.ZstdCompressor(ZSTD_LEVEL), zstandard.ZstdDecompressor()
 

@@ -6,14 +6,14 @@ from by_hand import SHIFT, example
 
 import trajectories as tj
 from trajectories.commands import bench
-from trajectories.commands.harness import Steps, Work
+from trajectories.commands.harness import StepArrays, Work
 
 Uniform, NStep = bench.Uniform, bench.NStep
 Prioritized, Sequences = bench.Prioritized, bench.Sequences
 
 
 class PushedTensors(Uniform):
-    def prepare(self, steps: Steps) -> list[Steps]:
+    def prepare(self, steps: StepArrays) -> list[StepArrays]:
         tensors = tj.to_torch(steps)
         return [{name: x[t] for name, x in tensors.items()} for t in range(len(steps["reward"]))]
 
@@ -24,10 +24,10 @@ class Parallel(Uniform):
         transform = tj.Compose(*stages, tj.ToDevice("cpu")) if stages else tj.ToDevice("cpu")
         self.trajectory = tj.Trajectory(self.traces, self.sampler, transform=transform)
 
-    def extend(self, steps: Steps) -> None:
+    def extend(self, steps: StepArrays) -> None:
         self.trajectory.extend(**steps)
 
-    def push(self, step: Steps) -> None:
+    def push(self, step: StepArrays) -> None:
         self.trajectory.push(**step)
 
     def sample(self) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from trajectories.commands.bench import ALPHA, BETA, Plain
-from trajectories.commands.harness import Steps, Work
+from trajectories.commands.harness import StepArrays, Work
 
 Uniform = Plain
 
@@ -20,7 +20,7 @@ class Windows(Plain):
 
 
 class NStep(Windows):
-    def draw(self) -> Steps:
+    def draw(self) -> StepArrays:
         (index, valid), gamma = self.windows(), self.work.gamma
         start, count = index[:, 0], valid.sum(axis=1)
         last = start + self.streams * (count - 1)
@@ -35,7 +35,7 @@ class NStep(Windows):
 
 
 class Sequences(Windows):
-    def draw(self) -> Steps:
+    def draw(self) -> StepArrays:
         index, valid = self.windows()
         return self.gather(index) | {"valid": valid}
 
@@ -46,7 +46,7 @@ class Prioritized(Plain):
         self.masses, self.errors = np.ones(self.size), np.linspace(0.1, 1.1, work.batch_size)
         self.nbytes += self.masses.nbytes
 
-    def draw(self) -> Steps:
+    def draw(self) -> StepArrays:
         sums = self.masses.cumsum()
         index = sums.searchsorted(self.rng.random(self.work.batch_size) * sums[-1])
         weight = (self.masses[index].min() / self.masses[index]) ** BETA

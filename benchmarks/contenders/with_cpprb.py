@@ -7,7 +7,7 @@ import cpprb
 import numpy as np
 
 from trajectories.commands.bench import ALPHA, BETA
-from trajectories.commands.harness import Steps, Work, one_by_one
+from trajectories.commands.harness import StepArrays, Work, one_by_one
 
 
 class Uniform:
@@ -25,7 +25,7 @@ class Uniform:
             fields["next_obs"] = dict(observation)
         self.buffer, self.work = self.kind(work.capacity, fields, **options), work
 
-    def named(self, steps: Steps) -> Steps:
+    def named(self, steps: StepArrays) -> StepArrays:
         """Copies, because it sums n-step rewards in the array that it is given."""
         steps = by_hand.stacked(steps, self.work.stack)
         states = [steps["state"], steps["next_state"]]
@@ -35,7 +35,7 @@ class Uniform:
         names = "obs", "next_obs", "act", "rew", "done"
         return {name: x.copy() for name, x in zip(names, values, strict=True)}
 
-    def extend(self, steps: Steps) -> None:
+    def extend(self, steps: StepArrays) -> None:
         if self.work.num_envs:
             self.buffer.add(**{k: np.concatenate(x) for k, x in self.named(steps).items()})
             return
@@ -43,7 +43,7 @@ class Uniform:
             self.buffer.add(**self.named(episode))
             self.buffer.on_episode_end()
 
-    def prepare(self, steps: Steps) -> list[Any]:
+    def prepare(self, steps: StepArrays) -> list[Any]:
         ends = (
             [False] * len(steps["reward"]) if self.work.num_envs else by_hand.done(steps).tolist()
         )

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from trajectories.commands.bench import ALPHA, BETA
-from trajectories.commands.harness import Steps, Work
+from trajectories.commands.harness import StepArrays, Work
 
 donating = functools.partial(jax.jit, donate_argnums=0)
 
@@ -43,7 +43,7 @@ class Uniform:
         self.add_many, self.add_one = donating(self.buffer.add), donating(self.add)
         self.draw_one = jax.jit(self.draw)
 
-    def named(self, steps: Steps) -> Steps:
+    def named(self, steps: StepArrays) -> StepArrays:
         """As `[time, environment, …]`."""
         by_hand.example(self.work, "state")
         named = {name: steps[name] for name in ("state", "action", "reward")}
@@ -66,15 +66,15 @@ class Uniform:
         action, reward, done = (window[x][:, self.start] for x in ("action", "reward", "done"))
         return self.states(window, 0), action, reward, self.states(window, 1), done
 
-    def extend(self, steps: Steps) -> None:
+    def extend(self, steps: StepArrays) -> None:
         by_stream = {name: x.swapaxes(0, 1) for name, x in self.named(steps).items()}
         self.state = self.add_many(self.state, by_stream)
 
-    def prepare(self, steps: Steps) -> list[Steps]:
+    def prepare(self, steps: StepArrays) -> list[StepArrays]:
         named = self.named(steps)
         return [{name: x[t] for name, x in named.items()} for t in range(len(named["done"]))]
 
-    def push(self, step: Steps) -> None:
+    def push(self, step: StepArrays) -> None:
         self.state = self.add_one(self.state, step)
         self.state.current_index.block_until_ready()
 
@@ -86,7 +86,7 @@ class Uniform:
     def read(self, batch: Any) -> tuple[Any, ...]:
         return batch[:4]
 
-    def push_loop(self, steps: Steps) -> Callable[[], None]:
+    def push_loop(self, steps: StepArrays) -> Callable[[], None]:
         """A function that pushes all these steps, which are on the device already."""
         on_device = jax.tree.map(jnp.asarray, self.named(steps))
         scan = donating(lambda state, xs: jax.lax.scan(lambda *x: (self.add(*x), None), state, xs))
@@ -189,7 +189,7 @@ class Parallel(Uniform):
         window = self.buffer.sample(state, for_draws).experience
         return state, key, *self.finish(window, step, statistics, for_finish)
 
-    def push(self, step: Steps) -> None:
+    def push(self, step: StepArrays) -> None:
         self.pending = step
 
     def sample(self) -> Any:
@@ -217,7 +217,7 @@ class Sac(Parallel):
 class Drq(Parallel):
     """Frames are stored with their edges padded, so that a shift is one slice."""
 
-    def named(self, steps: Steps) -> Steps:
+    def named(self, steps: StepArrays) -> StepArrays:
         return super().named(steps | {"state": by_hand.edged(steps["state"])})
 
     def finish(self, window: Any, step: Any, statistics: Any, key: Any) -> Any:

@@ -9,7 +9,7 @@ from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
-from trajectories.commands.harness import EPISODE, Steps, Work
+from trajectories.commands.harness import EPISODE, StepArrays, Work
 
 
 def space(shape: tuple[int, ...], dtype: Any = np.float32) -> gym.spaces.Box:
@@ -40,7 +40,7 @@ class Uniform:
         self.work = work
         self.nbytes = sum(getattr(x, "nbytes", 0) for x in vars(self.buffer).values())
 
-    def prepare(self, steps: Steps) -> list[Any]:
+    def prepare(self, steps: StepArrays) -> list[Any]:
         """Its vector environments hand over arrays with an axis for the environments."""
         steps = by_hand.stacked(steps, self.work.stack)
         if not self.work.num_envs:
@@ -49,7 +49,7 @@ class Uniform:
         infos = [[{"TimeLimit.truncated": x} for x in row] for row in steps["truncated"].tolist()]
         return list(zip(*columns, by_hand.done(steps), infos, strict=True))
 
-    def extend(self, steps: Steps) -> None:
+    def extend(self, steps: StepArrays) -> None:
         """It has no such call, so this writes what `add` would."""
         buffer, steps = self.buffer, by_hand.stacked(steps, self.work.stack)
         rows = (buffer.pos + np.arange(len(steps["reward"]))) % buffer.buffer_size
@@ -113,7 +113,7 @@ class Drq(Uniform):
         )
 
 
-def hindsight(steps: Steps, reward: Any) -> HerReplayBuffer:
+def hindsight(steps: StepArrays, reward: Any) -> HerReplayBuffer:
     """Full of these steps, whose states are dicts. Four samples in five get a new goal."""
     count, actions = len(steps["reward"]), space(steps["action"].shape[1:])
     states = gym.spaces.Dict({name: space(x.shape[1:]) for name, x in steps["state"].items()})

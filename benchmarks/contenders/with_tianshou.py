@@ -9,13 +9,13 @@ from tianshou import data
 from tianshou.algorithm.algorithm_base import Algorithm
 
 from trajectories.commands.bench import ALPHA, BETA
-from trajectories.commands.harness import Steps, Work, one_by_one
+from trajectories.commands.harness import StepArrays, Work, one_by_one
 
 #: It adds one environment at a time, so of very many it takes only so many steps in all.
 VECTOR_STEPS = 20 * 4096
 
 
-def as_batch(steps: Steps) -> data.Batch:
+def as_batch(steps: StepArrays) -> data.Batch:
     return data.Batch(
         obs=steps["state"],
         act=steps["action"],
@@ -40,7 +40,7 @@ class Uniform:
             self.buffer = self.kinds[0](work.capacity, **options)
         self.work, self.dtype = work, dtype or by_hand.example(work, "state").dtype
 
-    def extend(self, steps: Steps) -> None:
+    def extend(self, steps: StepArrays) -> None:
         if self.work.num_envs:
             for step in one_by_one(steps)[: VECTOR_STEPS // self.work.num_envs]:
                 self.push(step)
@@ -55,10 +55,10 @@ class Uniform:
         piece._size = len(batch)
         self.buffer.update(piece)
 
-    def prepare(self, steps: Steps) -> list[Steps]:
+    def prepare(self, steps: StepArrays) -> list[StepArrays]:
         return one_by_one(by_hand.stacked(steps, self.work.stack))
 
-    def push(self, step: Steps) -> None:
+    def push(self, step: StepArrays) -> None:
         self.buffer.add(as_batch(step))
 
     def sample(self) -> Any:
@@ -120,7 +120,7 @@ class Sac(Uniform):
         super().__init__(work, np.float32)
         self.moments = by_hand.Moments(work)
 
-    def push(self, step: Steps) -> None:
+    def push(self, step: StepArrays) -> None:
         super().push(step)
         self.moments.update(step["state"])
 

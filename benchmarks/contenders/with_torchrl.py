@@ -14,7 +14,7 @@ from torchrl.data import LazyTensorStorage, PrioritizedSampler, ReplayBuffer, Sl
 from torchrl.data.postprocs import MultiStep
 
 from trajectories.commands.bench import ALPHA, BETA
-from trajectories.commands.harness import Steps, Work
+from trajectories.commands.harness import StepArrays, Work
 
 STATES = "observation", ("next", "observation")
 
@@ -32,17 +32,17 @@ class Uniform:
     def nbytes(self) -> int:
         return self.buffer[0].bytes() * self.work.capacity
 
-    def tensordict(self, steps: Steps) -> TensorDict:
+    def tensordict(self, steps: StepArrays) -> TensorDict:
         x = by_hand.tensors(by_hand.stacked(steps, self.work.stack))
         after = {name: x[name][..., None] for name in ("reward", "terminated")}
         after |= {"observation": x["next_state"], "done": by_hand.done(x)[..., None]}
         values = {"observation": x["state"], "action": x["action"], "next": after}
         return TensorDict(values, x["reward"].shape)
 
-    def extend(self, steps: Steps) -> None:
+    def extend(self, steps: StepArrays) -> None:
         self.buffer.extend(self.tensordict(steps).reshape(-1))
 
-    def prepare(self, steps: Steps) -> Any:
+    def prepare(self, steps: StepArrays) -> Any:
         return self.tensordict(steps).unbind(0)
 
     def push(self, step: Any) -> None:
@@ -63,11 +63,11 @@ class NStep(Uniform):
         super().__init__(work)
         self.fold, self.folded = MultiStep(work.gamma, work.n), None
 
-    def tensordict(self, steps: Steps) -> TensorDict:
+    def tensordict(self, steps: StepArrays) -> TensorDict:
         episodes = map(super().tensordict, by_hand.episodes(steps))
         return torch.cat([self.fold(episode[None])[0] for episode in episodes])
 
-    def extend(self, steps: Steps) -> None:
+    def extend(self, steps: StepArrays) -> None:
         if self.folded is None:  # every call has the same steps
             self.folded = self.tensordict(steps)
         self.buffer.extend(self.folded)
@@ -108,10 +108,10 @@ class Sac(Uniform):
         super().__init__(work)
         self.moments = by_hand.Moments(work)
 
-    def tensordict(self, steps: Steps) -> TensorDict:
+    def tensordict(self, steps: StepArrays) -> TensorDict:
         return super().tensordict(steps).apply(lambda x: x.float() if x.is_floating_point() else x)
 
-    def prepare(self, steps: Steps) -> Any:
+    def prepare(self, steps: StepArrays) -> Any:
         return list(zip(super().prepare(steps), steps["state"], strict=True))
 
     def push(self, step: Any) -> None:

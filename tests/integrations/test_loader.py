@@ -130,6 +130,14 @@ def test_small_episodes_that_are_written_together_stay_apart(
     assert_same(load(), apart)
 
 
+def test_a_group_of_streams_takes_each_episode_into_its_emptiest(written):
+    traces = tj.CircularTraces(400, num_envs=4, transitions=False)
+    load_dataset(written, traces.stream(range(1, 3)), cameras=[])
+    episodes = traces.episodes()
+    assert episodes.stream.tolist() == [1, 1, 2, 2]
+    assert episodes.steps.tolist() == [LENGTHS[i] for i in (0, 2, 1, 3)]
+
+
 def test_a_second_dataset_may_have_longer_tasks(written, root):
     edit_rows(root / "meta/tasks.parquet", lambda rows: rows[0].update(task="Slowly. " * 40))
     traces = load_dataset(written, tj.CircularTraces(99, transitions=False), cameras=[])

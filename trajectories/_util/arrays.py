@@ -127,6 +127,15 @@ def put_rows(array: Array, rows: Array, values: Array) -> None:
         indexable(array).index_copy_(0, like(rows, array), indexable(values))
 
 
+def spread(counts: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """For runs of these lengths end to end, the run of each item and its place in that.
+
+    counts  2 0 3     runs  0 0 2 2 2     places  0 1 0 1 2
+    """
+    runs = np.repeat(np.arange(len(counts)), counts)
+    return runs, np.arange(len(runs)) - (np.cumsum(counts) - counts)[runs]
+
+
 def is_text(value: Any) -> bool:
     """Whether `value` is numpy's strings, which no tensor can hold."""
     return isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "UST"

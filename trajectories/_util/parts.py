@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
-Kind = TypeVar("Kind", bound=type)
+Class = TypeVar("Class", bound=type)
 
 #: The only classes that are ever built from a name in a file.
 BUILT_IN: dict[str, Any] = {}
@@ -138,7 +138,7 @@ def setting(name: str, doc: str, check: Any = None, **limits: Any) -> Any:
     return property(get, change, doc=f"{doc} It can be set.") if check else property(get, doc=doc)
 
 
-def built_in(kind: Kind) -> Kind:
+def built_in(kind: Class) -> Class:
     BUILT_IN[kind.__name__] = kind
     return kind
 

@@ -16,7 +16,7 @@ import trajectories as tj
 from .._util.trees import leaves, map_leaves
 from ..traces.storage import memory
 from . import harness
-from .harness import Steps, Work
+from .harness import StepArrays, Work
 
 ALPHA, BETA = 0.6, 0.4
 
@@ -39,10 +39,10 @@ class Uniform:
     def nbytes(self) -> int:
         return self.traces.nbytes
 
-    def extend(self, steps: Steps) -> None:
+    def extend(self, steps: StepArrays) -> None:
         self.traces.extend(**steps)
 
-    def push(self, step: Steps) -> None:
+    def push(self, step: StepArrays) -> None:
         self.traces.push(**step)
 
     def sample(self) -> Any:
@@ -73,7 +73,7 @@ class Prioritized(Uniform):
         return batch
 
 
-def arrays(steps: Steps) -> list[Any]:
+def arrays(steps: StepArrays) -> list[Any]:
     return [array for _, array in leaves(steps)]
 
 
@@ -90,10 +90,10 @@ class Plain:
         flat = (ring.reshape(self.size, *ring.shape[axes:]) for ring in self.rings)
         self.columns = map_leaves(lambda _: next(flat), work.steps)
 
-    def prepare(self, steps: Steps) -> list[Any]:
+    def prepare(self, steps: StepArrays) -> list[Any]:
         return [arrays(step) for step in harness.one_by_one(steps)]
 
-    def extend(self, steps: Steps) -> None:
+    def extend(self, steps: StepArrays) -> None:
         rows = (self.row + np.arange(len(steps["terminated"]))) % self.work.rows
         for ring, values in zip(self.rings, arrays(steps), strict=True):
             ring[rows] = values
@@ -117,10 +117,10 @@ class Plain:
             return column.take(index, axis=0)
         return map_leaves(lambda x: x.take(index, axis=0), column)
 
-    def gather(self, index: Any) -> Steps:
+    def gather(self, index: Any) -> StepArrays:
         return {name: self.take(name, index) for name in self.columns}
 
-    def draw(self) -> Steps:
+    def draw(self) -> StepArrays:
         return self.gather(self.rng.integers(self.size, size=self.work.batch_size))
 
     def sample(self) -> Any:
@@ -159,7 +159,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--against", type=Path, action="append", metavar="FILE.py", help="a buffer of your own")
 
 
-def saved_steps(traces: Any, count: int) -> Steps:
+def saved_steps(traces: Any, count: int) -> StepArrays:
     """The oldest steps as one stream, with a flag at the end of every episode."""
     steps = {name: values for name, values in traces[:count].items() if name != "key"}
     lasts = np.cumsum(traces.episodes().steps) - 1
@@ -271,6 +271,7 @@ def run(path: Path | None, as_json: bool, against: list[Path] | None, **flags: A
         if not contenders[str(file)].keys() & OURS.keys():
             raise ValueError(f"{file} must define one of the classes {', '.join(OURS)}.")
     work = make_work(path, others=len(contenders) - 2, **given)
+    print(f"Timing batches of {work.batch_size:,} from {work.capacity:,} steps.", file=sys.stderr)
     kinds = list(OURS)
     if not work.steps.keys() >= {"state", "action", "reward", "next_state"}:
         kinds.remove("NStep")

@@ -26,7 +26,7 @@ EPISODE = 200  # steps
 MOST_STEPS, MOST_BYTES = 10_000, 2**26
 
 #: The arguments of a push, with time on axis 0 and any environments on axis 1.
-Steps = dict[str, Any]
+StepArrays = dict[str, Any]
 #: Makes so many calls, and returns the seconds that each took.
 Timer = Callable[[int], float]
 
@@ -35,7 +35,7 @@ Timer = Callable[[int], float]
 class Work:
     """What a contender is built for. `n` is the length of an n-step window or of a sequence."""
 
-    steps: Steps
+    steps: StepArrays
     capacity: int
     batch_size: int
     n: int = 1
@@ -54,7 +54,7 @@ class Work:
 
 def random_steps(
     state: tuple[int, ...], action: tuple[int, ...], dtype: Any, capacity: int, num_envs: int | None
-) -> Steps:
+) -> StepArrays:
     """Whole episodes that terminate. An action begins with its step's number, to trace it by."""
     streams = num_envs or 1
     length = min(EPISODE, capacity // streams)
@@ -78,7 +78,7 @@ def random_steps(
     }
 
 
-def first(steps: Steps, count: int) -> Steps:
+def first(steps: StepArrays, count: int) -> StepArrays:
     """The first steps, of which the last ends its episode."""
     head = map_leaves(lambda x: x[:count], steps)
     head["truncated"] = head["truncated"].copy()
@@ -86,16 +86,16 @@ def first(steps: Steps, count: int) -> Steps:
     return head
 
 
-def one_by_one(steps: Steps) -> list[Steps]:
+def one_by_one(steps: StepArrays) -> list[StepArrays]:
     """As an environment gives them: arrays, and Python's own floats and bools."""
 
-    def step(t: int) -> Steps:
+    def step(t: int) -> StepArrays:
         return map_leaves(lambda x: x[t] if x.ndim > 1 else x[t].item(), steps)
 
     return [step(t) for t in range(len(leaves(steps)[0][1]))]
 
 
-def pushing(buffer: Any, steps: Steps) -> Callable[[], Any]:
+def pushing(buffer: Any, steps: StepArrays) -> Callable[[], Any]:
     """A function that pushes the next of these steps, round and round."""
     source = itertools.cycle(getattr(buffer, "prepare", one_by_one)(steps))
     return lambda: buffer.push(next(source))

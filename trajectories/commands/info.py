@@ -18,28 +18,23 @@ from ..batch import Batch
 from ..checkpoints import container
 from ..integrations._datasets import Choice, outline
 from ..plotting import ends_of, plot
+from ..traces.address import in_pieces
 from ..traces.circular import CircularTraces, store_of
 from ..traces.prioritized import traces_over
 from ..traces.saving import checkpoint
 from ..traces.storage.index import used
 from ..traces.storage.schema import Trace, name_of, twin
 
-_BYTES_AT_ONCE = 1 << 24
 _MOST_LINES = 20  # of episodes, in the text
 
 
 def pieces(traces: CircularTraces, episodes: Batch) -> Iterator[tuple[NDArray[np.int64], Any]]:
     """Every stored value once, a few steps at a time, with their keys and by the schema's names."""
-    schema, streams = traces.schema or {}, traces.num_envs or 1
-    size = 1 + _BYTES_AT_ONCE // (256 + sum(trace.nbytes for _, trace in leaves(schema)))
-    ends, lasts = np.cumsum(episodes.steps), episodes.key + (episodes.steps - 1) * streams
-    for begin in range(0, len(traces), size):
-        numbers = np.arange(begin, min(begin + size, ends[-1]))
-        owners = np.searchsorted(ends, numbers, "right")
-        keys = lasts[owners] - (ends[owners] - 1 - numbers) * streams
-        yield keys, traces.at(keys, list(schema))
+    lasts = traces.advance(episodes.key, episodes.steps)
+    for keys, which in in_pieces(store_of(traces), episodes.key, episodes.steps):
+        yield keys, traces.at(keys, list(traces.schema or {}))
         for name in traces.shifted:
-            finals = keys[keys == lasts[owners]]
+            finals = keys[keys == lasts[which]]
             yield finals, {name: traces.at(finals, twin(name))[twin(name)]}
 
 

@@ -41,7 +41,7 @@ class Pictures:
 
 
 @dataclass
-class Episode:
+class Recording:
     """Rows that go into one stream. Flags before the last row part them into several episodes."""
 
     source: str
@@ -54,7 +54,7 @@ class Episode:
 
 
 #: What a reader is: given whether the traces have transitions, it goes through its episodes anew.
-Source = Callable[[bool], Iterable[Episode]]
+Source = Callable[[bool], Iterable[Recording]]
 
 
 def ends(terminal: Flags, transitions: bool) -> tuple[Flags, Flags, Flags]:
@@ -226,7 +226,10 @@ def _takes_jpeg(trace: Trace) -> bool:
 
 
 def _survey(
-    episodes: Iterable[Episode], size: Size, shifted: tuple[str, ...], given: CircularTraces | None
+    episodes: Iterable[Recording],
+    size: Size,
+    shifted: tuple[str, ...],
+    given: CircularTraces | None,
 ) -> tuple[dict[Path, Trace], int, list[int]]:
     """Check all but the pictures' insides. It gives the schema, the steps and each one's rows."""
     declared = dict(leaves(given.schema or {})) if given is not None else {}
@@ -271,7 +274,7 @@ def _fit(schema: dict[Path, Trace], path: Path, array: NDArray[Any], is_declared
         backstage.exact_copy(array, trace, path, array.shape[:1])
 
 
-def _are_steps(episode: Episode, shifted: tuple[str, ...]) -> Flags:
+def _are_steps(episode: Recording, shifted: tuple[str, ...]) -> Flags:
     """No transition is invented: a row with no next state is a step only if it is terminal."""
     has_next = episode.final or any(path[0] == "next_state" for path in episode.arrays)
     if all(name == "state" and has_next for name in shifted):
@@ -285,15 +288,15 @@ def _before(flags: Flags) -> Flags:
 
 
 def _deal(into: Any, steps: int, rows: list[int]) -> list[int]:
-    """A stream for each episode: the emptiest in its turn, unless `into` is one.
+    """A stream for each episode: the emptiest of those of `into` in its turn.
 
     The steps that are stored must fit too, unless the traces already overwrite their oldest.
     """
     traces, streams = backstage.traces_of(into), []
     given, added = backstage.rows_given(traces), np.zeros(traces.num_envs or 1, np.int64)
-    is_stream = backstage.owner_of(into) is not into
+    among = np.atleast_1d(range(len(added)) if backstage.owner_of(into) is into else into.index)
     for count in rows:
-        streams.append(into.index if is_stream else int((given + added).argmin()))
+        streams.append(among.item((given + added)[among].argmin()))
         added[streams[-1]] += count
     most = int((added if traces.full else added + given)[streams].max()) - 1  # one row is spare
     if traces.capacity is not None and most > math.ceil(traces.capacity / len(added)):
@@ -307,10 +310,10 @@ def _deal(into: Any, steps: int, rows: list[int]) -> list[int]:
     return streams
 
 
-def _joined(streams: list[int], episodes: Iterable[Episode]) -> Iterator[tuple[int, Episode]]:
+def _joined(streams: list[int], episodes: Iterable[Recording]) -> Iterator[tuple[int, Recording]]:
     """Each with its stream. A write has a fixed cost, so small ones of one form come as one."""
 
-    def kind(item: tuple[int, int, Episode]) -> Any:
+    def kind(item: tuple[int, int, Recording]) -> Any:
         number, stream, episode = item
         nbytes = sum(getattr(x, "nbytes", PIECE_BYTES) for x in episode.arrays.values())
         if episode.pictures or episode.final or nbytes * _MOST_JOINED > PIECE_BYTES:
@@ -324,7 +327,7 @@ def _joined(streams: list[int], episodes: Iterable[Episode]) -> Iterator[tuple[i
         if len(parts) > 1:
             arrays = {key: np.concatenate([x.arrays[key] for x in parts]) for key in episode.arrays}
             flags = np.hstack([(x.terminated, x.truncated, x.last) for x in parts])
-            episode = Episode(episode.source, arrays, {}, *flags)
+            episode = Recording(episode.source, arrays, {}, *flags)
         yield stream, episode
 
 
@@ -348,7 +351,7 @@ def _store(owner: Any, streams: list[int], writes: Iterable[tuple[int, Iterable[
 
 
 def _steps(
-    episode: Episode, schema: dict[Path, Trace], shifted: tuple[str, ...], size: Size
+    episode: Recording, schema: dict[Path, Trace], shifted: tuple[str, ...], size: Size
 ) -> Iterator[dict[str, Any]]:
     """The arguments of one `extend` after another."""
     is_step, low = _are_steps(episode, shifted), 0
@@ -379,7 +382,7 @@ def _steps(
             yield _nested(steps)
 
 
-def _pieces(episode: Episode, paths: Collection[Path], size: Size) -> Iterator[dict[Path, Any]]:
+def _pieces(episode: Recording, paths: Collection[Path], size: Size) -> Iterator[dict[Path, Any]]:
     """The rows of these paths and of their given twins, a few megabytes at a time."""
     twins = [backstage.twin_path(path) for path in paths if path[0] == "state"]
     arrays = {path: episode.arrays[path] for path in (*paths, *twins) if path in episode.arrays}

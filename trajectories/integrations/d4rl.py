@@ -63,7 +63,7 @@ def load_dataset(source: str | os.PathLike[str] | Mapping[str, Any], into: Any =
         name = "the dataset" if found is source else str(source)
 
         @functools.cache
-        def rows(transitions: bool) -> list[datasets.Episode]:
+        def rows(transitions: bool) -> list[datasets.Recording]:
             with datasets.blaming(name):
                 return [_rows(name, _choose(found), transitions)]
 
@@ -151,7 +151,7 @@ def _choose(found: Mapping[str, Any]) -> dict[Path, Any]:
     return arrays
 
 
-def _rows(source: str, arrays: dict[Path, Any], transitions: bool) -> datasets.Episode:
+def _rows(source: str, arrays: dict[Path, Any], transitions: bool) -> datasets.Recording:
     """The whole dataset, with the flags that part it."""
     count, flags = arrays["terminals",].shape[0], {}
     for path in arrays.keys() & {("terminals",), ("timeouts",)}:
@@ -169,4 +169,4 @@ def _rows(source: str, arrays: dict[Path, Any], transitions: bool) -> datasets.E
         truncated = truncated | (jumps & ~terminated)
     last = terminated | truncated | jumps | (np.arange(count) == count - 1)
     named = {(_TRACES[x[0]], *x[1:]): arrays[x] for x in arrays if x[0] in _TRACES}
-    return datasets.Episode(source, named, {}, terminated, truncated, last)
+    return datasets.Recording(source, named, {}, terminated, truncated, last)

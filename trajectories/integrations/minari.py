@@ -115,7 +115,7 @@ def _checked_id(dataset_id: str) -> str:
     return dataset_id
 
 
-def _episode(episode: minari.EpisodeData, dataset: minari.MinariDataset) -> datasets.Episode:
+def _episode(episode: minari.EpisodeData, dataset: minari.MinariDataset) -> datasets.Recording:
     spaces: Any = {"state": dataset.observation_space, "action": dataset.action_space}
     length, arrays = len(episode), {}
     with datasets.blaming(source := f"episode {episode.id} of {dataset.id!r}"):
@@ -137,7 +137,7 @@ def _episode(episode: minari.EpisodeData, dataset: minari.MinariDataset) -> data
             for path in [("terminated",), ("truncated",)]
         )
     last = np.arange(length) == length - 1
-    return datasets.Episode(source, arrays, {}, terminated, truncated, last, final=True)
+    return datasets.Recording(source, arrays, {}, terminated, truncated, last, final=True)
 
 
 def _shapes(tree: Any) -> dict[Path, Any]:

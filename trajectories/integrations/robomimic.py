@@ -12,7 +12,7 @@ import numpy as np
 from .. import SchemaError, Trace
 from .._util.extras import needs
 from . import _datasets as datasets
-from ._datasets import Choice, Episode, Pictures, blaming, chosen
+from ._datasets import Choice, Pictures, Recording, blaming, chosen
 
 with needs("robomimic"):
     import h5py
@@ -76,7 +76,7 @@ def opened(path: Any, choice: Choice, split: Any = None) -> Iterator[datasets.So
         names = [*(_RENAMED if choice.features is None else ()), *picked]
         unseen = set(cameras) - picked.keys()
 
-        def source(transitions: bool) -> Iterator[Episode]:
+        def source(transitions: bool) -> Iterator[Recording]:
             for index, demo in tqdm(demos.items(), unit="demo", delay=1, leave=False):
                 with blaming(where := f"episode {index} ({demo.name[6:]}) of {path}"):
                     read = {name: x for name, x in _under(demo, names) if name not in unseen}
@@ -117,7 +117,7 @@ def _under(group: Any, names: Iterable[str], prefix: str = "") -> Iterator[tuple
 
 def _episode(
     demo: Any, index: int, source: str, read: dict[str, Any], terminated: Any, transitions: bool
-) -> Episode:
+) -> Recording:
     if "actions" not in demo:
         raise SchemaError(f"it has {list(demo)}, but no 'actions'.")
     length = int(demo.attrs.get("num_samples", len(demo["actions"])))
@@ -130,7 +130,7 @@ def _episode(
             raise SchemaError(f"{name!r} has shape {array.shape}, but {length} steps need {due}.")
 
     flags = datasets.ends(_terminal(demo, terminated, length), transitions)
-    episode = Episode(source, {}, {}, *flags, final)
+    episode = Recording(source, {}, {}, *flags, final)
     for name, array in read.items():
         parts = [array, later[f"next_{name}"][-1:]] if final and name in seen else [array]
         if name in seen and (axis := _channels(array)):

@@ -28,7 +28,7 @@ Spans = Annotated[NDArray[Any], rows_of(SPAN)]
 _SPAN_BYTES = SPAN.itemsize
 
 #: For `x` and for `next_x`, the rows that each sample has of it, and the bytes that they go to.
-Rows = Annotated[Any, numba.types.UniTuple(numba.int64[:, ::1], 2)]
+TwinRows = Annotated[Any, numba.types.UniTuple(numba.int64[:, ::1], 2)]
 Targets = Annotated[Any, numba.types.UniTuple(numba.uint8[::1], 2)]
 
 _COUNT, _ENTRY = 4, 9  # bytes
@@ -196,7 +196,9 @@ def encode(
 
 
 @entry
-def decode(coder: Coder, slots: Slots, rows: Rows, targets: Targets, low: int, high: int) -> None:
+def decode(
+    coder: Coder, slots: Slots, rows: TwinRows, targets: Targets, low: int, high: int
+) -> None:
     """The samples from `low` to `high`. A frame that was just decoded is copied from there."""
     width, pages = coder.width, coder.logs.pages
     remembered = np.zeros((_REMEMBERED, 4), np.int64)  # a frame's page and end, and where it is

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from .extending import Bundle
 from .jit import entry, kernel
 from .ring import (
-    Stream,
+    StreamRecord,
     episode_span,
     first_eligible,
     mark_at,
@@ -79,7 +79,7 @@ too_rare_kernel = kernel(too_rare)  # the same, for kernels
 
 
 @kernel
-def steps_of(index: Index, stream: Stream, stack: int) -> int:
+def steps_of(index: Index, stream: StreamRecord, stack: int) -> int:
     """How many have their stack: the rows from the first of them on, less one for each episode."""
     low = first_eligible(index, stream, stack, 0)
     if low == stream.end:
@@ -89,7 +89,7 @@ def steps_of(index: Index, stream: Stream, stack: int) -> int:
 
 
 @kernel
-def _move_recent(index: Index, stream: Stream, wanted: int, recent: Any, fresh: bool) -> None:
+def _move_recent(index: Index, stream: StreamRecord, wanted: int, recent: Any, fresh: bool) -> None:
     """To a stream's newest steps, from where they were last. `low` is -1 if those are all."""
     low, high, steps = recent.low, recent.high, recent.steps
     if fresh or low < oldest(stream) or steps < wanted:
@@ -150,7 +150,7 @@ def first_candidate(index: Index, rule: Candidates, owner: int) -> int:
 
 
 @kernel
-def has_history(index: Index, rule: Candidates, stream: Stream, position: int) -> bool:
+def has_history(index: Index, rule: Candidates, stream: StreamRecord, position: int) -> bool:
     """Whether a step has lost nothing that is read with it. It needs no count."""
     if position - oldest(stream) >= rule.stack - 1 + rule.back:
         return True
@@ -158,7 +158,7 @@ def has_history(index: Index, rule: Candidates, stream: Stream, position: int) -
 
 
 @kernel
-def _can_cross(index: Index, rule: Candidates, stream: Stream, position: int) -> bool:
+def _can_cross(index: Index, rule: Candidates, stream: StreamRecord, position: int) -> bool:
     """Every other row or more is a step, so there is nothing to count but near an end or a gap."""
     later, earlier = position, position
     if stream.dropped or stream.end - position < 2 * rule.ahead:

@@ -4,7 +4,16 @@ from . import ring, tables
 from .eligible import too_rare_kernel
 from .jit import entry, kernel
 from .random import below
-from .ring import Stream, first_eligible, key_of, mark_at, oldest, row_of, split_key, stream_at
+from .ring import (
+    StreamRecord,
+    first_eligible,
+    key_of,
+    mark_at,
+    oldest,
+    row_of,
+    split_key,
+    stream_at,
+)
 from .tables import CLOSED, DROPPED, FIRST, GAP, JOINED, STEP, Index, Ints, Random
 from .tree import MOST_MASS, refresh
 
@@ -118,7 +127,7 @@ def drop(index: Index, firsts: Ints) -> None:
 
 
 @kernel
-def _is_sound(index: Index, stream: Stream) -> bool:
+def _is_sound(index: Index, stream: StreamRecord) -> bool:
     first = oldest(stream)
     if stream.end - first < 2:
         return stream.end == first and stream.status == CLOSED

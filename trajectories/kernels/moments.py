@@ -14,7 +14,7 @@ from .jit import entry, kernel
 
 Given = Annotated[NDArray[np.float64], numba.types.Array(numba.float64, 2, "C", readonly=True)]
 Moments = Annotated[NDArray[np.float64], numba.float64[:, ::1]]
-Values = Annotated[NDArray[np.float32], numba.types.Array(numba.float32, 2, "C", readonly=True)]
+Samples = Annotated[NDArray[np.float32], numba.types.Array(numba.float32, 2, "C", readonly=True)]
 Results = Annotated[NDArray[np.float32], numba.float32[:, ::1]]
 
 
@@ -64,7 +64,7 @@ def add_moments(moments: Moments, other: Given) -> None:
 
 
 @entry
-def standardize(values: Values, moments: Given, eps: float, results: Results) -> None:
+def standardize(values: Samples, moments: Given, eps: float, results: Results) -> None:
     centre, scale = np.empty(values.shape[1], np.float32), np.empty(values.shape[1], np.float32)
     for i in range(values.shape[1]):
         centre[i], scale[i] = _centre_and_scale(moments[:, i], eps)

@@ -22,42 +22,42 @@ import numpy as np
 from .jit import kernel
 from .tables import DROPPED, FIRST, GAP, JOINED, STEP, Index, Ints
 
-Stream = Any  # one record of `Index.streams`
+StreamRecord = Any  # one record of `Index.streams`
 
 _LONGEST_WALK = 64  # steps, beyond which looking the episode up is quicker than following its marks
 
 
 @kernel
-def oldest(stream: Stream) -> int:
+def oldest(stream: StreamRecord) -> int:
     """The oldest position that is still stored."""
     return max(stream.start, stream.end - stream.size)
 
 
 @kernel
-def row_of(stream: Stream, position: int) -> int:
+def row_of(stream: StreamRecord, position: int) -> int:
     """The row of a position that is still stored."""
     slot = position - stream.lap
     return stream.base + slot + (stream.size & slot >> 63)  # a branch would be a coin toss
 
 
 @kernel
-def mark_at(index: Index, stream: Stream, position: int) -> int:
+def mark_at(index: Index, stream: StreamRecord, position: int) -> int:
     return index.marks[np.uint64(row_of(stream, position))]
 
 
 @kernel
-def position_of(stream: Stream, row: int) -> int:
+def position_of(stream: StreamRecord, row: int) -> int:
     position = stream.lap + row - stream.base
     return position if position < stream.end else position - stream.size
 
 
 @kernel
-def following(stream: Stream, row: int) -> int:
+def following(stream: StreamRecord, row: int) -> int:
     return row + 1 if row + 1 < stream.base + stream.size else stream.base
 
 
 @kernel
-def preceding(stream: Stream, row: int) -> int:
+def preceding(stream: StreamRecord, row: int) -> int:
     return row - 1 if row > stream.base else stream.base + stream.size - 1
 
 
@@ -90,7 +90,7 @@ def stream_at(totals: Ints, number: int) -> int:
 
 
 @kernel
-def first_slot(stream: Stream, owner: int, episode: int) -> int:
+def first_slot(stream: StreamRecord, owner: int, episode: int) -> int:
     """Where `Index.firsts` has an episode. All but the oldest take two rows or more."""
     return (stream.base >> 1) + owner + episode % ((stream.size >> 1) + 1)
 
@@ -122,7 +122,7 @@ def steps_ahead(index: Index, owner: int, row: int, n: int) -> int:
 
 
 @kernel
-def step_after(index: Index, stream: Stream, position: int, cross: bool) -> int:
+def step_after(index: Index, stream: StreamRecord, position: int, cross: bool) -> int:
     """The position of its episode's next step, or with `cross` of its stream's, or -1."""
     if mark_at(index, stream, position + 1) & STEP:
         return position + 1
@@ -131,7 +131,7 @@ def step_after(index: Index, stream: Stream, position: int, cross: bool) -> int:
 
 
 @kernel
-def step_before(index: Index, stream: Stream, position: int, cross: bool) -> int:
+def step_before(index: Index, stream: StreamRecord, position: int, cross: bool) -> int:
     """Likewise the step before, which may have been overwritten."""
     if not mark_at(index, stream, position) & FIRST:
         return position - 1
@@ -140,7 +140,7 @@ def step_before(index: Index, stream: Stream, position: int, cross: bool) -> int
 
 
 @kernel
-def walk_back(index: Index, stream: Stream, row: int, stack: int) -> tuple[int, int]:
+def walk_back(index: Index, stream: StreamRecord, row: int, stack: int) -> tuple[int, int]:
     """The frames of its episode up to `row`, at most `stack`, and the first one's row.
 
     step        0 1 2 3 . 0 1 .
@@ -154,7 +154,7 @@ def walk_back(index: Index, stream: Stream, row: int, stack: int) -> tuple[int, 
 
 
 @kernel
-def first_eligible(index: Index, stream: Stream, stack: int, back: int) -> int:
+def first_eligible(index: Index, stream: StreamRecord, stack: int, back: int) -> int:
     """The oldest step that has lost none of its `stack`, nor of the `back` steps before it.
 
     Later steps have lost none either. It is `stream.end` if there is no such step. It stops at a

@@ -9,7 +9,7 @@ import numpy as np
 
 from .extending import Bundle, Bundles, load, prefetch
 from .jit import entry, kernel
-from .ring import Stream, first_slot, following, key_of, mark_at, preceding, row_of
+from .ring import StreamRecord, first_slot, following, key_of, mark_at, preceding, row_of
 from .tables import (
     CLOSED,
     DROPPED,
@@ -86,7 +86,7 @@ class Destination(Bundle):
 
 
 @kernel
-def _end_episode(index: Index, stream: Stream, ending: int) -> bool:
+def _end_episode(index: Index, stream: StreamRecord, ending: int) -> bool:
     """Returns whether it was open. No stack reaches back into one that was dropped."""
     was_open = stream.status == OPEN
     if (

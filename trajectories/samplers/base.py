@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._util import checks
-from .._util.keys import convert_keys
 from .._util.parts import KnownAttributes, Seeded, setting, show
 from ..batch import Batch
 from ..errors import NotEnoughData
@@ -81,7 +80,7 @@ class WindowSampler(KnownAttributes, Seeded):
 
     def gather(self, traces: CircularTraces, keys: Any) -> Batch:
         """The batch that starts at `keys`. One that is not eligible raises `KeyError`."""
-        select = functools.partial(self._select_keys, convert_keys(keys))
+        select = functools.partial(self._select_keys, checks.flat_keys(keys))
         return self._batch(traces, select, self._rule, self._request)
 
     def epoch(

@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._util import checks
-from .._util.keys import convert_keys
 from .._util.parts import KnownAttributes
 from ..batch import Batch
 from ..errors import NotEnoughData
@@ -91,7 +90,7 @@ class Bookmarks:
         store, selection = check_traces(traces), None
         self._served.add(store)
         if keys is not None:
-            keys = convert_keys(keys)
+            keys = checks.flat_keys(keys)
             traces.locate(keys)  # which refuses a key that never named a step
             selection = zlib.crc32(np.sort(keys).tobytes())
         if place := self._take(traces, selection, shuffle):

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from .._util import checks
-from .._util.arrays import is_tensor, put_rows, take_rows
+from .._util.arrays import is_tensor, put_rows, spread, take_rows
 from .._util.parts import OwnsGenerator, setting, title_of
 from .._util.trees import Path, indexed, leaves, map_leaves, part_at, walk
 from ..batch import Batch
@@ -134,10 +134,8 @@ class HindsightSampler(OwnsGenerator, StepSampler):
             return
         newest = store.newest_keys()
         firsts = np.maximum(checked + 1, store.oldest_keys(1))
-        counts = np.maximum((newest - firsts) // store.streams + 1, 0)
-        ages = np.repeat(counts.cumsum() - 1, counts) - np.arange(counts.sum())
-        keys = np.repeat(newest, counts) - ages * store.streams
-        starts = starts_of(store, Rule())
+        owners, ages = spread(np.maximum((newest - firsts) // store.streams + 1, 0))
+        keys, starts = newest[owners] - ages * store.streams, starts_of(store, Rule())
         if super()._read(store, starts, starts.by_key(store, keys), _FLAGS, []).terminated.any():
             raise ValueError(
                 "a stored step is terminated, and under a new goal its flag may be wrong. If "

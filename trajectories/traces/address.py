@@ -1,12 +1,13 @@
 """Addressing steps and episodes by key: finding them, writing values back, and dropping them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .._util.keys import integers
+from .._util import checks
+from .._util.arrays import spread
 from .._util.trees import Path, children, leaves
 from ..batch import Batch
 from ..errors import SchemaError
@@ -16,6 +17,7 @@ from .reading.plans import FoldedPlan, Request
 from .reading.reader import Reader
 from .storage.device import is_resident
 from .storage.index import rows_at
+from .storage.memory import PIECE_BYTES
 from .storage.schema import FLAGS, Trace
 from .storage.store import Store
 from .writing.values import as_tensor, convert, parts_of
@@ -38,7 +40,7 @@ class Location(NamedTuple):
 
 
 def locate(store: Store, keys: Any) -> Location:
-    flat, shape = integers("keys", keys)
+    flat, shape = checks.integers("keys", keys)
     stream, before, after = np.empty_like(flat), np.empty_like(flat), np.empty_like(flat)
     store.call_on_keys(address.locate, flat, stream, before, after)
     found = stream >= 0, stream, before, after
@@ -46,7 +48,7 @@ def locate(store: Store, keys: Any) -> Location:
 
 
 def advance(store: Store, keys: Any, steps: Any) -> NDArray[np.int64]:
-    (flat, shape), (counts, other) = integers("keys", keys), integers("steps", steps)
+    (flat, shape), (counts, other) = checks.integers("keys", keys), checks.integers("steps", steps)
     try:
         np.broadcast_shapes(shape, other)
     except ValueError:
@@ -59,7 +61,7 @@ def advance(store: Store, keys: Any, steps: Any) -> NDArray[np.int64]:
 
 
 def update(store: Store, keys: Any, values: dict[str, Any]) -> None:
-    flat, shape = integers("keys", keys)
+    flat, shape = checks.integers("keys", keys)
     rows, writes = np.empty_like(flat), list[Callable[[], None]]()
 
     def prepare(value: Any, node: Any, path: Path) -> None:
@@ -135,11 +137,23 @@ def episode_table(store: Store) -> Batch:
 
 def episodes_holding(store: Store, keys: Any) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The first keys and the lengths of the episodes that hold these, in the traces' order."""
-    flat, _ = integers("keys", keys)
+    flat, _ = checks.integers("keys", keys)
     found = locate(store, flat)
     firsts, places = np.unique((flat - found.before * store.streams)[found.stored], True)
     order = np.argsort(firsts % store.streams, kind="stable")
     return firsts[order], (found.before + found.after + 1)[found.stored][places][order]
+
+
+def in_pieces(
+    store: Store, firsts: NDArray[np.int64], lengths: NDArray[np.int64]
+) -> Iterator[tuple[NDArray[np.int64], NDArray[np.int64]]]:
+    """The keys of these episodes' steps, and which each is of, a few megabytes at a time."""
+    ends, total = np.cumsum(lengths), int(lengths.sum())
+    size = max(PIECE_BYTES // (64 + sum(x.nbytes for _, x in leaves(store.schema.step))), 1)
+    for begin in range(0, total, size):
+        counted = np.arange(begin, min(begin + size, total))
+        which = np.searchsorted(ends, counted, side="right")
+        yield firsts[which] + (counted - ends[which] + lengths[which]) * store.streams, which
 
 
 def drop(store: Store, keys: Any) -> int:
@@ -147,8 +161,7 @@ def drop(store: Store, keys: Any) -> int:
         store.check_writable()
         firsts, lengths = episodes_holding(store, keys)
         if steps := int(lengths.sum()):
-            ring, which = store.ring, np.repeat(np.arange(len(firsts)), lengths + 1)
-            later = np.arange(len(which)) - (np.cumsum(lengths + 1) - lengths - 1)[which]
+            ring, (which, later) = store.ring, spread(lengths + 1)
             rows = rows_at(ring.index, firsts[which] + later * store.streams)
             store.before_change(rows)
             store.removals += 1

@@ -18,6 +18,7 @@ from .actors.rows import Sender
 from .circular import CircularTraces
 from .circular import store_of as store_of
 from .circular import writer_of as writer_of
+from .prioritized import convert_update as convert_update
 from .reading.plans import check_stacks as check_stacks
 from .storage import memory
 from .storage.column import Codes as Codes
@@ -29,7 +30,8 @@ from .stream import Stream
 from .stream import owner_of as owner_of
 from .writing.inference import infer
 from .writing.packers import Packer, pack_parts
-from .writing.values import Lead, Mask, as_tensor, convert, joined, parts_of
+from .writing.values import Lead, as_tensor, convert, joined, parts_of
+from .writing.values import Mask as Mask
 from .writing.values import numbers as numbers
 
 

@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 from .._util import checks
 from .._util.arrays import on_device
 from .._util.devices import narrowed
-from .._util.keys import integers
 from .._util.parts import KnownAttributes
 from .._util.trees import indexed, label, leaves, map_leaves
 from ..batch import Batch
@@ -319,7 +318,7 @@ class CircularTraces(KnownAttributes):
 
         Where a key is not stored, it has zeros and a `key` of -1.
         """
-        flat, shape = integers("keys", keys)
+        flat, shape = checks.integers("keys", keys)
         names = None if names is None else checks.paths("names", names)
         batch = read(self._store, flat, names, often=True)
         if len(shape) == 1:

@@ -1,6 +1,5 @@
 """Copying one store's steps into another, a few megabytes at a time, with every episode's end."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +10,10 @@ from .._util.trees import Path, leaves, part_at, walk
 from ..errors import SchemaError
 from ..kernels.tables import JOINED, OPEN
 from ..kernels.write import END, GO_ON, JOIN
-from .address import episodes_holding
+from .address import episodes_holding, in_pieces
 from .reading.reader import read
 from .storage.column import Codes, Column
 from .storage.index import rows_at
-from .storage.memory import PIECE_BYTES
 from .storage.schema import FLAGS, Trace, check_transitions, twin
 from .storage.store import Store
 from .writing.steps import Steps
@@ -45,12 +43,10 @@ def copy_steps(source: Store, writer: Writer, episodes: Any) -> None:
         firsts, lengths = episodes_holding(source, keys)
         if len(firsts) == 0:
             return
-        chosen, most = (
-            _dealt(source, target, firsts, lengths),
-            max(source.max_priority, target.max_priority),
-        )
+        chosen = _dealt(source, target, firsts, lengths)
+        most = max(source.max_priority, target.max_priority)
         _check(source, target, chosen)
-        for keys, numbers in _chunks(source, chosen):
+        for keys, numbers in in_pieces(source, chosen.firsts, chosen.lengths):
             owners = chosen.owners[numbers]
             endings = np.where(keys == chosen.firsts[numbers], chosen.endings[numbers], GO_ON)
             steps, priorities = _read(source, keys, target, chosen.open_lasts)
@@ -95,20 +91,9 @@ def _check(source: Store, target: Store, chosen: _Episodes) -> None:
     alike = dict(leaves(_copied(source, target))) == dict(leaves(target.schema.step))
     ours, theirs = source.priorities, target.priorities
     if not alike or (ours and theirs and ours.limit > theirs.limit):
-        for keys, _ in _chunks(source, chosen):
+        for keys, _ in in_pieces(source, chosen.firsts, chosen.lengths):
             steps, priorities = _read(source, keys, target, chosen.open_lasts)
             Steps(target.schema, theirs).pack(steps, None, priorities, keys.shape)
-
-
-def _chunks(source: Store, chosen: _Episodes) -> Iterator[tuple[NDArray[np.int64], Any]]:
-    """The keys of their steps, and which episode each is of."""
-    ends = np.cumsum(chosen.lengths)
-    size = max(PIECE_BYTES // (64 + sum(x.nbytes for _, x in leaves(source.schema.step))), 1)
-    for begin in range(0, ends[-1], size):
-        counted = np.arange(begin, min(begin + size, ends[-1]))
-        numbers = np.searchsorted(ends, counted, side="right")
-        later = counted - (ends - chosen.lengths)[numbers]
-        yield chosen.firsts[numbers] + later * source.streams, numbers
 
 
 def _copied(source: Store, target: Store) -> dict[str, Any]:

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._util import checks
-from .._util.keys import integers
 from ..errors import SchemaError
 from ..kernels import tree
 from ..ragged import Ragged
@@ -103,7 +102,7 @@ def traces_over(store: Store) -> CircularTraces:
 
 def convert_update(keys: Any, priorities: Any) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
     """Flat copies of the arguments of `update_priorities`, of one length."""
-    flat, shape = integers("keys", keys)
+    flat, shape = checks.integers("keys", keys)
     if type(priorities) is Ragged:
         raise SchemaError("expected one priority a key, but got a Ragged. Reduce each window.")
     values = numbers(priorities, ("priority",))

@@ -235,9 +235,8 @@ class _Random(_Spatial, OwnsGenerator):
     random = True
 
     def _set_draws(self, per: Per, seed: int | None) -> None:
-        if not isinstance(per, str) or per not in ("sample", "array", "step"):
-            raise ValueError(f"per must be 'sample', 'array' or 'step', but got {per!r}.")
-        self._per, self._seed = per, checks.seed(seed)
+        self._per = checks.choice("per", per, "sample", "array", "step")
+        self._seed = checks.seed(seed)
         self.reseed_stream(np.random.SeedSequence(self._seed))
 
     def state_dict(self) -> Any:

@@ -69,9 +69,7 @@ class Normalize(ArrayTransform):
         frozen: bool = False,
     ) -> None:
         super().__init__(names=names, out_names=out_names)
-        if not isinstance(mode, str) or mode not in _SAVED:
-            raise ValueError(f"mode must be 'standard' or 'range', but got {mode!r}.")
-        self._mode = mode
+        self._mode = checks.choice("mode", mode, *_SAVED)
         self._restore = None if restore is None else checks.flag("restore", restore)
         if restore and not self._actions():
             raise ValueError(f"restore=True needs 'action' among the names, but got {names!r}.")

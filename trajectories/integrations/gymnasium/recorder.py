@@ -13,10 +13,9 @@ from ..._util.arrays import put_rows, take_rows
 from ..._util.parts import Part, members_of
 from ..._util.trees import Path, label, leaves, map_leaves, part_at, walk
 from ...traces import backstage
+from ...traces.backstage import Mask
 from .._stacks import jumps, newest, unlike
 from .transformed import check_not_twice, parts_of
-
-Mask = NDArray[np.bool_] | None
 
 _OWN = frozenset(("state", "action", "reward", "next_state", "terminated", "truncated", "where"))
 _ARRAYS = spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary

@@ -22,7 +22,7 @@ _ROOM = 1 << 32  # of each clip, among the numbers
 _JOB_BYTES = 200_000  # of small pictures, which are not worth opening a file for each
 
 #: The number of rows of each episode in a video, by its begin and its end in seconds.
-Spans = dict[tuple[float, float], int]
+Intervals = dict[tuple[float, float], int]
 
 
 class Camera:
@@ -39,7 +39,7 @@ class Camera:
         self._stills: dict[Path, Stills] = {}
         self._timelines: dict[Path, _Timeline] = {}
         self._warned: set[int] = set()
-        self._spans: dict[Path, Spans] = collections.defaultdict(dict)
+        self._spans: dict[Path, Intervals] = collections.defaultdict(dict)
         for entry in meta.episodes.values():
             if entry.length and name in entry.videos:
                 path, begin, end = entry.videos[name]
@@ -81,7 +81,7 @@ class Camera:
 class _Timeline:
     """The times of a video's frames, beside those that the metadata gives its episodes."""
 
-    def __init__(self, video: Video, spans: Spans, fps: float) -> None:
+    def __init__(self, video: Video, spans: Intervals, fps: float) -> None:
         self.video, ordered = video, sorted(spans)
         self._first, self._times = video.list_packets()
         if len(self._times) == sum(spans.values()):  # a copied stream may be stamped from 0.1 s

@@ -13,7 +13,7 @@ from ... import SchemaError, Trace
 from ...errors import warn
 from ...traces import backstage
 from .. import _datasets as datasets
-from .._datasets import Choice, Episode, blaming, chosen
+from .._datasets import Choice, Recording, blaming, chosen
 from .cameras import Camera
 from .metadata import Entry, Metadata, read_table
 
@@ -70,7 +70,7 @@ class Folder:
         self._files: dict[pathlib.Path, _File] = {}
         self._kept_bytes, self._texts = 0, set(meta.tasks.values())
 
-    def episodes(self, transitions: bool) -> Iterator[Episode]:
+    def episodes(self, transitions: bool) -> Iterator[Recording]:
         """Each with its files checked, and no video decoded yet."""
         meta = self._meta
         if transitions and self._terminal is _TERMINAL[-1]:
@@ -97,7 +97,7 @@ class Folder:
             }
             arrays = {x: columns[name] for name, x in self._paths.items() if x not in pictures}
             flags = datasets.ends(file.terminal[rows], transitions)
-            yield Episode(source, arrays, pictures, *flags)
+            yield Recording(source, arrays, pictures, *flags)
         meta.check_total("frames", sum(entry.length for entry in meta.episodes.values()))
 
     def _find(self, index: int, entry: Entry) -> tuple[pathlib.Path, _File]:

@@ -22,8 +22,7 @@ from ... import (
     concatenate,
 )
 from ..._util import checks
-from ..._util.arrays import as_numpy
-from ..._util.keys import integers
+from ..._util.arrays import as_numpy, spread
 from ..._util.parts import KnownAttributes
 from ..._util.trees import map_leaves
 from ...errors import NotEnoughData, SchemaError, warn
@@ -87,10 +86,6 @@ class ShardedReplay(KnownAttributes):
         shards = checks.integer("shards", shards)
         self._prefetch = checks.integer("prefetch", prefetch, least=0)
         self._traces, self._sampler = traces, sampler
-        if isinstance(traces, CircularPrioritizedTraces):
-            self._trial = CircularPrioritizedTraces(1, alpha=traces.alpha, eps=traces.eps)
-            self._trial.push(state=0, next_state=0)
-            self._trial_key = self._trial["key"][0]
         self._rng = np.random.default_rng(sampler.stream_entropy())
         self._free = [traces.num_envs or 1] * shards  # streams that no client has
         self._ready: deque[Batch] = deque()
@@ -174,11 +169,8 @@ class ShardedReplay(KnownAttributes):
                 f"{dtype}, as jax.jit and jax.device_put do. Pass `batch.key` as sample() gave it: "
                 "keep it outside the jitted function."
             )
-        keys, shape = integers("keys", keys)
-        # Traces with one step, which stands for every key, check the priorities as a shard would.
-        trial = np.where(keys == -1, -1, self._trial_key).reshape(shape)
-        self._trial.update_priorities(trial, priorities)
-        values = as_numpy(priorities).astype(np.float64).ravel()
+        keys, values = backstage.convert_update(keys, priorities)
+        backstage.check_priority(self._traces, values, values.shape, keys != -1)
         keys, values = keys[keys != -1], values[keys != -1]
         if len(keys) and keys.min() < 0:
             raise KeyError(f"key {keys.min()} never named a step of these traces.")
@@ -319,9 +311,8 @@ def _take(whole: dict[str, Any], samples: Any) -> Batch:
             return leaf.take(samples, 0)
         if steps is None:
             lengths = leaf.lengths[samples]
-            offsets = np.concatenate([[0], lengths.cumsum()])
-            shifts = (leaf.offsets[samples] - offsets[:-1]).repeat(lengths)
-            steps = Ragged(np.arange(offsets[-1]) + shifts, offsets)
+            which, later = spread(lengths)
+            steps = Ragged(leaf.offsets[samples][which] + later, np.append(0, lengths.cumsum()))
         return steps.with_values(leaf.values.take(steps.values, 0))
 
     return Batch(map_leaves(take, whole))

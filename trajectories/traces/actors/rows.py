@@ -149,7 +149,7 @@ class Sender(KnownAttributes):
             self._spare.append(steps)
 
     def _refuse_resets(self, steps: Steps) -> None:
-        """The rule of `kernels.write.after_ends`."""
+        """The rule of `kernels.write.after_ends`, for an actor, which never waits for numba."""
         terminated = steps.packers["terminated",].values.array
         truncated = steps.packers["truncated",].values.array
         if not (self._last or True in terminated.tobytes() or True in truncated.tobytes()):

@@ -37,7 +37,7 @@ def check_stacks(stack: int | None, padding: str, depth: int, paddings: list[str
         )
 
 
-class Rows:
+class Picks:
     """An array of a batch, as the row of a column for each place in its first axes. -1 is zeros."""
 
     def __init__(self, column: int, rows: NDArray[np.int64]) -> None:
@@ -48,7 +48,7 @@ class Plan:
     """For up to `size` starts, or if it is ragged `room` steps. A subclass has `_lay_out`.
 
     Attributes:
-        outputs: the batch, with `Rows` or an array that the plan fills in the place of each array.
+        outputs: the batch, with `Picks` or an array that the plan fills in the place of each array.
         nbytes: of all its arrays.
     """
 
@@ -103,7 +103,7 @@ class Plan:
             )
         return traces
 
-    def _rows(self, path: Path, own: NDArray[np.int64], after: NDArray[np.int64]) -> Rows:
+    def _rows(self, path: Path, own: NDArray[np.int64], after: NDArray[np.int64]) -> Picks:
         """A trace at its `own` rows, or if it is a twin at those `after`, and stacked if asked."""
         stored, stack = self._schema.stored_name(str(path[0])), self._request.stack
         rows = own if stored == path[0] else after
@@ -119,7 +119,7 @@ class Plan:
                 )
                 self._stacks[id(rows)] = stacks, frames
             rows = self._stacks[id(rows)][1]
-        return Rows(self._schema.column(path), rows)
+        return Picks(self._schema.column(path), rows)
 
 
 class StepsPlan(Plan):
@@ -196,7 +196,7 @@ class SequencesPlan(Plan):
         self._fills(cut.lay_out, cut.Places, n=n, burn_in=burn_in, cross=cross, **arrays)
         named, single = self._named(*masks, *fields), dict(leaves(self._schema.pick(once)))
 
-        def output(path: Path, trace: Trace) -> Rows:
+        def output(path: Path, trace: Trace) -> Picks:
             if path not in single:
                 return self._rows(path, places["start"], places["after"])
             own = ends["latest" if _is_next(path) else "earliest"]
@@ -235,10 +235,10 @@ class OffsetsPlan(Plan):
             **arrays,
         )
 
-        def output(path: Path, trace: Trace) -> Rows:
+        def output(path: Path, trace: Trace) -> Picks:
             for named, rows in rows_of.items():
                 if path[: len(named)] == named:
-                    return Rows(schema.column(path), rows)
+                    return Picks(schema.column(path), rows)
             return self._rows(path, arrays["start"], arrays["after"])
 
         names = self._request.names

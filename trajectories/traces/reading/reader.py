@@ -22,13 +22,13 @@ from ..storage.column import Later
 from ..storage.device import is_resident, to_read
 from ..storage.memory import allocator, free_block, require_for_batch, round_up
 from ..storage.store import Store
-from .plans import Request, Rows, StepsPlan
+from .plans import Picks, Request, StepsPlan
 
 _CHUNK_BYTES = 3 << 10  # of output: about what the processor can be fetching at once
 _OFFSETS = None  # the name of a ragged batch's, which no trace can have
 
 #: An array of a batch: its shape, its dtype, and where in the block it begins.
-Part = tuple[tuple[int, ...], np.dtype[Any], int]
+Region = tuple[tuple[int, ...], np.dtype[Any], int]
 
 
 class Reader:
@@ -43,7 +43,7 @@ class Reader:
         self._names = [path[0] for path in paths] if is_flat else range(len(paths))
         self._nest, self._full = None if is_flat else nester(plan.outputs), size
         self._allocate: Callable[[int], NDArray[np.uint8]] = free_block
-        self._is_trace = [isinstance(output, Rows) for output in outputs]
+        self._is_trace = [isinstance(output, Picks) for output in outputs]
         outputs = self._on_host(store, outputs + ((plan.offsets,) if plan.ragged else ()))
 
         parts, nbytes = _lay_out(store, outputs)
@@ -55,7 +55,7 @@ class Reader:
         gathered, made, self._sample_bytes = [], {}, 0
         self._encoded: dict[int, list[tuple[Any, NDArray[np.int64]]]] = {}  # names, and rows
         for (name, _), output, (_, _, at) in zip(self._fields, outputs, parts, strict=True):
-            if not isinstance(output, Rows):
+            if not isinstance(output, Picks):
                 made[id(output)] = Made(source=np.frombuffer(output, "u1"), target=at)
             elif (column := store.ring.columns[output.column]).dense:
                 rows, each = output.rows.reshape(-1), math.prod(output.rows.shape[1:])
@@ -117,7 +117,7 @@ class DeviceReader(Reader):
 
     def _on_host(self, store: Store, outputs: tuple[Any, ...]) -> tuple[Any, ...]:
         def resides(output: Any) -> bool:
-            return isinstance(output, Rows) and is_resident(store.schema.leaves[output.column])
+            return isinstance(output, Picks) and is_resident(store.schema.leaves[output.column])
 
         if store.device.type == "cuda":
             self._allocate = devices.allocate
@@ -151,11 +151,11 @@ class DeviceReader(Reader):
         return walk(output, batch)
 
 
-def _lay_out(store: Store, outputs: Sequence[Any]) -> tuple[list[Part], int]:
+def _lay_out(store: Store, outputs: Sequence[Any]) -> tuple[list[Region], int]:
     """Each output's part, and their bytes. Text is last, since it goes to no device."""
     forms = {}  # by identity, since a device's outputs that have the same rows share them
     for output in outputs:
-        if isinstance(output, Rows):
+        if isinstance(output, Picks):
             trace = store.schema.leaves[output.column].trace
             forms[id(output)] = output.rows.shape + trace.shape, trace.dtype
         else:
@@ -167,7 +167,7 @@ def _lay_out(store: Store, outputs: Sequence[Any]) -> tuple[list[Part], int]:
     return [parts[id(output)] for output in outputs], nbytes
 
 
-def _record_of(parts: list[Part], nbytes: int) -> Callable[[NDArray[np.uint8]], Any]:
+def _record_of(parts: list[Region], nbytes: int) -> Callable[[NDArray[np.uint8]], Any]:
     """What gives the arrays in a block, under "0", "1" and so on.
 
     Taking a record's field is four times as quick as making an array, but records end at 2 GB.

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..._util.arrays import spread
 from ...kernels.tables import Ring
 from ..storage.index import by_row, runs, used
 from ..storage.memory import PIECE_BYTES
@@ -88,10 +89,8 @@ class Snapshot:
         mine = streams[owners]
         lows = np.maximum(self._safe[owners], mine["end"])
         highs = needed + _AHEAD_BYTES // (self.row_bytes * len(owners))
-        counts = np.clip(highs - lows, 0, mine["size"])
-        which = np.repeat(np.arange(len(owners)), counts)
-        positions = np.arange(len(which)) + (lows + counts - np.cumsum(counts))[which]
-        slots = (positions - mine["start"][which]) % mine["size"][which]
+        which, later = spread(np.clip(highs - lows, 0, mine["size"]))
+        slots = (lows[which] + later - mine["start"][which]) % mine["size"][which]
         self.keep(ring, mine["base"][which] + slots)
         self._safe[owners] = np.maximum(lows, highs)
 

@@ -90,12 +90,12 @@ class Store:
     @property
     def lock(self) -> Any:
         """Every call takes it. It is a plain `RLock`, which no Ctrl-C can leave held."""
-        for hook in self.hooks:
-            hook()
+        if self.hooks:
+            self.catch_up()
         return self.mutex
 
     def catch_up(self) -> None:
-        """Store what clients have pushed, for a reader that needs no lock."""
+        """Run the hooks, which store what clients have pushed, and watch a mapped file."""
         for hook in self.hooks:
             hook()
 

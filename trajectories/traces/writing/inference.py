@@ -54,8 +54,9 @@ def _refuse_flag_names(step: Mapping[str, Any]) -> None:
             for name in step:
                 if re.fullmatch(pattern, name, re.IGNORECASE):
                     raise SchemaError(
-                        f"{name!r} would be an ordinary trace, and end no episode. Push {flag}= "
-                        "for that, or declare a schema that has it as a trace of your own."
+                        f"{name!r} would be an ordinary trace, and end no episode. Push "
+                        "terminated= for a terminal state and truncated= for a time limit, or "
+                        "declare a schema that has it as a trace of your own."
                     )
 
 

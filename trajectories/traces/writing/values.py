@@ -181,8 +181,9 @@ def _cure(path: Path, came: tuple[int, ...], lead: Lead, trace: Trace) -> str:
     if path == ("reward",) and not trace.shape and came[: len(lead)] == lead:
         cure = f" A vector reward must be declared in a schema, as {Trace(came[len(lead) :] or 1)}."
         return cure if lead else " Many environments need num_envs." + cure
-    if len(came) > 0 and came[1:] == lead + trace.shape:
-        return " Many steps need extend, and many environments num_envs."
+    if came and came[0] and came[1:] == lead + trace.shape:
+        cure = " Many steps need extend, and many environments num_envs."
+        return cure if lead else f"{cure} If it is one step's, declare {Trace(came, trace.dtype)}."
     if len(came) == len(lead + trace.shape) and came[: len(lead)] == lead:
         return _PAD
     return ""
