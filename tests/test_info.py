@@ -58,7 +58,7 @@ def test_info_copes_with_no_steps_and_with_nan(info, path):
 
 @pytest.mark.parametrize("at_once", [1, 1000, 1 << 24])
 def test_info_finds_each_nan_once_and_none_that_was_dropped(info, path, monkeypatch, at_once):
-    monkeypatch.setattr("trajectories.commands.info._BYTES_AT_ONCE", at_once)
+    monkeypatch.setattr("trajectories.traces.address.PIECE_BYTES", at_once)
     traces, nan = tj.CircularTraces(99, num_envs=2), np.nan
     for x in [nan, 99, 1], [1, 2, 3, 4, nan], [-np.inf, nan, 5], [6, 7]:
         state = {"x": np.float32(x), "twice": np.float32([x, x]).T}

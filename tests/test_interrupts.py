@@ -113,6 +113,8 @@ def test_the_other_side_of_a_blocking_controller_goes_on_and_ends(side):
             return
 
     def make():
+        while made:  # the first is never checked
+            made.pop().close()
         controller = tj.AsyncInsertSampleRatioController(slack=1, timeout=30)
         trajectory = tj.Trajectory(tj.CircularTraces(9), tj.BatchSampler(batch_size=1), controller)
         thread = threading.Thread(target=other_side, args=[trajectory], daemon=True)
@@ -131,7 +133,6 @@ def test_the_other_side_of_a_blocking_controller_goes_on_and_ends(side):
 
     made = []
     at_every_moment(make, act, check)
-    made[0].close()
 
 
 def test_a_ctrl_c_within_a_mode_of_torch_is_not_swallowed():

@@ -3,6 +3,7 @@
 Controllers only count and compare. The trajectory does the locking and the waiting.
 """
 
+import weakref
 from fractions import Fraction
 from typing import Any
 
@@ -21,7 +22,7 @@ class Controller(KnownAttributes, Part):
     sampled: int  # the batches that iteration has yielded
     tally: NDArray[np.int64]  # the steps and ended episodes. The kernel that stores them adds to it
     _counts = STEPS
-    _store: Any = None  # of a trajectory that has clients
+    _store: weakref.ref[Any] | None = None  # of a trajectory that has clients
 
     def __init__(self, ratio: float | Fraction = 1.0, threshold: int = 1) -> None:
         self.tally = np.zeros(2, np.int64)
@@ -32,8 +33,8 @@ class Controller(KnownAttributes, Part):
     @property
     def inserted(self) -> int:
         """What has been pushed through the trajectory."""
-        if self._store is not None:
-            self._store.catch_up()
+        if self._store is not None and (store := self._store()) is not None:
+            store.catch_up()
         return self.tally.item(self._counts)
 
     @inserted.setter
@@ -42,7 +43,7 @@ class Controller(KnownAttributes, Part):
 
     def follow_clients(self, store: Any) -> None:
         """From now on, `inserted` first has `store` take in what its clients have pushed."""
-        self._store = store
+        self._store = weakref.ref(store)
 
     @property
     def ratio(self) -> float | Fraction:

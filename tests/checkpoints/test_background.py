@@ -113,6 +113,18 @@ def test_a_second_save_waits_for_the_first_so_the_newer_stays(wait, tmp_path):
     assert_same_traces(tj.load(path), filled(times=20))
 
 
+def test_a_save_that_a_later_one_has_overtaken_leaves_the_newer_file(tmp_path, monkeypatch):
+    traces, path = filled(), tmp_path / "replay"
+
+    def overtaken(turn):
+        monkeypatch.undo()
+        feed(traces, 3, start=17).save(path)
+
+    monkeypatch.setattr("trajectories.traces.saving.background._Turn.wait", overtaken)
+    traces.save(path)
+    assert_same_traces(tj.load(path), filled(times=20))
+
+
 def test_a_full_disk_leaves_the_old_checkpoint(tmp_path):
     filled(times=3).save(path := tmp_path / "replay")
     traces, limits = filled(None, 200), resource.getrlimit(resource.RLIMIT_FSIZE)

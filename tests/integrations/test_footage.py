@@ -154,6 +154,7 @@ def test_they_take_no_pushes_and_cannot_be_saved(written, tmp_path):
     step = {name: decoded[0][name] for name in decoded.schema}
     for write in (
         lambda: lazy.push(**step),
+        lambda: lazy.client(0),
         lambda: lazy.extend_from(decoded),
         lambda: lazy.save(tmp_path / "file"),
         lambda: tj.Trajectory(lazy, tj.EpisodesSampler()).save(tmp_path / "file", wait=False),

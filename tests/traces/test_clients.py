@@ -340,6 +340,39 @@ def test_a_wait_that_times_out_raises_in_the_actor_and_stores_nothing():
     assert trajectory.traces["state"].tolist() == [0, 5]
 
 
+def test_a_last_step_that_is_pushed_again_after_a_timeout_leaves_the_autoreset_refused():
+    controller = tj.AsyncInsertSampleRatioController(slack=1, timeout=0.05)
+    trajectory = tj.Trajectory(tj.CircularTraces(9, SCHEMA, num_envs=1), SAMPLER, controller)
+    client, last = trajectory.client(range(1)), {"state": [1], "reward": [1], "next_state": [2]}
+    client.push(state=[0], reward=[1], next_state=[1])
+    with pytest.raises(TimeoutError):
+        client.push(**last, truncated=[True])
+    next(iter(trajectory))
+    client.push(**last, truncated=[True])
+    with pytest.raises(tj.SchemaError, match="autoreset"):
+        client.push(state=[2], reward=[0], next_state=[7])
+
+
+def test_a_client_that_is_refused_closes_no_other(start, monkeypatch):
+    monkeypatch.setattr("trajectories.traces.actors.inbox.GRACE", 0)
+    traces = tj.CircularTraces(30, SCHEMA, num_envs=2)
+    used, _waiting = traces.client(0), traces.client(1)
+    assert ends_well(start(play, used, [0, 1]))
+    with pytest.raises(RuntimeError, match="stream 1 belongs"):
+        traces.client(range(2))
+    assert ends_well(start(play, used, [5, 6]))
+    assert traces["state"].tolist() == [0, 5]
+
+
+def test_a_controller_that_goes_to_other_traces_lets_go_of_those_that_had_clients(tmp_path):
+    trajectory = tj.Trajectory(tj.CircularTraces(9, SCHEMA, directory=tmp_path), SAMPLER)
+    play(trajectory.client(0), [0, 1, 2])
+    assert (controller := trajectory.controller).inserted == 2
+    del trajectory
+    wait_until(lambda: gc.collect() >= 0 and not any(tmp_path.iterdir()))
+    assert controller.inserted == 2
+
+
 def test_steps_that_the_owner_cannot_store_raise_on_both_sides_and_are_kept():
     def stage(batch):
         if full.is_set():

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import trajectories as tj
-from trajectories.traces.backstage import fix_schema
+from trajectories.traces.backstage import store_of
 
 LONG = "put the red cube into the bowl, " * 6
 
@@ -69,7 +69,7 @@ def test_text_that_a_dataset_widens_keeps_its_steps_samplers_and_streams():
     sampler, stream = tj.BatchSampler(batch_size=9, seed=0), traces.stream(0)
     stream.push(state="a", next_state="b", task="go")
     assert set(sampler.sample(traces).task) == {"go"}
-    fix_schema(traces, {"state": tj.Trace((), "U9"), "task": tj.Trace((), "U200")})
+    store_of(traces).widen_text({("state",): tj.Trace((), "U9"), ("task",): tj.Trace((), "U200")})
     stream.push(state="b", next_state="far away", task=LONG)
     for each in (traces, pickle.loads(pickle.dumps(traces))):
         batch = sampler.sample(each)

@@ -211,7 +211,6 @@ class FileReader(_Cursors):
                 f"it has format version {metadata['version']!r:.40}, but this release reads only "
                 f"up to {VERSION}. Upgrade trajectories."
             )
-        self.version = int(metadata["version"])
         super().__init__(file, header, self._entries)
         if self.nbytes != size:
             raise ValueError(f"it is cut short or damaged: {size:,} bytes, not {self.nbytes:,}.")

@@ -1,1 +1,1 @@
-"""Each module here joins one other library, needs an extra, and is imported by nothing else."""
+"""Each module here joins one other library, needs an extra, and is imported only when asked for."""

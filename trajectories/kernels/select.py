@@ -122,15 +122,10 @@ def list_eligible(index: Index, rule: Candidates, keys: Ints) -> int:
 
 
 @entry
-def count_steps(index: Index, stack: int) -> int:
-    """Those that have their stack."""
+def count_steps(index: Index, stack: int, steps: Ints) -> int:
+    """Those that have their stack: each stream's into `steps`, and all of them as the result."""
     count = 0
     for owner in range(len(index.streams)):
-        count += steps_of(index, index.streams[owner], stack)
+        steps[owner] = steps_of(index, index.streams[owner], stack)
+        count += steps[owner]
     return count
-
-
-@entry
-def count_by_stream(index: Index, steps: Ints) -> None:
-    for owner in range(len(index.streams)):
-        steps[owner] = steps_of(index, index.streams[owner], 1)

@@ -29,6 +29,7 @@ from .storage.schema import twin_path as twin_path
 from .stream import Stream
 from .stream import owner_of as owner_of
 from .writing.inference import infer
+from .writing.inference import text_of as text_of
 from .writing.packers import Packer, pack_parts
 from .writing.values import Lead, as_tensor, convert, joined, parts_of
 from .writing.values import Mask as Mask

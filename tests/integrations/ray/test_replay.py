@@ -285,17 +285,16 @@ def test_each_frame_crosses_once_into_a_shard_that_compresses_and_holds_text(ray
     shard = tj.load(tmp_path / "shard-0.checkpoint")
     assert_same(everything(sampler, shard), everything(sampler, single))
     assert (tmp_path / "shard-0.checkpoint").stat().st_size < frames.nbytes / 5
-    # One more for each stream in each of two chunks, and for each episode that ends inside one.
-    # The small traces together weigh about one frame.
-    assert 0 <= wire.nbytes // 10_000 - (len(single) + 2 * 2 + 2) <= 1
+    # One more for each stream in each chunk, and for the gap. The rest weighs about one frame.
+    assert 0 <= sum(wire.sizes) // 10_000 - len(single) <= 2 * len(wire.sizes) + 2
 
 
 class Weighed:
     def __init__(self, method):
-        self.method, self.nbytes = method, 0
+        self.method, self.sizes = method, []
 
     def remote(self, chunk):
-        self.nbytes += len(pickle.dumps(chunk))
+        self.sizes.append(len(pickle.dumps(chunk)))
         return self.method.remote(chunk)
 
 

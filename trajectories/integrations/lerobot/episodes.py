@@ -202,4 +202,4 @@ def _array(column: Any, name: str, feature: dict[str, Any]) -> NDArray[Any]:
 
 def _text(texts: list[str]) -> NDArray[Any]:
     """As wide as `add_episode` makes text, so that a longer one may follow."""
-    return np.array(texts, f"U{64 * (max(map(len, texts), default=0) // 64 + 1)}")
+    return np.array(texts, backstage.text_of(max(map(len, texts), default=0)))

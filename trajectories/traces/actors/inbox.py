@@ -43,7 +43,10 @@ class Inbox:
     def connect(self, streams: int | range) -> Client:
         store = self._store
         form = self._form = Form.of(store, check_streams(store, streams))
+        self.streams = form.group
         store.check_writable()
+        for kind in store.external():
+            kind.refuse("take no pushes")
         if not store.schema:
             raise SchemaError(
                 "a client checks its steps against the schema, but these traces have none yet. "
@@ -54,8 +57,11 @@ class Inbox:
                 "clients work neither on Windows nor with traces on an accelerator. Have actors "
                 "send their steps through a queue, and push those into stream(index)."
             )
-        for inbox in store.inboxes:
-            inbox.give_way(form.group)
+        older = [inbox for inbox in store.inboxes if set(inbox.streams) & set(self.streams)]
+        for inbox in older:
+            inbox.check_free(self.streams, GRACE, even_unused=True)
+        for inbox in older:  # only once none of them can refuse
+            inbox.close()
         self._writer = Writer(store, form.group, self._tally, is_client=True)
         with store.lock:  # which stores what those had left, and keeps a fork out
             files, bells = (new_file(), new_file()), [x.detach() for x in socket.socketpair()]
@@ -73,7 +79,7 @@ class Inbox:
 
     def check_free(self, streams: Any, grace: float = 0, even_unused: bool = False) -> None:
         """Refuse another writer of these streams, while a live process pushes through it."""
-        shared, state = set(self._form.group).intersection(streams), self._state
+        shared, state = set(self.streams).intersection(streams), self._state
         deadline = time.monotonic() + grace
         while shared and not state[CLOSED] and self._channel.wake():
             is_mine = state[USER] == os.getpid()  # a process does not see its own mark
@@ -86,12 +92,6 @@ class Inbox:
                     "process has ended."
                 )
             time.sleep(0.01)
-
-    def give_way(self, streams: range) -> None:
-        """Close, if a newer client has some of its streams."""
-        self.check_free(streams, GRACE, even_unused=True)
-        if set(self._form.group) & set(streams):
-            self.close()
 
     def catch_up(self) -> None:
         state = self._state

@@ -26,6 +26,9 @@ from ..writing.writer import AUTORESET, NO_STREAMS, Observer, Writer, chosen
 #: An array for each part of a step, and for the next three, with the rows on axis 0.
 Rows = dict[Path, NDArray[Any]]
 
+#: For each stream whose episode has just ended, its last state and whether it is terminated.
+LastStates = dict[int, tuple[Any, bool]]
+
 WHERE = ("where",)
 PRIORITY = ("priority",)  # NaN where none was given
 ENDING = ("__ending",)  # of the episode before the step, even where there is no step
@@ -71,8 +74,7 @@ class Sender(KnownAttributes):
         self._lead: Lead = (len(form.streams),) if isinstance(form.streams, range) else ()
         self._spare: list[Steps] = []  # a failed write does not hand its own back
         self._process: int | None = None
-        self._suspects_resets = form.suspects_resets and bool(self._lead)
-        self._last: dict[int, tuple[Any, bool]] = {}  # an ended stream's state, and `terminated`
+        self._ends: LastStates | None = {} if form.suspects_resets and self._lead else None
 
     @property
     def schema(self) -> dict[str, Any]:
@@ -134,8 +136,7 @@ class Sender(KnownAttributes):
         with self._lock:
             steps = self._spare.pop() if self._spare else Steps(*self.form[:2])
             steps.pack(step, where, priority, self._lead if times is None else (times, *self._lead))
-            if self._suspects_resets:
-                self._refuse_resets(steps)
+            ends = None if self._ends is None else _ends_after(self._ends, steps, self._lead[0])
             self._begin()
             count = 1 if times is None else times
             rows, first = self._reserve(count)
@@ -145,30 +146,34 @@ class Sender(KnownAttributes):
             rows[WHERE][place], rows[ENDING][place] = steps.where.values.array, GO_ON
             rows[PRIORITY][place] = np.nan if priority is None else steps.priority.values.array
             self._commit(count)
+            self._ends = ends
             steps.give_back()
             self._spare.append(steps)
 
-    def _refuse_resets(self, steps: Steps) -> None:
-        """The rule of `kernels.write.after_ends`, for an actor, which never waits for numba."""
-        terminated = steps.packers["terminated",].values.array
-        truncated = steps.packers["truncated",].values.array
-        if not (self._last or True in terminated.tobytes() or True in truncated.tobytes()):
-            return
-        last, is_reset, values = dict(self._last), False, steps.flat()[0]
-        for item in np.flatnonzero(steps.where.values.array).tolist():
-            stream, step = item % self._lead[0], indexed(dict(values), slice(item, item + 1))
-            if stream in last:
-                state, has_terminated = last.pop(stream)
-                if differs(state, step["state"]).any():
-                    self._suspects_resets = False
-                    return
-                is_unrewarded = steps.inputs.reward >= 0 and step["reward"][0] == 0
-                is_reset = is_reset or is_unrewarded or not has_terminated
-            if terminated.flat[item] or truncated.flat[item]:
-                last[stream] = map_leaves(np.copy, step["next_state"]), terminated.flat[item]
-        if is_reset and not steps.has_where:
-            raise SchemaError(AUTORESET)
-        self._last = last
+
+def _ends_after(before: LastStates, steps: Steps, streams: int) -> LastStates | None:
+    """Refuse an autoreset step. It gives None once an end was followed by another state.
+
+    That is the rule of `kernels.write.after_ends`, for an actor, which never waits for numba.
+    """
+    terminated = steps.packers["terminated",].values.array
+    truncated = steps.packers["truncated",].values.array
+    if not (before or True in terminated.tobytes() or True in truncated.tobytes()):
+        return before
+    ends, is_reset, values = dict(before), False, steps.flat()[0]
+    for item in np.flatnonzero(steps.where.values.array).tolist():
+        stream, step = item % streams, indexed(dict(values), slice(item, item + 1))
+        if stream in ends:
+            state, has_terminated = ends.pop(stream)
+            if differs(state, step["state"]).any():
+                return None
+            is_unrewarded = steps.inputs.reward >= 0 and step["reward"][0] == 0
+            is_reset = is_reset or is_unrewarded or not has_terminated
+        if terminated.flat[item] or truncated.flat[item]:
+            ends[stream] = map_leaves(np.copy, step["next_state"]), terminated.flat[item]
+    if is_reset and not steps.has_where:
+        raise SchemaError(AUTORESET)
+    return ends
 
 
 def store_rows(writer: Writer, rows: Rows, observer: Observer | None = None) -> None:

@@ -4,6 +4,7 @@ import _thread
 import atexit
 import contextlib
 import functools
+import itertools
 import os
 import sys
 import threading
@@ -68,6 +69,8 @@ class _Turn:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.last: _Save | None = None
+        self.numbers = itertools.count(1)  # of the moments, whose threads may overtake each other
+        self.written: dict[str, int] = {}  # that of the moment at each path
 
     def wait(self) -> None:
         if (last := self.last) is not None:
@@ -91,13 +94,17 @@ def save(
     path, future, moment = os.path.realpath(os.path.expanduser(path)), _Save(), None
 
     def write(moment: Moment) -> None:
-        with contextlib.closing(moment), container.creating(path) as file:
-            moment.write(file, progress)
+        with contextlib.closing(moment):
+            if number > turn.written.get(path, 0):
+                with container.creating(path) as file:
+                    moment.write(file, progress)
+                turn.written[path] = number
 
     try:
         with store.lock:
             moment, turn = Moment(store, describe()), _turns.setdefault(store, _Turn())
             store.snapshots.append(moment)
+            number = next(turn.numbers)
         with turn.lock:
             turn.wait()
             if wait:

@@ -139,9 +139,9 @@ class Moment(Snapshot):
         writer = container.FileWriter(file, self._manifest, tensors)
         writer.write("streams", np.stack([self.streams[name] for name in COUNTERS], axis=1))
 
-        others = [x for x in self.columns if x.site.place not in self.savers]
+        others = [x for x in self.columns if x.setup.place not in self.savers]
         for places, rows in _pieces(self.streams, self.row_bytes, "saving" if progress else None):
-            episodes, *values = self.read(["episodes", *(x.site.place for x in others)], rows)
+            episodes, *values = self.read(["episodes", *(x.setup.place for x in others)], rows)
             self.pass_by(rows)
             writer.write("episodes", episodes)
             for column, array in zip(others, values, strict=True):
@@ -156,7 +156,7 @@ class Moment(Snapshot):
     def _all_slots(self, column: Column) -> NDArray[Any]:
         slots = np.empty(len(self.copied["marks"]), f"V{column.slot.nbytes}")
         for places, rows in pieces_of(self.streams, slots.itemsize):
-            [values] = self.read([column.site.place], rows)
+            [values] = self.read([column.setup.place], rows)
             slots[places] = self._blanked(column, values, places)
         return slots
 
@@ -278,7 +278,7 @@ def _take(
     size = end - begin if count is None else count * dtype.itemsize
     if not 0 <= size <= end - begin:
         raise ValueError(f"the sizes of tensor {name} do not add up to its bytes.")
-    if file is None and not column.site.directory:
+    if file is None and not column.setup.directory:
         memory.require(end - begin, "its compressed traces", "Pass mmap=True.")
     data = room(size) if file is None else file[begin : begin + size]
     for piece in np.split(data, range(PIECE_BYTES, size, PIECE_BYTES)):

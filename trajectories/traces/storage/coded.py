@@ -14,7 +14,7 @@ from ...kernels import threads
 from ...kernels.coder import SPAN, Page
 from ...kernels.tables import Ring
 from ...kernels.write import Encoding
-from .column import Codes, Later, Saver, Site, Take, Wanted, places_by_row
+from .column import Codes, ColumnSetup, Later, Saver, Take, Wanted, places_by_row
 from .index import laps, runs
 from .pages import Paged, pieces
 from .schema import Leaf
@@ -47,8 +47,8 @@ class Coded(Paged):
     saves: ClassVar = {"bytes": "uint8", "follows": "uint8", "latest": "uint8"}
     lossy = True
 
-    def __init__(self, leaf: Leaf, site: Site) -> None:
-        super().__init__(leaf, site)
+    def __init__(self, leaf: Leaf, setup: ColumnSetup) -> None:
+        super().__init__(leaf, setup)
         #: For each stream, the last next_x that is stored, and that of a write which may not be.
         self._pushed: dict[int, dict[tuple[int, ...], bytearray]] = {}
 
@@ -105,7 +105,7 @@ class Coded(Paged):
         base, size, start, _, end, *_ = ring.index.streams.item(owner)
         if end == start:
             return 0, 0, 0, 0
-        slots = ring.slots[self.site.place]
+        slots = ring.slots[self.setup.place]
         return _SPAN.unpack_from(slots.memory, (base + (end - 1 - start) % size) * slots.stride)
 
     def last_pushed(self, ring: Ring, owner: int) -> NDArray[Any] | None:

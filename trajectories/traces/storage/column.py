@@ -20,8 +20,8 @@ from .index import runs
 from .schema import Leaf, Trace
 
 
-class Site(NamedTuple):
-    """Where a column stands."""
+class ColumnSetup(NamedTuple):
+    """What a column is told of its traces."""
 
     place: int  # among the ring's columns
     streams: int
@@ -67,8 +67,8 @@ class Column:
     #: Whether it may give other values than it got. Then it has the methods of `Coded`.
     lossy = False
 
-    def __init__(self, leaf: Leaf, site: Site) -> None:
-        self.leaf, self.site = leaf, site
+    def __init__(self, leaf: Leaf, setup: ColumnSetup) -> None:
+        self.leaf, self.setup = leaf, setup
         self.slot = self.saved = leaf.trace
 
     @property
@@ -83,7 +83,7 @@ class Column:
 
     def slots(self, ring: Ring, form: Trace | None = None) -> NDArray[Any]:
         """A view of them, each as one item. With a `form`, of so many of their first bytes."""
-        slots, nbytes = ring.slots[self.site.place], (form or self.slot).nbytes
+        slots, nbytes = ring.slots[self.setup.place], (form or self.slot).nbytes
         return np.ndarray((len(ring.index.marks),), f"V{nbytes}", slots.memory, 0, (slots.stride,))
 
     def typed_slots(self, ring: Ring) -> NDArray[Any]:

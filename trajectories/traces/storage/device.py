@@ -21,7 +21,7 @@ from ..._util.arrays import as_numpy, indexable, on_device, put_rows
 from ..._util.devices import torch_dtype
 from ...kernels.tables import Ring
 from . import memory
-from .column import Column, Site
+from .column import Column, ColumnSetup
 from .schema import FLAGS, Leaf, Trace
 
 
@@ -47,8 +47,8 @@ class Resident(Column):
     A device's writer and reader see to all such columns at once, so that it is waited for once.
     """
 
-    def __init__(self, leaf: Leaf, site: Site, device: Any, row_bytes: int) -> None:
-        super().__init__(leaf, site)
+    def __init__(self, leaf: Leaf, setup: ColumnSetup, device: Any, row_bytes: int) -> None:
+        super().__init__(leaf, setup)
         self.slot = Trace((), "bool")
         self.device, self._row_bytes = device, row_bytes
         self._elements, self._dtype = math.prod(leaf.trace.shape), torch_dtype(leaf.trace.dtype)

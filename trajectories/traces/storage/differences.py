@@ -17,7 +17,7 @@ from ...kernels.extending import Bundles
 from ...kernels.tables import Ring, code_of
 from ...kernels.write import Encoding
 from . import memory
-from .column import Later, Saver, Site, Take, Wanted
+from .column import ColumnSetup, Later, Saver, Take, Wanted
 from .index import laps, runs
 from .pages import Paged, pieces
 from .schema import Leaf
@@ -33,8 +33,8 @@ class Differences(Paged):
 
     saves: ClassVar = {"sizes": "int64", "bytes": "uint8"}
 
-    def __init__(self, leaf: Leaf, site: Site) -> None:
-        super().__init__(leaf, site)
+    def __init__(self, leaf: Leaf, setup: ColumnSetup) -> None:
+        super().__init__(leaf, setup)
         if leaf.width > _WIDEST:
             raise SchemaError(
                 f"trace {label(leaf.path)} has {leaf.width:,} bytes a step, but a compressed one "
@@ -52,13 +52,13 @@ class Differences(Paged):
         )
 
     def clear(self) -> None:
-        emptied = Differences(self.leaf, self.site)
+        emptied = Differences(self.leaf, self.setup)
         self.pages, self._coder = emptied.pages, emptied._coder
 
     def encode(self, ring: Ring, given: Encoding, owners: NDArray[np.int64]) -> None:
         count, done = given.where.array.size, 0
         self.begin_write(ring, owners, count * self.leaf.width)
-        stored = ring.index.handle, ring.slots[self.site.place].handle, owners, self.writes
+        stored = ring.index.handle, ring.slots[self.setup.place].handle, owners, self.writes
         while (
             done := coder.encode(self._coder.handle, given.handle, *stored, done, count)
         ) < count:
@@ -70,7 +70,7 @@ class Differences(Paged):
         if count:
             rows = [each.reshape(count, -1) for each, _ in wanted] + [np.empty((count, 0), "i8")]
             targets = [np.frombuffer(out, np.uint8) for _, out in wanted] * 2
-            handles = self._coder.handle, ring.slots[self.site.place].handle
+            handles = self._coder.handle, ring.slots[self.setup.place].handle
             decode = functools.partial(coder.decode, *handles, tuple(rows[:2]), tuple(targets[:2]))
             threads.share(decode, count, nbytes)
 

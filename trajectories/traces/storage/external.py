@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from ...kernels.tables import Ring
 from ...kernels.write import Encoding
-from .column import Codes, Encoder, Later, Site, Wanted, places_by_row
+from .column import Codes, ColumnSetup, Encoder, Later, Wanted, places_by_row
 from .schema import Kind, Leaf, Trace
 
 
@@ -29,15 +29,15 @@ class External(Kind):
             "own with extend_from, which decodes them."
         )
 
-    def make_column(self, leaf: Leaf, site: Site) -> "_Numbers":
-        return _Numbers(leaf, site, self)
+    def make_column(self, leaf: Leaf, setup: ColumnSetup) -> "_Numbers":
+        return _Numbers(leaf, setup, self)
 
 
 class _Numbers(Encoder):
     lossy = True  # so that a copy to traces of the same kind carries the numbers
 
-    def __init__(self, leaf: Leaf, site: Site, kind: External) -> None:
-        super().__init__(leaf, site)
+    def __init__(self, leaf: Leaf, setup: ColumnSetup, kind: External) -> None:
+        super().__init__(leaf, setup)
         self.slot = self.saved = Trace((), "int64")
         self._kind = kind
 

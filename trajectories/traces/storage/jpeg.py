@@ -12,7 +12,7 @@ from ..._util.trees import label
 from ...errors import SchemaError
 from ...kernels import images
 from .coded import Coded
-from .column import Site
+from .column import ColumnSetup
 from .schema import Kind, Leaf
 
 _LONGEST_SIDE = 65_500  # that the format allows
@@ -37,13 +37,13 @@ class JPEG(Kind):
         """As given."""
         return self._quality
 
-    def make_column(self, leaf: Leaf, site: Site) -> Coded:
-        return _Pictures(leaf, site, self._quality)
+    def make_column(self, leaf: Leaf, setup: ColumnSetup) -> Coded:
+        return _Pictures(leaf, setup, self._quality)
 
 
 class _Pictures(Coded):
-    def __init__(self, leaf: Leaf, site: Site, quality: int) -> None:
-        super().__init__(leaf, site)
+    def __init__(self, leaf: Leaf, setup: ColumnSetup, quality: int) -> None:
+        super().__init__(leaf, setup)
         shape = leaf.trace.shape + (1,) * (len(leaf.trace.shape) == 2)
         is_first = shape[-1:] not in [(1,), (3,)]
         self._pixels = shape[1:] + shape[:1] if is_first else shape  # as the library has them

@@ -17,7 +17,7 @@ from ...kernels.coder import HEAD, SPAN, Logs, Page
 from ...kernels.extending import Bundles
 from ...kernels.tables import Ring
 from . import memory
-from .column import Encoder, Site, Take
+from .column import ColumnSetup, Encoder, Take
 from .schema import Leaf, Trace
 
 _NO_PAGE = Page(data=np.zeros(0, np.uint8))
@@ -97,10 +97,10 @@ class Pages:
 class Paged(Encoder):
     """A column whose slots are spans. In a checkpoint, a row has one number instead."""
 
-    def __init__(self, leaf: Leaf, site: Site) -> None:
-        super().__init__(leaf, site)
+    def __init__(self, leaf: Leaf, setup: ColumnSetup) -> None:
+        super().__init__(leaf, setup)
         self.slot, self.saved = Trace(4, "uint32"), Trace((), "int64")
-        self.pages = Pages(site.streams, site.directory)
+        self.pages = Pages(setup.streams, setup.directory)
         self.writes = self._unchecked = 0
 
     @property
@@ -108,7 +108,7 @@ class Paged(Encoder):
         return int(self.pages.held.sum())
 
     def clear(self) -> None:
-        self.pages = Pages(self.site.streams, self.site.directory)
+        self.pages = Pages(self.setup.streams, self.setup.directory)
 
     def spans(self, ring: Ring) -> NDArray[Any]:
         return self.slots(ring).view(SPAN)
@@ -120,7 +120,7 @@ class Paged(Encoder):
             for owner in set(owners.tolist()):
                 self._sweep(ring, owner)
         self._unchecked += nbytes
-        if self._unchecked >= _CHECK_EVERY and self.site.directory is None:
+        if self._unchecked >= _CHECK_EVERY and self.setup.directory is None:
             self._unchecked = 0
             fix = "Lower the capacity, extend in smaller pieces, or pass directory=."
             memory.require(4 * _CHECK_EVERY + nbytes, "going on with compressed traces", fix)

@@ -78,7 +78,7 @@ def _storable(dtype: Any) -> np.dtype[Any]:
 class Kind(Part):
     """A way to store a trace that `compressed=` can name. A checkpoint has its arguments."""
 
-    def make_column(self, leaf: "Leaf", site: Any) -> Any:
+    def make_column(self, leaf: "Leaf", setup: Any) -> Any:
         """The `Column` of one array. It raises `SchemaError` for one that it cannot hold."""
         raise NotImplementedError
 

@@ -18,7 +18,7 @@ from ...kernels import episodes, select
 from ...kernels.eligible import Rule, candidates_for, up_to_date
 from ...kernels.tables import LARGEST, Ring
 from . import forks, layout, memory
-from .column import Column, Site
+from .column import Column, ColumnSetup
 from .device import Resident, is_resident
 from .differences import Differences
 from .external import External
@@ -144,14 +144,14 @@ class Store:
         row_bytes = sum(leaf.width for leaf in schema.leaves if is_resident(leaf))
 
         def make(place: int, leaf: Leaf) -> Column:
-            site = Site(place, self.streams, self.directory)
+            setup = ColumnSetup(place, self.streams, self.directory)
             if self.device is not None and is_resident(leaf):
-                return Resident(leaf, site, self.device, row_bytes)
+                return Resident(leaf, setup, self.device, row_bytes)
             if isinstance(leaf.compressed, Kind):
-                return leaf.compressed.make_column(leaf, site)
+                return leaf.compressed.make_column(leaf, setup)
             if leaf.trace.dtype.kind == "U" and schema.numbers_text:
-                return Text(leaf, site)
-            return (Differences if leaf.compressed else Column)(leaf, site)
+                return Text(leaf, setup)
+            return (Differences if leaf.compressed else Column)(leaf, setup)
 
         return [make(*each) for each in enumerate(schema.leaves)]
 
@@ -226,7 +226,8 @@ class Store:
     def count(self, stack: int = 1) -> int:
         """The steps that still have their `stack` of frames."""
         with self.lock:
-            return select.count_steps(self.ring.index.handle, stack) if self.schema else 0
+            steps = np.empty(self.streams, np.int64)
+            return select.count_steps(self.ring.index.handle, stack, steps) if self.schema else 0
 
     def keys(self, rule: Rule = Rule()) -> NDArray[np.int64]:  # noqa: B008 (it is a tuple)
         """Those of the starts, by default of all steps: oldest first, stream after stream."""
@@ -256,7 +257,7 @@ class Store:
         """
         with self.lock:
             streams, steps = self.ring.index.streams, np.empty(self.streams, np.int64)
-            select.count_by_stream(self.ring.index.handle, steps)
+            select.count_steps(self.ring.index.handle, 1, steps)
             given, size, owners = (streams["end"] - streams["start"])[among], self.size or 2**62, []
         fills = np.where(given < size, steps[among], size + given)
         for length in lengths:

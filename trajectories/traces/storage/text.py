@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ..._util.trees import label
 from ...kernels.tables import Ring
 from ...kernels.write import Encoding
-from .column import Encoder, Later, Saver, Site, Take, Wanted
+from .column import ColumnSetup, Encoder, Later, Saver, Take, Wanted
 from .index import runs
 from .schema import Leaf, Trace
 
@@ -20,8 +20,8 @@ class Text(Encoder):
 
     saves: ClassVar = {"texts": "uint8"}
 
-    def __init__(self, leaf: Leaf, site: Site) -> None:
-        super().__init__(leaf, site)
+    def __init__(self, leaf: Leaf, setup: ColumnSetup) -> None:
+        super().__init__(leaf, setup)
         self.slot = self.saved = Trace(leaf.trace.shape, "int32")
         self._take_on(np.array([""], object), 0)
 

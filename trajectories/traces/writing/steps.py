@@ -87,7 +87,7 @@ class Steps:
             where=self.where.values,
             shifted=shifted,
         )
-        self._encodings.append((column.site.place, encoding))
+        self._encodings.append((column.setup.place, encoding))
 
     def _reshape(self, lead: Lead) -> None:
         for packer in {self.where, self.priority, *self.packers.values(), *self.slots.values()}:
