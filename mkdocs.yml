@@ -18,7 +18,7 @@ plugins:
             filters:  # the inner methods, as in tests/test_package.py
               - "!^_|part|stream_|_stream|^run_"
               - "!^(allocator|check_replaced|draft_batch|eligible_mass|follow_clients|form|from_arguments)$"
-              - "!^(is_learning|leaves_host|make_column|meet_sampler|owed|select_starts|send_ahead)$"
+              - "!^(is_learning|leaves_host|make_column|meet_sampler|owed|select_starts|send_ahead|show_stacks)$"
               - "!^(study|tally|taught)$"
             merge_init_into_class: true
             show_bases: false

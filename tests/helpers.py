@@ -75,8 +75,12 @@ def python(*arguments, cwd=ROOT, check=True, **environment):
     return result
 
 
-def interrupted(action, at):
-    """Run `action`, with a Ctrl-C at the `at`-th call or return. Says whether it got that far."""
+def ctrl_c():
+    raise KeyboardInterrupt
+
+
+def interrupted(action, at, handler=ctrl_c):
+    """Run `action`, with a signal at the `at`-th call or return. Says whether it got that far."""
     events = itertools.count()
 
     def interrupt(frame, event, argument):
@@ -86,7 +90,7 @@ def interrupted(action, at):
             and frame.f_code.co_filename != __file__
             and next(events) == at
         ):
-            raise KeyboardInterrupt
+            handler()
 
     with contextlib.suppress(KeyboardInterrupt):
         sys.setprofile(interrupt)

@@ -25,7 +25,7 @@ INNER = """
 part_arguments inner_parts part_state load_part_state stream_entropy reseed_stream from_arguments
 run_in_mode run_unrandom meet_sampler leaves_host allocator send_ahead run_part taught study
 is_learning check_replaced owed eligible_mass select_starts
-follow_clients form draft_batch make_column random_stream tally
+follow_clients show_stacks form draft_batch make_column random_stream tally
 """.split()  # noqa: SIM905
 
 PUBLIC = """

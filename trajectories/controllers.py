@@ -3,7 +3,6 @@
 Controllers only count and compare. The trajectory does the locking and the waiting.
 """
 
-import weakref
 from fractions import Fraction
 from typing import Any
 
@@ -11,18 +10,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._util import checks
-from ._util.parts import KnownAttributes, Part, built_in, setting, show
+from ._util.parts import FollowsClients, KnownAttributes, built_in, setting, show
 from .kernels.write import EPISODES, STEPS
 
 
-class Controller(KnownAttributes, Part):
+class Controller(KnownAttributes, FollowsClients):
     """The ratio rule, over whatever the subclass counts as inserted."""
 
     threshold: int = setting("threshold", "Insertions before any batch.", checks.integer, least=0)
     sampled: int  # the batches that iteration has yielded
     tally: NDArray[np.int64]  # the steps and ended episodes. The kernel that stores them adds to it
     _counts = STEPS
-    _store: weakref.ref[Any] | None = None  # of a trajectory that has clients
 
     def __init__(self, ratio: float | Fraction = 1.0, threshold: int = 1) -> None:
         self.tally = np.zeros(2, np.int64)
@@ -33,17 +31,12 @@ class Controller(KnownAttributes, Part):
     @property
     def inserted(self) -> int:
         """What has been pushed through the trajectory."""
-        if self._store is not None and (store := self._store()) is not None:
-            store.catch_up()
+        self._catch_up()
         return self.tally.item(self._counts)
 
     @inserted.setter
     def inserted(self, value: int) -> None:
         self.tally[self._counts] = value
-
-    def follow_clients(self, store: Any) -> None:
-        """From now on, `inserted` first has `store` take in what its clients have pushed."""
-        self._store = weakref.ref(store)
 
     @property
     def ratio(self) -> float | Fraction:

@@ -86,7 +86,7 @@ class Gate:
             left = _LONGEST_NAP if timeout is None else began + timeout - time.monotonic()
             if left <= 0:
                 raise TimeoutError(
-                    f"waited {timeout} s for {awaited} on another thread: {self._controller}."
+                    f"waited {timeout} s for {awaited} from the other side: {self._controller}."
                 )
             alarm.acquire(timeout=min(left, _LONGEST_NAP))
 

@@ -8,7 +8,7 @@ from typing import Any, Generic, Literal, Never, Protocol, Self, overload
 
 from ._util import checks
 from ._util.extras import TypeVar
-from ._util.parts import KnownAttributes
+from ._util.parts import FollowsClients, KnownAttributes, members_of
 from .checkpoints import records
 from .checkpoints.container import PathLike
 from .controllers import AsyncInsertSampleRatioController, Controller, InsertSampleRatioController
@@ -134,6 +134,7 @@ class Trajectory(KnownAttributes, Generic[Traces_co, Batch_co]):
         delivery = Delivery(self._sampler, stage)
         teacher = Teacher(value, self._store) if isinstance(value, Transform) else None
         self._transform, self._delivery, self._teacher = value, delivery, teacher
+        self._follow_clients()
 
     def push(self, /, *, where: Any = None, priority: Any = None, **step: Any) -> None:
         """`CircularTraces.push`, counted by the controller."""
@@ -173,8 +174,14 @@ class Trajectory(KnownAttributes, Generic[Traces_co, Batch_co]):
 
     def client(self, streams: int | range) -> Client:
         """`CircularTraces.client`, counted by the controller. It ends with this trajectory."""
-        self._controller.follow_clients(self._store)
-        return Inbox(self, self._writer, Trajectory._observer, self._gate).connect(streams)
+        client = Inbox(self, self._writer, Trajectory._observer, self._gate).connect(streams)
+        self._follow_clients()
+        return client
+
+    def _follow_clients(self) -> None:
+        for part in self._controller, *members_of(self._transform):
+            if self._store.inboxes and isinstance(part, FollowsClients):
+                part.follow_clients(self._store)
 
     def sample(self, *nothing: Never) -> Batch_co:
         """One transformed batch, now. The controller does not count it."""

@@ -99,6 +99,27 @@ def test_the_interpreter_waits_at_exit_and_prints_a_failure_that_nobody_saw(tmp_
     assert tj.load(tmp_path / "replay")["state"].sum() == 300 * 50_000
 
 
+LATE = """
+import atexit, multiprocessing, sys, trajectories as tj
+
+traces = tj.CircularTraces(9)
+traces.push(state=1, next_state=2)
+child = multiprocessing.get_context("fork").Process(
+    target=lambda: traces.save(sys.argv[1], wait=False)
+)
+child.start()
+child.join()
+atexit.register(traces.save, sys.argv[2], wait=False)
+"""
+
+
+def test_a_childs_failure_is_printed_too_and_a_save_at_exit_is_written(tmp_path):
+    (tmp_path / "notes").write_text("keep me")
+    errors = python("-c", LATE, tmp_path / "notes", tmp_path / "replay").stderr
+    assert errors.count("a save failed") == 1
+    assert tj.load(tmp_path / "replay")["state"].tolist() == [1]
+
+
 @pytest.mark.parametrize("wait", [True, False])
 def test_a_second_save_waits_for_the_first_so_the_newer_stays(wait, tmp_path):
     traces, path = filled(), tmp_path / "replay"
@@ -123,6 +144,61 @@ def test_a_save_that_a_later_one_has_overtaken_leaves_the_newer_file(tmp_path, m
     monkeypatch.setattr("trajectories.traces.saving.background._Turn.wait", overtaken)
     traces.save(path)
     assert_same_traces(tj.load(path), filled(times=20))
+
+
+def test_saves_of_two_traces_to_one_path_come_in_order(tmp_path):
+    path = tmp_path / "replay"
+    with ThreadPoolExecutor(1) as other, slow_disk():
+        filled().save(path, wait=False)
+        second = other.submit(filled(times=3).save, path)
+        with pytest.raises(TimeoutError):
+            second.result(0.1)
+    second.result()
+    assert_same_traces(tj.load(path), filled(times=3))
+
+
+def copy_in(trajectory):
+    other = tj.CircularTraces(9)
+    other.extend(state=[7, 8], action=[7, 8], reward=[7, 8], next_state=[8, 9], truncated=[0, 1])
+    return lambda: trajectory.traces.extend_from(other)
+
+
+CHANGES = {
+    "push": lambda x: lambda: x.push(state=5, action=5, reward=5, next_state=6),
+    "update": lambda x: lambda: x.traces.update([3, 4], action=[-1, -2], reward=[-1, -2]),
+    "drop": lambda x: lambda: x.traces.drop([4]),
+    "copy": copy_in,
+}
+
+
+@pytest.mark.parametrize("device", [None, "cpu"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_signal_handler_saves_what_was_there_before_a_change_or_after(change, device, tmp_path):
+    def make():
+        sampler, traces = tj.BatchSampler(batch_size=1), tj.CircularTraces(4, device=device)
+        trajectory = tj.Trajectory(traces, sampler, transform=tj.Normalize())
+        for t in range(5):
+            trajectory.push(state=t, action=t, reward=t, next_state=t + 1)
+        return trajectory
+
+    def contents(x):
+        steps = {name: values.tolist() for name, values in x.traces[:].items()}
+        return steps, x.controller.inserted, x.transform.count
+
+    def save():  # whose thread is slow enough for the change to come first
+        futures.append(trajectory.save(tmp_path / "replay", wait=False))
+
+    before, futures = contents(trajectory := make()), []
+    CHANGES[change](trajectory)()
+    after = contents(trajectory)
+    with before_each_piece(lambda name: name == "streams" and time.sleep(0.005)):
+        for at in itertools.count(step=23 if change == "copy" else 5 if device else 1):
+            if not interrupted(CHANGES[change](trajectory := make()), at, save):
+                break
+            futures.pop().result()
+            assert contents(tj.load(tmp_path / "replay")) in (before, after), at
+            assert contents(trajectory) == after, at
+    assert at > 20
 
 
 def test_a_full_disk_leaves_the_old_checkpoint(tmp_path):

@@ -21,7 +21,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import trajectories as tj
-from tests.helpers import ROOT, assert_same, interrupted, play, python
+from tests.helpers import ROOT, assert_same, ctrl_c, interrupted, play, python
 from trajectories.integrations.gymnasium import Record
 
 pytestmark = [
@@ -371,6 +371,56 @@ def test_a_controller_that_goes_to_other_traces_lets_go_of_those_that_had_client
     del trajectory
     wait_until(lambda: gc.collect() >= 0 and not any(tmp_path.iterdir()))
     assert controller.inserted == 2
+
+
+def test_the_answer_to_a_write_that_was_interrupted_is_not_taken_for_the_next(monkeypatch):
+    controller = tj.AsyncInsertSampleRatioController(slack=1, timeout=0.05)
+    trajectory = tj.Trajectory(tj.CircularTraces(9, SCHEMA), SAMPLER, controller)
+    client = play(trajectory.client(0), [0, 1])
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(type(client), "_wait", lambda *_: ctrl_c())
+        play(client, [1, 2])
+    client.end_episode()
+    assert not trajectory.traces.episodes().open.any()
+    assert trajectory.traces["state"].tolist() == [0]
+
+
+def test_normalize_has_learnt_every_push_that_returned_when_it_is_read_or_frozen():
+    normalize, traces = tj.Normalize(), tj.CircularTraces(99, SCHEMA)
+    with tj.Trajectory(traces, SAMPLER, transform=normalize) as trajectory:
+        client = play(trajectory.client(0), range(4))
+        assert normalize.count == {"state": 3}
+        play(client, range(3, 6))
+        normalize.frozen = True
+        assert pickle.loads(pickle.dumps(normalize)).mean == {"state": 2}
+
+
+def test_episodes_go_to_streams_without_a_client_and_a_copy_into_one_stores_nothing(monkeypatch):
+    monkeypatch.setattr("trajectories.traces.address.PIECE_BYTES", 1)
+    traces, other = (tj.CircularTraces(99, SCHEMA, num_envs=2) for _ in range(2))
+    _client = play(traces.client(1), [0, 1])
+    for into in traces, traces, other, other:
+        into.add_episode(state=[5, 6, 7], reward=[0, 0])
+    with pytest.raises(RuntimeError, match=r"belongs to client\(1\)"):
+        traces.extend_from(other)
+    assert traces.episodes().stream.tolist() == [0, 0, 1]
+
+
+def record_stacks(into):
+    stacks = gym.wrappers.FrameStackObservation(gym.make("CartPole-v1"), 4, padding_type="zero")
+    env = Record(stacks, into, stacked=True)
+    env.reset(seed=0)
+    env.step(0)
+
+
+def test_other_stacks_than_an_actor_was_shown_are_refused_in_the_learner(start):
+    traces = tj.CircularTraces(99, CARTPOLE)
+    assert ends_well(start(record_stacks, traces.client(0)))
+    for wrong in {"stack": 4}, {"stack": 2, "padding": "zero"}:
+        with pytest.raises(ValueError, match="Pass stack=4, padding='zero'"):
+            tj.BatchSampler(batch_size=1, **wrong).sample(traces)
+    batch = tj.BatchSampler(batch_size=1, stack=4, padding="zero").sample(traces)
+    assert batch.state[0].any(1).tolist() == [False, False, False, True]
 
 
 def test_steps_that_the_owner_cannot_store_raise_on_both_sides_and_are_kept():

@@ -12,7 +12,8 @@ from .arrays import as_numpy
 
 def integer(name: str, value: Any, least: int = 1, most: int = 2**62) -> int:
     """`value` as an int, if it is an integer from `least` to `most`. Kernels count in int64."""
-    rule = "a positive integer" if least == 1 else f"an integer of at least {least}"
+    rules = {1: "a positive integer", -(2**62): "an integer"}
+    rule = rules.get(least) or f"an integer of at least {least}"
     value = _unwrapped(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be {rule}, but got {value!r}.")

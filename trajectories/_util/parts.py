@@ -91,6 +91,21 @@ class Part:
         """Work out anew what follows from the settings, since one was set."""
 
 
+class FollowsClients(Part):
+    """A part that pushes change. Its readers `_catch_up`, and its pickles leave `_store` out."""
+
+    _store: weakref.ref[Any] | None = None
+
+    def follow_clients(self, store: Any) -> None:
+        self._store = weakref.ref(store)
+
+    def _catch_up(self) -> None:
+        """Have the pushes stored that have returned in other processes."""
+        if self._store is not None and (store := self._store()) is not None:
+            for inbox in store.inboxes:
+                inbox.catch_up()
+
+
 class Seeded(Part):
     """A part with a random stream of its own."""
 

@@ -12,7 +12,7 @@ from .._util.trees import Path, children, leaves
 from ..batch import Batch
 from ..errors import SchemaError
 from ..kernels import address, episodes
-from ..kernels.tables import FIRST, OPEN, make_windows
+from ..kernels.tables import FIRST, OPEN, WRITES, Ring, make_windows
 from .reading.plans import FoldedPlan, Request
 from .reading.reader import Reader
 from .storage.device import is_resident
@@ -62,7 +62,7 @@ def advance(store: Store, keys: Any, steps: Any) -> NDArray[np.int64]:
 
 def update(store: Store, keys: Any, values: dict[str, Any]) -> None:
     flat, shape = checks.integers("keys", keys)
-    rows, writes = np.empty_like(flat), list[Callable[[], None]]()
+    rows, writes = np.empty_like(flat), list[Callable[[Ring], None]]()
 
     def prepare(value: Any, node: Any, path: Path) -> None:
         if not isinstance(node, Trace):
@@ -76,19 +76,15 @@ def update(store: Store, keys: Any, values: dict[str, Any]) -> None:
             value = convert(value, node, path, shape, stored)
         writes.append(column.overwriter(store.ring, rows, value))
 
+    def begin() -> None:
+        store.ring.index.changes[WRITES] += 1
+
     with store.lock:
         store.call_on_keys(address.rows_of_steps, flat, rows)
         stored = rows.reshape(shape) >= 0  # as in a push, what is not written may be junk
         for name, value in values.items():
             prepare(value, _updatable(store, name), (name,))
-        store.before_change(rows)
-        try:
-            for write in writes:
-                write()
-        except BaseException:  # a Ctrl-C must not leave some traces updated and others not
-            for write in writes:
-                write()
-            raise
+        store.change_rows(rows, begin, tuple(writes))
 
 
 def _updatable(store: Store, name: str) -> Any:
@@ -157,16 +153,17 @@ def in_pieces(
 
 
 def drop(store: Store, keys: Any) -> int:
+    def blank(ring: Ring) -> None:
+        for column in ring.columns:
+            slots = column.slots(ring)
+            slots[rows] = np.zeros((), slots.dtype)
+
     with store.lock:
         store.check_writable()
         firsts, lengths = episodes_holding(store, keys)
         if steps := int(lengths.sum()):
-            ring, (which, later) = store.ring, spread(lengths + 1)
-            rows = rows_at(ring.index, firsts[which] + later * store.streams)
-            store.before_change(rows)
+            index, (which, later) = store.ring.index, spread(lengths + 1)
+            rows = rows_at(index, firsts[which] + later * store.streams)
             store.removals += 1
-            episodes.drop(ring.index.handle, firsts)
-            for column in ring.columns:
-                slots = column.slots(ring)
-                slots[rows] = np.zeros((), slots.dtype)
+            store.change_rows(rows, lambda: episodes.drop(index.handle, firsts), (blank,))
         return steps

@@ -113,10 +113,9 @@ def check_priority(into: Any, priority: Any, lead: Lead, where: Mask) -> Any:
 def expect_stacks(into: Any, depth: int, paddings: list[str]) -> None:
     """From now on, refuse a sampler that would stack the states in another way."""
     if isinstance(traces := traces_of(into), CircularTraces):
-        with (store := store_of(traces)).lock:
-            if store.shown_stacks != (depth, paddings):
-                store.readers.clear()  # which are checked only when they are made
-            store.shown_stacks = depth, paddings
+        store_of(traces).show_stacks(depth, paddings)
+    elif isinstance(into, Sender):
+        into.show_stacks(depth, paddings)
 
 
 def join_stacks(into: Any, where: Mask) -> None:

@@ -45,6 +45,7 @@ def copy_steps(source: Store, writer: Writer, episodes: Any) -> None:
             return
         chosen = _dealt(source, target, firsts, lengths)
         most = max(source.max_priority, target.max_priority)
+        target.check_free(chosen.owners)
         _check(source, target, chosen)
         for keys, numbers in in_pieces(source, chosen.firsts, chosen.lengths):
             owners = chosen.owners[numbers]

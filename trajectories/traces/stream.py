@@ -97,7 +97,7 @@ def owner_of(into: Any) -> Any:
 def check_streams(store: Store, index: Any) -> int | range:
     """The index of a stream, or a range of them."""
     if not isinstance(index, range):
-        index = checks.integer("a stream's index", index, least=-(2**62))
+        index = checks.integer("a stream's index, unless it is a range,", index, least=-(2**62))
     elif not index:
         raise ValueError(f"a group needs a stream, but {index} is empty.")
     for each in (index[0], index[-1]) if isinstance(index, range) else (index,):

@@ -19,8 +19,8 @@ from ..batch import Batch
 from ..traces.circular import CircularTraces, store_of
 from ..traces.reading.reader import read
 from ..traces.storage.memory import PIECE_BYTES
-from ..traces.storage.store import Store
-from ..traces.writing.steps import Finish, Steps
+from ..traces.storage.store import Finish, Store
+from ..traces.writing.steps import Steps
 from .base import STEPS, Stage, Transform, revision, run
 from .device import on_host
 from .naming import batches_in, check_paths

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from .._util import checks
 from .._util.arrays import Array, as_numpy, library, like
-from .._util.parts import Part, built_in, inner_of, members_of, title_of
+from .._util.parts import FollowsClients, Part, built_in, inner_of, members_of, title_of
 from .._util.trees import Path, children, label
 from ..batch import Batch
 from ..kernels.moments import centre_and_scale
@@ -35,7 +35,7 @@ _TEACH_BATCHES = (
 
 
 @built_in
-class Normalize(ArrayTransform):
+class Normalize(ArrayTransform, FollowsClients):
     """Gives (x - mean) / sqrt(variance + eps), by the running statistics of what was pushed.
 
     In a trajectory's transform it learns from each step that is stored through that trajectory, and
@@ -90,6 +90,7 @@ class Normalize(ArrayTransform):
 
     @frozen.setter
     def frozen(self, value: bool) -> None:
+        self._catch_up()
         self._frozen = checks.flag("frozen", value)
 
     @property
@@ -149,8 +150,7 @@ class Normalize(ArrayTransform):
 
     def __getstate__(self) -> dict[str, Any]:
         state = vars(self) | {"_moments": self._on_host()}
-        del state["_samplers"], state["_lock"]
-        return state
+        return {k: x for k, x in state.items() if k not in ("_samplers", "_lock", "_store")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Released pickles have each row of the moments apart, and the count may be one number."""
@@ -267,6 +267,7 @@ class Normalize(ArrayTransform):
 
     def _on_host(self) -> dict[Path, NDArray[np.float64]]:
         """That waits for a device."""
+        self._catch_up()
         return {path: as_numpy(x).astype(np.float64) for path, x in self._moments.items()}
 
     def _rows(self, row: int) -> dict[Any, NDArray[np.float64]]:

@@ -289,6 +289,19 @@ def test_each_frame_crosses_once_into_a_shard_that_compresses_and_holds_text(ray
     assert 0 <= sum(wire.sizes) // 10_000 - len(single) <= 2 * len(wire.sizes) + 2
 
 
+def test_other_stacks_than_an_actor_was_shown_are_refused(ray, tmp_path):
+    schema = {"state": tj.Trace(4), "action": tj.Trace((), "int64"), "reward": tj.Trace()}
+    traces, sampler = tj.CircularTraces(99, schema), tj.BatchSampler(batch_size=1, stack=4)
+    stacks = gym.wrappers.FrameStackObservation(gym.make("CartPole-v1"), 4, padding_type="zero")
+    with ShardedReplay(traces, sampler, shards=1, directory=tmp_path, prefetch=0) as replay:
+        with replay.client() as client:
+            env = Record(stacks, client, stacked=True)
+            env.reset(seed=0)
+            env.step(0)
+        with pytest.raises(ValueError, match="Pass stack=4, padding='zero'"):
+            replay.sample()
+
+
 class Weighed:
     def __init__(self, method):
         self.method, self.sizes = method, []

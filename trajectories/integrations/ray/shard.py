@@ -57,6 +57,7 @@ class Chunk(NamedTuple):
     endings: NDArray[np.uint8]
     steps: Rows  # stream after stream
     own: Rows  # of each `next_…`, the steps that have one here. Any other's is the next step's x
+    stacks: tuple[int, list[str]] | None = None  # for `Store.show_stacks`
 
     @classmethod
     def of(cls, form: Form, rows: Rows, count: int) -> Self:
@@ -158,6 +159,8 @@ class Shard:
     def write(self, chunk: Chunk) -> None:
         """Store what is not stored yet: a chunk comes again after an error or a lost reply."""
         traces, streams = self._opened(), chunk.form.group
+        if chunk.stacks:
+            store_of(traces).show_stacks(*chunk.stacks)
         if self._journal[_STAMPS + streams[0]] != chunk.stamp:
             store_rows(backstage.writer_of(traces).of(streams), chunk.rows())
             self._journal[_STAMPS + streams[0]] = chunk.stamp

@@ -21,7 +21,9 @@ from ..writing.values import Lead
 from .rows import Form, Rows
 
 #: HEAD and TAIL count rows from the start, and the ring has SIZE. USER is the actor's process id.
-HEAD, TAIL, SIZE, USER, CLOSED, FAILURE = range(6)
+#: STACKS is 0, or the depth of those that the actor shows, times 4, plus a bit for each padding.
+HEAD, TAIL, SIZE, USER, CLOSED, FAILURE, STACKS = range(7)
+PADDINGS = {"repeat": 1, "zero": 2}
 
 #: The longest that either side goes without a look at the other, in seconds.
 NAP = 0.1

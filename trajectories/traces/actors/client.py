@@ -7,7 +7,7 @@ from typing import Any
 
 from ...errors import TrajectoryClosed
 from ...kernels.write import GO_ON
-from .channel import CLOSED, FAILURE, HEAD, NAP, SIZE, TAIL, USER, Channel, fence
+from .channel import CLOSED, FAILURE, HEAD, NAP, PADDINGS, SIZE, STACKS, TAIL, USER, Channel, fence
 from .rows import Form, Rows, Sender
 
 #: The seconds for which a user that was just killed is given time to end.
@@ -30,6 +30,9 @@ class Client(Sender):
         self._channel, self._blocks = Channel(form, self._lead, *descriptors), blocks
         self._state, self._next_look = self._channel.state, 0.0
 
+    def show_stacks(self, depth: int, paddings: list[str]) -> None:
+        self._state[STACKS] = 4 * depth + sum(PADDINGS[name] for name in paddings)
+
     def _claim(self) -> None:
         deadline = time.monotonic() + GRACE
         while not self._channel.lock(os.F_TLOCK):
@@ -49,10 +52,12 @@ class Client(Sender):
             self._next_look = now + NAP
         if state[CLOSED]:
             raise self._closed()
-        if state[FAILURE]:
-            if not self._blocks:
-                channel.raise_failure()
+        if self._blocks:
+            if state[HEAD] != state[TAIL]:  # whoever wrote those was interrupted or killed
+                self._wait(0)
             state[FAILURE] = 0  # that was the answer to an earlier write
+        elif state[FAILURE]:
+            channel.raise_failure()
         if count > state[SIZE]:
             self._wait(0)
             for array in channel.lay_out(count).values():
@@ -82,7 +87,8 @@ class Client(Sender):
         channel, state = self._channel, self._state
         is_there = channel.wake()
         while state[HEAD] - state[TAIL] > most:
-            channel.raise_failure()
+            if not self._blocks:  # or else the owner goes past what it cannot store
+                channel.raise_failure()
             if not is_there:
                 raise self._closed()
             is_there = channel.listen()

@@ -13,7 +13,19 @@ from ...errors import SchemaError, TrajectoryClosed
 from ...kernels.tables import WRITES
 from ..stream import check_streams
 from ..writing.writer import Observer, Writer
-from .channel import CLOSED, FAILURE, HEAD, SIZE, TAIL, USER, Channel, fence, new_file
+from .channel import (
+    CLOSED,
+    FAILURE,
+    HEAD,
+    PADDINGS,
+    SIZE,
+    STACKS,
+    TAIL,
+    USER,
+    Channel,
+    fence,
+    new_file,
+)
 from .client import GRACE, Client
 from .rows import WHERE, Form, Rows, store_rows
 
@@ -38,6 +50,7 @@ class Inbox:
         self.owner, self._observer, self._gate = weakref.ref(owner), observer, gate
         self._store, self._tally = writer.store, writer.tally
         self._untold: Exception | None = None  # for a call of the owner's to raise
+        self._stacks = 0  # STACKS, as the store was last told
         self._thread = threading.Thread(None, self._serve, "trajectories-client", daemon=True)
 
     def connect(self, streams: int | range) -> Client:
@@ -69,9 +82,7 @@ class Inbox:
             self._state = self._channel.state
             row_bytes = len(form.group) * sum(x.nbytes for x in form.traces().values())
             self._state[SIZE] = min(max(_MOST_BYTES // row_bytes, 2), _MOST_ROWS)
-            store.inboxes = [*store.inboxes, self]
-            if self._gate is None:
-                store.hooks = [*store.hooks, self.catch_up]
+            store.inboxes, store.hooks = [*store.inboxes, self], [*store.hooks, self.catch_up]
             # Unlike `atexit`, this comes before multiprocessing waits for the actors to end.
             self._finalizer = util.Finalize(self.owner(), self._abandon, exitpriority=0)
             self._thread.start()
@@ -88,14 +99,15 @@ class Inbox:
             if time.monotonic() >= deadline:
                 raise RuntimeError(
                     f"stream {min(shared)} belongs to client({self._form.streams}), and a stream "
-                    "has one user at a time. Use other streams, or hand that client on once its "
-                    "process has ended."
+                    "has one user at a time. Use other streams, or once its process has ended, "
+                    "hand that client on or delete it."
                 )
             time.sleep(0.01)
 
     def catch_up(self) -> None:
         state = self._state
-        if (state[HEAD] != state[TAIL] or self._untold) and not self._store.is_held():
+        is_due = state[HEAD] != state[TAIL] or self._untold
+        if is_due and self._gate is None and not self._store.is_held():
             self._take()
             if (error := self._untold) is not None:
                 self._untold = None
@@ -148,6 +160,9 @@ class Inbox:
     def _store_up_to(self, head: int) -> None:
         store, rows, owner = self._store, self._waiting(head), self.owner()
         tail, writes = self._state[TAIL] + len(rows[WHERE]), store.ring.index.changes.item(WRITES)
+        if (stacks := self._state[STACKS]) != self._stacks:
+            store.show_stacks(stacks // 4, [name for name, bit in PADDINGS.items() if stacks & bit])
+            self._stacks = stacks
         try:
             store_rows(self._writer, rows, None if owner is None else self._observer(owner))
             fence()

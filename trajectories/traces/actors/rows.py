@@ -107,6 +107,10 @@ class Sender(KnownAttributes):
             self._begin()
             self._skip(1, endings.reshape(self._lead))
 
+    def show_stacks(self, depth: int, paddings: list[str]) -> None:
+        """`Store.show_stacks`, once the next steps are stored."""
+        raise NotImplementedError
+
     def _claim(self) -> None:
         """Before this process's first write."""
 

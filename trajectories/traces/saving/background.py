@@ -1,13 +1,13 @@
 """Saves in turn, on the caller's thread or on one of their own."""
 
 import _thread
-import atexit
 import contextlib
 import functools
 import itertools
 import os
 import sys
 import threading
+import time
 import traceback
 import weakref
 from collections.abc import Callable
@@ -44,14 +44,27 @@ class _Save(Future[None]):
             self.job.run()
             if errors:
                 self.set_exception(errors.pop())
+                self._tell_at_exit()
             else:
                 self.set_result(None)
 
+        def begin() -> bool:
+            threading.Thread(None, run, "trajectories-save", daemon=False).start()
+            return threading.main_thread().is_alive()
+
         self.set_running_or_notify_cancel()
-        self.job = Job(attempt)
-        starting = Job(threading.Thread(None, run, "trajectories-save", daemon=False).start)
+        self.job, starting = Job(attempt), Job(begin)
         _thread.start_new_thread(starting.run, ())  # where no Ctrl-C can reach it
-        starting.result()
+        if not starting.result() and threading.current_thread() is threading.main_thread():
+            self.result()  # this is `atexit`, after which Python waits for no thread
+
+    def _tell_at_exit(self) -> None:
+        """Unless somebody asks before. A child of `multiprocessing` would skip `atexit`."""
+        while self in _untold and threading.main_thread().is_alive():
+            time.sleep(0.05)
+        if (error := _untold.get(self)) is not None:
+            print("trajectories: a save failed.", file=sys.stderr)
+            traceback.print_exception(error)
 
     def result(self, timeout: float | None = None) -> None:
         self.exception(timeout)
@@ -64,13 +77,12 @@ class _Save(Future[None]):
 
 
 class _Turn:
-    """A store's saves. Whoever writes one or starts its thread holds the `lock`."""
+    """The saves of a store, or to a path. Whoever writes one or starts it holds the `lock`."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.last: _Save | None = None
-        self.numbers = itertools.count(1)  # of the moments, whose threads may overtake each other
-        self.written: dict[str, int] = {}  # that of the moment at each path
+        self.written = 0  # the number of the moment that is at the path
 
     def wait(self) -> None:
         if (last := self.last) is not None:
@@ -81,8 +93,10 @@ class _Turn:
                 raise error
 
 
-_turns: weakref.WeakKeyDictionary[Store, _Turn] = weakref.WeakKeyDictionary()
+_of_stores: weakref.WeakKeyDictionary[Store, _Turn] = weakref.WeakKeyDictionary()
+_of_paths: dict[str, _Turn] = {}
 _untold: dict[_Save, BaseException] = {}
+_numbers = itertools.count(1)  # of the moments, whose threads may overtake each other
 
 
 def save(
@@ -92,27 +106,32 @@ def save(
     for kind in store.external():
         kind.refuse("cannot be saved")
     path, future, moment = os.path.realpath(os.path.expanduser(path)), _Save(), None
+    of_store, of_path = _of_stores.setdefault(store, _Turn()), _of_paths.setdefault(path, _Turn())
 
     def write(moment: Moment) -> None:
         with contextlib.closing(moment):
-            if number > turn.written.get(path, 0):
+            if number > of_path.written:
                 with container.creating(path) as file:
                     moment.write(file, progress)
-                turn.written[path] = number
+                of_path.written = number
 
     try:
         with store.lock:
-            moment, turn = Moment(store, describe()), _turns.setdefault(store, _Turn())
+            store.complete()
+            moment, number = Moment(store, describe()), next(_numbers)
             store.snapshots.append(moment)
-            number = next(turn.numbers)
-        with turn.lock:
-            turn.wait()
+            # A change that a signal handler has interrupted would go on without telling the moment.
+            # And one thread at a time drives a device.
+            must_wait = store.under_way or getattr(store.device, "type", "cpu") != "cpu"
+        with of_store.lock, of_path.lock:
+            of_store.wait()
+            of_path.wait()
             if wait:
                 write(moment)
                 return None
-            turn.last = future
+            of_store.last = of_path.last = future
             future.start(functools.partial(write, moment))
-            if getattr(store.device, "type", "cpu") != "cpu":  # one thread at a time drives it
+            if must_wait:
                 future.job.result()
     except BaseException:
         future.job.withdraw()
@@ -122,17 +141,9 @@ def save(
     return future
 
 
-@atexit.register
-def _tell_failures() -> None:
-    """By now Python has waited for the threads."""
-    for error in _untold.values():
-        print("trajectories: a save failed.", file=sys.stderr)
-        traceback.print_exception(error)
-
-
 def _forget_the_parents() -> None:
-    _turns.clear()
-    _untold.clear()
+    for known in _of_stores, _of_paths, _untold:
+        known.clear()
 
 
 if hasattr(os, "register_at_fork"):

@@ -168,6 +168,7 @@ class Moment(Snapshot):
 
 def dumps(store: Store) -> bytes:
     with store.lock:
+        store.complete()
         store.snapshots.append(moment := Moment(store, None))
     with contextlib.closing(moment):
         moment.write(file := io.BytesIO(), False)

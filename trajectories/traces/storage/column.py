@@ -93,13 +93,15 @@ class Column:
         """Whether a batch can have the value of each row with such a mark."""
         return marks & (DROPPED | GAP) == 0 if self.leaf.shifted else marks & STEP != 0
 
-    def overwriter(self, ring: Ring, rows: NDArray[np.int64], values: Any) -> Callable[[], None]:
+    def overwriter(
+        self, ring: Ring, rows: NDArray[np.int64], values: Any
+    ) -> Callable[[Ring], None]:
         """What gives these rows other values, skipping -1. It cannot fail, and may run twice."""
         slots, stored = self.slots(ring), rows >= 0
         items = np.frombuffer(values, slots.dtype)
         if not stored.all():
             rows, items = rows[stored], items[stored]
-        return lambda: slots.__setitem__(rows, items)
+        return lambda _: slots.__setitem__(rows, items)
 
     def resized(self, rows: int, moves: Sequence[tuple[slice, slice]]) -> Self:
         """The column of a new ring of so many rows. Each of `moves` is new rows, and their old."""

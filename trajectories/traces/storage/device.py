@@ -8,7 +8,6 @@ waits for the device.
 """
 
 import copy
-import functools
 import math
 import sys
 from collections.abc import Callable, Sequence
@@ -92,12 +91,15 @@ class Resident(Column):
         """It allocates nothing, if `values` are contiguous. Only the trash may come twice."""
         put_rows(self._rows, places, indexable(values).view(len(places), self._elements))
 
-    def overwriter(self, ring: Ring, rows: NDArray[np.int64], values: Any) -> Callable[[], None]:
+    def overwriter(
+        self, ring: Ring, rows: NDArray[np.int64], values: Any
+    ) -> Callable[[Ring], None]:
         """On a device any of duplicates might win, so all but the last go to the trash."""
         distinct, last = np.unique(rows[::-1], return_index=True)
         chosen = np.full(len(rows), -1, np.int64)
         chosen[::-1][last] = distinct
-        return functools.partial(self.put, on_device(to_write(ring, chosen), self.device), values)
+        places = on_device(to_write(ring, chosen), self.device)
+        return lambda _: self.put(places, values)
 
     def saved_rows(self, ring: Ring) -> Any:
         return _OnHost(self._rows[1:], np.dtype(f"V{self.leaf.width}"))

@@ -16,7 +16,7 @@ from ..._util.devices import dtype_on, find_device
 from ..._util.trees import map_leaves, walk
 from ...kernels import episodes, select
 from ...kernels.eligible import Rule, candidates_for, up_to_date
-from ...kernels.tables import LARGEST, Ring
+from ...kernels.tables import LARGEST, WRITES, Ring
 from . import forks, layout, memory
 from .column import Column, ColumnSetup
 from .device import Resident, is_resident
@@ -25,6 +25,9 @@ from .external import External
 from .index import Priorities, cleared, make_index, rows_at
 from .schema import Kind, Leaf, Schema, Trace, check_compressed, check_shifted
 from .text import Text
+
+#: What is left to do once the kernel of a change has run. Each cannot fail, and may run twice.
+Finish = tuple[Callable[[Ring], None], ...]
 
 
 class Store:
@@ -36,6 +39,7 @@ class Store:
         mutex: what `lock` gives. Whoever touches the ring or the next four holds it.
         selectors, readers, spare_steps: what has been worked out for this schema, with its memory.
         snapshots: of the saves in progress. Each is told before rows change.
+        under_way: during a change of rows, the index's count of writes before it, and its `Finish`.
         hooks: what is called before each use.
         inboxes: one for each client.
         removals: how often it was cleared, or had episodes dropped.
@@ -78,6 +82,7 @@ class Store:
         self.selectors, self.readers = memory.Cache(), memory.Cache()
         self.spare_steps: dict[Any, list[Any]] = defaultdict(list)
         self.snapshots: list[Any] = []
+        self.under_way: tuple[int, Finish] | None = None
         self.hooks: list[Callable[[], None]] = []
         self.inboxes: list[Any] = []
         self.removals, self.suspects_resets = 0, bool(self.shifted)
@@ -90,14 +95,21 @@ class Store:
     @property
     def lock(self) -> Any:
         """Every call takes it. It is a plain `RLock`, which no Ctrl-C can leave held."""
-        if self.hooks:
-            self.catch_up()
-        return self.mutex
-
-    def catch_up(self) -> None:
-        """Run the hooks, which store what clients have pushed, and watch a mapped file."""
         for hook in self.hooks:
             hook()
+        return self.mutex
+
+    def check_free(self, streams: NDArray[np.int64]) -> None:
+        """Refuse to write into streams that a live client has."""
+        for inbox in self.inboxes:
+            inbox.check_free(streams.tolist())
+
+    def show_stacks(self, depth: int, paddings: list[str]) -> None:
+        """From now on, refuse a sampler that would stack the states in another way."""
+        with self.mutex:
+            if self.shown_stacks != (depth, paddings):
+                self.readers.clear()  # which are checked only when they are made
+            self.shown_stacks = depth, paddings
 
     def is_held(self) -> bool:
         """Whether this thread holds the lock."""
@@ -173,15 +185,33 @@ class Store:
 
     def make_room(self, owners: NDArray[np.int64], times: Any) -> None:
         """For a write that gives these streams unequal numbers of steps."""
-        self.ring = self.with_room(self.ring, owners, times)
+        self.ring, self.under_way = self.with_room(self.ring, owners, times), (-1, ())
         for snapshot in tuple(self.snapshots):
             snapshot.keep_ahead(self.ring, owners, times)
 
-    def before_change(self, rows: NDArray[np.int64]) -> None:
-        """Call it before these rows are overwritten in place. Those of -1 are none."""
+    def change_rows(
+        self, rows: NDArray[np.int64], begin: Callable[[], Any], finish: Finish
+    ) -> None:
+        """Overwrite them in place, all or nothing. `begin` counts a write. Rows of -1 are none."""
         self.check_writable()
-        for snapshot in tuple(self.snapshots):
-            snapshot.keep(self.ring, rows[rows >= 0])
+        try:
+            self.under_way = self.ring.index.changes.item(WRITES), finish
+            for snapshot in tuple(self.snapshots):
+                snapshot.keep(self.ring, rows[rows >= 0])
+            begin()
+            self.complete()
+        except BaseException:
+            self.complete()
+            raise
+        finally:
+            self.under_way = None
+
+    def complete(self) -> None:
+        """Finish the change that is under way, if its kernel has run. A signal may come between."""
+        writes, finish = self.under_way or (-1, ())
+        if finish and self.ring.index.changes.item(WRITES) != writes:
+            for each in finish:
+                each(self.ring)
 
     def clear(self) -> None:
         with self.lock:
@@ -250,12 +280,17 @@ class Store:
             count = episodes.list_episodes(self.ring.index.handle, stack, partial, totals, keys)
             return keys[:count]
 
-    def deal(self, lengths: Iterable[int] = (0,), among: Any = slice(None)) -> list[int]:
+    def deal(self, lengths: Iterable[int] = (0,), among: Any = None) -> list[int]:
         """For episodes of these lengths in turn, the emptiest stream `among` those.
 
-        That has the fewest steps, or once all overwrite, has been given the fewest rows.
+        That has the fewest steps, or once all overwrite, has been given the fewest rows. By
+        default it is one without a client, unless all have one.
         """
         with self.lock:
+            if among is None:
+                among = np.ones(self.streams, bool)
+                among[[x for inbox in self.inboxes for x in inbox.streams]] = False
+                among |= not among.any()
             streams, steps = self.ring.index.streams, np.empty(self.streams, np.int64)
             select.count_steps(self.ring.index.handle, 1, steps)
             given, size, owners = (streams["end"] - streams["start"])[among], self.size or 2**62, []

@@ -41,7 +41,9 @@ class Text(Encoder):
         if given.shifted:
             given.later_slots.array[...] = self._numbered(given.later.array)
 
-    def overwriter(self, ring: Ring, rows: NDArray[np.int64], values: Any) -> Callable[[], None]:
+    def overwriter(
+        self, ring: Ring, rows: NDArray[np.int64], values: Any
+    ) -> Callable[[Ring], None]:
         self._forget_unused(ring)
         return super().overwriter(ring, rows, self._numbered(values))
 

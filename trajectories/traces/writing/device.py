@@ -20,8 +20,9 @@ from ..storage.column import Column
 from ..storage.device import is_resident, to_read, to_write
 from ..storage.index import Priorities, last_rows, rows_at
 from ..storage.schema import Schema, Trace, twin_path
+from ..storage.store import Finish
 from .packers import Packer
-from .steps import Finish, Steps
+from .steps import Steps
 from .values import Lead, Mask, as_tensor
 
 

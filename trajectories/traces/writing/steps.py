@@ -1,7 +1,7 @@
 """The steps of one write: from what users push to the inputs of the write kernel."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,11 +16,9 @@ from ...kernels.write import Encoding, Inputs
 from ..storage.column import Column
 from ..storage.index import Priorities
 from ..storage.schema import FLAGS, Schema, Trace, check_name, check_transitions, twin_path
+from ..storage.store import Finish
 from .packers import Packer, PriorityPacker, StructurePacker, WherePacker, pack_parts
 from .values import Lead, Mask
-
-#: What is left to do once the write kernel has run. Each cannot fail, and may run twice.
-Finish = tuple[Callable[[Ring], None], ...]
 
 
 class Steps:

@@ -11,10 +11,10 @@ from ...kernels import write as kernels
 from ...kernels.tables import WRITES, Ring
 from ...kernels.write import END, GO_ON, JOIN, NO_ROOM, Destination, write
 from ..storage.schema import twin
-from ..storage.store import Store
+from ..storage.store import Finish, Store
 from .device import DeviceSteps
 from .inference import first_schema
-from .steps import Finish, Steps
+from .steps import Steps
 from .timeline import by_time
 from .values import Lead, parse_where
 
@@ -128,28 +128,28 @@ class Writer:
             ring = store.with_room(ring, to.owners, _times(steps, to))
         finish = steps.encode(ring, to.owners)
         if store.inboxes and not self._is_client:
-            written = to.owners[steps.where.values.array.reshape(-1, len(to.owners)).any(0)]
-            for inbox in store.inboxes:
-                inbox.check_free(written.tolist())
+            store.check_free(to.owners[steps.where.values.array.reshape(-1, len(to.owners)).any(0)])
         is_cleared = self.lead and store.suspects_resets and _clears_of_resets(ring, steps, to)
         if observer is not None:
             finish += observer.check(steps)
-        if store.snapshots:
-            for snapshot in tuple(store.snapshots):
-                snapshot.keep_ahead(ring, to.owners, _times(steps, to))
-        store.schema, store.ring = steps.schema, ring
 
-        writes = finish and ring.index.changes.item(WRITES)
         try:
+            store.under_way = -1, ()
+            if store.snapshots:
+                for snapshot in tuple(store.snapshots):
+                    snapshot.keep_ahead(ring, to.owners, _times(steps, to))
+            store.schema, store.ring = steps.schema, ring
+            if finish:
+                store.under_way = ring.index.changes.item(WRITES), finish
             while (outcome := write(ring.handle, steps.inputs.handle, to.handle)) == NO_ROOM:
                 ring = store.ring = store.with_room(ring, to.owners, _times(steps, to))
             for each in finish:
                 each(ring)
         except BaseException:  # a Ctrl-C must not part the kernel from what follows it
-            if ring.index.changes.item(WRITES) != writes:
-                for each in finish:
-                    each(ring)
+            store.complete()
             raise
+        finally:
+            store.under_way = None
         if is_cleared:
             store.suspects_resets = False
         return outcome
