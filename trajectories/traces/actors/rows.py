@@ -150,7 +150,8 @@ class Sender(KnownAttributes):
             rows[WHERE][place], rows[ENDING][place] = steps.where.values.array, GO_ON
             rows[PRIORITY][place] = np.nan if priority is None else steps.priority.values.array
             self._commit(count)
-            self._ends = ends
+            if ends is not self._ends:
+                self._ends = ends
             steps.give_back()
             self._spare.append(steps)
 
