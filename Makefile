@@ -49,7 +49,7 @@ bench: .venv-bench/done
 .venv-bench/done: setup.cfg requirements-dev.txt benchmarks/requirements.txt
 	$(PYTHON) -m venv .venv-bench
 	grep -v ^pandas requirements-dev.txt > .venv-bench/pins.txt  # Tianshou needs an older one
-	.venv-bench/bin/pip install -q -c .venv-bench/pins.txt -r benchmarks/requirements.txt -e ".[examples]"
+	.venv-bench/bin/pip install -q -c .venv-bench/pins.txt -r benchmarks/requirements.txt -e ".[examples,testing]"
 	@touch $@
 
 $(BIN)/python:

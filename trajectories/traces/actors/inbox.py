@@ -30,7 +30,8 @@ from .client import GRACE, Client
 from .rows import WHERE, Form, Rows, store_rows
 
 # A ring has at most so many bytes and rows, but at least two rows, and room for its largest extend.
-_MOST_BYTES, _MOST_ROWS = 1 << 23, 2048
+# With a quarter of these bytes, a frame was measured to cost the owner nearly twice as much.
+_MOST_BYTES, _MOST_ROWS = 1 << 25, 2048
 
 
 class Inbox:
