@@ -19,7 +19,7 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from trajectories.integrations.sb3 import ReplayBuffer
 
-from .memory import resident
+from .memory import in_new_process, resident
 from .timing import environment, repeated
 
 EPISODE = 200  # steps
@@ -57,7 +57,8 @@ def episode(observations: Any, actions: Any, envs: int) -> list[tuple[Any, ...]]
     ]
 
 
-def compare(both: Any, size: int, envs: int, n: int, batch_size: int, own: Any) -> dict[str, Any]:
+def compare(case: str) -> dict[str, Any]:
+    both, size, envs, n, batch_size, own = CASES[case]
     steps, options = episode(*both, envs), {"n_steps": n, "gamma": 0.99} if n > 1 else {}
     kinds = {
         "SB3": buffers.NStepReplayBuffer if n > 1 else buffers.ReplayBuffer,
@@ -111,8 +112,8 @@ def main() -> None:
     if seed is not None:
         learn(seed)
         return
-    for case, arguments in CASES.items():
-        for what, values in compare(*arguments).items():
+    for case in CASES:
+        for what, values in in_new_process(compare, case).items():
             theirs, ours = values["SB3"], values["ours"]
             print(f"{case:<18}{what:<12}SB3 {theirs:7.1f}  ours {ours:7.1f}  {theirs / ours:4.1f}x")
 
