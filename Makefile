@@ -71,17 +71,19 @@ CORE_TESTS := tests/traces/test_push.py tests/traces/test_prioritized.py tests/s
 TEST_TOOLS := $(shell grep -E '^(ipykernel|nbclient|pytest|safetensors)' requirements-dev.txt)
 
 # Every test, on the lowest version of everything that setup.cfg allows. Minari, JAX, zarr and the pickled
-# fixtures need numpy 2, so the tests that use those, or a library that is no extra, come second.
+# fixtures need numpy 2, so the tests that use those, or a library that is no extra, come second. So does
+# the state machine, which the lowest Hypothesis takes many minutes over.
 # torch is the lowest that every feature works with; test-oldest has the lowest of all.
 TORCH := torch==2.12
 SECOND := minari or page_on_robots or the_readme or integrations.md or public_surface or released or jax or dataframe or any_mapping
+SECOND += or only_public_names or state_machine
 test-lowest:
 	$(PYTHON) -m venv --clear .venv-lowest
 	.venv-lowest/bin/pip install -q $(filter-out minari% torch%,$(LOWEST)) $(TORCH) $(TEST_TOOLS) -e .
 	.venv-lowest/bin/python -m pytest -n 2 --dist loadgroup -k "not ($(SECOND))" \
 		--ignore tests/integrations/test_minari.py
 	.venv-lowest/bin/pip install -q --upgrade $(filter minari%,$(LOWEST)) $(TORCH) numpy==2.0 \
-		h5py jax matplotlib pandas tensordict zarr
+		h5py hypothesis jax matplotlib pandas tensordict zarr
 	.venv-lowest/bin/python -m pytest -k "$(SECOND)"
 
 # The core's tests, on the lowest numba, numpy and Gymnasium. The rest is borrowed from .venv.

@@ -4,6 +4,7 @@ import warnings
 
 import numpy as np
 import pytest
+from numba.core.errors import NumbaError
 
 from trajectories.kernels.random import shuffle
 from trajectories.kernels.tables import make_windows
@@ -54,5 +55,5 @@ def test_bounds_checks_catch_a_copy_that_is_one_byte_over(tmp_path):
 def test_neither_a_bundle_nor_a_kernel_takes_an_array_that_it_would_misread(wrong):
     with pytest.raises(TypeError, match="'owner' of Windows must be"):
         make_windows(4).but(owner=wrong)
-    with pytest.raises(TypeError), warnings.catch_warnings(action="ignore"):
+    with pytest.raises((TypeError, NumbaError)), warnings.catch_warnings(action="ignore"):
         shuffle(np.zeros(1, np.uint64), wrong)

@@ -58,7 +58,8 @@ def test_depth_pictures_give_millimetres(tmp_path, unit, depth):
     info = {"is_depth_map": True, "depth_unit": unit}
     edit_info(root, lambda x: x["features"][name].update(info=info))
     found = load_dataset(root, episodes=[3], size=(2, 3))["state"]["images.top"]
-    np.testing.assert_allclose(found, np.full((7, 1, 2, 3), 1500, "f4"), 1e-6, strict=True)
+    assert (found.shape, found.dtype) == ((7, 1, 2, 3), np.float32)
+    np.testing.assert_allclose(found, 1500, 1e-6)
 
 
 @pytest.mark.parametrize("version", ["v2.1", "v3.0"])
