@@ -1,6 +1,7 @@
 """A checkpoint holds the moment at which `save` was called, whatever happens meanwhile."""
 
 import contextlib
+import gc
 import itertools
 import os
 import pickle
@@ -17,7 +18,7 @@ import trajectories as tj
 from trajectories.checkpoints.container import FileWriter
 from trajectories.traces.circular import store_of
 
-from ..helpers import assert_same, interrupted, play, python
+from ..helpers import assert_same, ctrl_c, interrupted, play, python
 from .common import assert_same_traces, feed, filled
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:")
@@ -199,6 +200,29 @@ def test_a_signal_handler_saves_what_was_there_before_a_change_or_after(change, 
             assert contents(tj.load(tmp_path / "replay")) in (before, after), at
             assert contents(trajectory) == after, at
     assert at > 20
+
+
+def test_a_copy_that_fails_does_not_make_the_next_save_wait(tmp_path, monkeypatch):
+    traces, source = filled(), filled()
+    monkeypatch.setattr("trajectories.traces.writing.writer.Writer.add", lambda *_, **__: ctrl_c())
+    with pytest.raises(KeyboardInterrupt):
+        traces.extend_from(source)
+    with ThreadPoolExecutor(1) as other, slow_disk():
+        future = other.submit(traces.save, tmp_path / "replay", wait=False).result(10)
+        assert not future.done()
+    future.result()
+
+
+def test_a_save_that_failed_does_not_keep_deleted_traces(tmp_path):
+    (notes := tmp_path / "notes").write_text("keep me")
+    traces = play(tj.CircularTraces(9, directory=tmp_path / "rows"), range(3))
+    assert isinstance(traces.save(notes, wait=False).exception(), FileExistsError)
+    for thread in threading.enumerate():
+        if thread.name == "trajectories-save":
+            thread.join(10)
+    del traces
+    gc.collect()
+    assert not any((tmp_path / "rows").iterdir())
 
 
 def test_a_full_disk_leaves_the_old_checkpoint(tmp_path):

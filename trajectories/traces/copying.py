@@ -15,7 +15,7 @@ from .reading.reader import read
 from .storage.column import Codes, Column
 from .storage.index import rows_at
 from .storage.schema import FLAGS, Trace, check_transitions, twin
-from .storage.store import Store
+from .storage.store import NO_FINISH, Store
 from .writing.steps import Steps
 from .writing.writer import Writer
 
@@ -51,8 +51,13 @@ def copy_steps(source: Store, writer: Writer, episodes: Any) -> None:
             owners = chosen.owners[numbers]
             endings = np.where(keys == chosen.firsts[numbers], chosen.endings[numbers], GO_ON)
             steps, priorities = _read(source, keys, target, chosen.open_lasts)
-            target.make_room(*np.unique(owners, return_counts=True))
-            writer.of(0).add(steps, None, priorities, True, to=writer.destination(owners, endings))
+            to = writer.destination(owners, endings)
+            try:
+                target.under_way = NO_FINISH  # a save that begins now is not told of these rows
+                target.make_room(*np.unique(owners, return_counts=True))
+                writer.of(0).add(steps, None, priorities, True, to=to)
+            finally:
+                target.under_way = None
 
         still_open = chosen.open_lasts % source.streams
         ended = np.zeros(target.streams, bool)

@@ -94,7 +94,7 @@ class _Turn:
 
 
 _of_stores: weakref.WeakKeyDictionary[Store, _Turn] = weakref.WeakKeyDictionary()
-_of_paths: dict[str, _Turn] = {}
+_of_paths: weakref.WeakValueDictionary[str, _Turn] = weakref.WeakValueDictionary()
 _untold: dict[_Save, BaseException] = {}
 _numbers = itertools.count(1)  # of the moments, whose threads may overtake each other
 
@@ -106,7 +106,6 @@ def save(
     for kind in store.external():
         kind.refuse("cannot be saved")
     path, future, moment = os.path.realpath(os.path.expanduser(path)), _Save(), None
-    of_store, of_path = _of_stores.setdefault(store, _Turn()), _of_paths.setdefault(path, _Turn())
 
     def write(moment: Moment) -> None:
         with contextlib.closing(moment):
@@ -117,6 +116,8 @@ def save(
 
     try:
         with store.lock:
+            of_store = _of_stores.setdefault(store, _Turn())
+            of_path = _of_paths.setdefault(path, _Turn())
             store.complete()
             moment, number = Moment(store, describe()), next(_numbers)
             store.snapshots.append(moment)

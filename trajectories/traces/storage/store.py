@@ -29,6 +29,9 @@ from .text import Text
 #: What is left to do once the kernel of a change has run. Each cannot fail, and may run twice.
 Finish = tuple[Callable[[Ring], None], ...]
 
+#: `Store.under_way` for a change that has nothing to finish, or not yet.
+NO_FINISH: tuple[int, Finish] = -1, ()
+
 
 class Store:
     """What stands behind `CircularTraces`, whose arguments it takes.
@@ -185,7 +188,7 @@ class Store:
 
     def make_room(self, owners: NDArray[np.int64], times: Any) -> None:
         """For a write that gives these streams unequal numbers of steps."""
-        self.ring, self.under_way = self.with_room(self.ring, owners, times), (-1, ())
+        self.ring = self.with_room(self.ring, owners, times)
         for snapshot in tuple(self.snapshots):
             snapshot.keep_ahead(self.ring, owners, times)
 
@@ -208,7 +211,7 @@ class Store:
 
     def complete(self) -> None:
         """Finish the change that is under way, if its kernel has run. A signal may come between."""
-        writes, finish = self.under_way or (-1, ())
+        writes, finish = self.under_way or NO_FINISH
         if finish and self.ring.index.changes.item(WRITES) != writes:
             for each in finish:
                 each(self.ring)

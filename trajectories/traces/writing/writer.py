@@ -11,7 +11,7 @@ from ...kernels import write as kernels
 from ...kernels.tables import WRITES, Ring
 from ...kernels.write import END, GO_ON, JOIN, NO_ROOM, Destination, write
 from ..storage.schema import twin
-from ..storage.store import Finish, Store
+from ..storage.store import NO_FINISH, Finish, Store
 from .device import DeviceSteps
 from .inference import first_schema
 from .steps import Steps
@@ -134,7 +134,7 @@ class Writer:
             finish += observer.check(steps)
 
         try:
-            store.under_way = -1, ()
+            store.under_way = NO_FINISH
             if store.snapshots:
                 for snapshot in tuple(store.snapshots):
                     snapshot.keep_ahead(ring, to.owners, _times(steps, to))
