@@ -179,9 +179,10 @@ class Trajectory(KnownAttributes, Generic[Traces_co, Batch_co]):
         return client
 
     def _follow_clients(self) -> None:
-        for part in self._controller, *members_of(self._transform):
-            if self._store.inboxes and isinstance(part, FollowsClients):
-                part.follow_clients(self._store)
+        if self._store.inboxes:
+            for part in self._controller, *members_of(self._transform):
+                if isinstance(part, FollowsClients):
+                    part.follow_clients(self._store)
 
     def sample(self, *nothing: Never) -> Batch_co:
         """One transformed batch, now. The controller does not count it."""

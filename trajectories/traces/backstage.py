@@ -23,7 +23,7 @@ from .reading.plans import check_stacks as check_stacks
 from .storage import memory
 from .storage.column import Codes as Codes
 from .storage.external import External as External
-from .storage.index import check_priorities
+from .storage.index import check_priorities as check_priorities
 from .storage.schema import FLAGS, Leaf, Trace, check_name, check_transitions
 from .storage.schema import twin_path as twin_path
 from .stream import Stream

@@ -256,7 +256,10 @@ def test_structures_and_every_spelling_are_stored_as_traces_would(ray, tmp_path)
     assert_same(batch, sampler.gather(single, batch.key))
 
 
-def test_each_frame_crosses_once_into_a_shard_that_compresses_and_holds_text(ray, tmp_path):
+def test_each_frame_crosses_once_into_a_shard_that_compresses_and_holds_text(
+    ray, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("trajectories.integrations.ray.client._HOLD_SECONDS", 600)  # two chunks
     frames = np.zeros((60, 2, 100, 100), np.uint8)
     frames[:, :, 0] = np.random.default_rng(0).integers(256, size=(60, 2, 100))
     state = {"pixels": tj.Trace((100, 100), "uint8"), "task": tj.Trace((), "U8")}
@@ -285,8 +288,9 @@ def test_each_frame_crosses_once_into_a_shard_that_compresses_and_holds_text(ray
     shard = tj.load(tmp_path / "shard-0.checkpoint")
     assert_same(everything(sampler, shard), everything(sampler, single))
     assert (tmp_path / "shard-0.checkpoint").stat().st_size < frames.nbytes / 5
-    # One more for each stream in each chunk, and for the gap. The rest weighs about one frame.
-    assert 0 <= sum(wire.sizes) // 10_000 - len(single) <= 2 * len(wire.sizes) + 2
+    # One more for each stream in each of two chunks, and for the gap that `where` leaves.
+    # The small traces together weigh about one frame.
+    assert 0 <= wire.nbytes // 10_000 - (len(single) + 2 * 2 + 1) <= 1
 
 
 def test_other_stacks_than_an_actor_was_shown_are_refused(ray, tmp_path):
@@ -304,10 +308,10 @@ def test_other_stacks_than_an_actor_was_shown_are_refused(ray, tmp_path):
 
 class Weighed:
     def __init__(self, method):
-        self.method, self.sizes = method, []
+        self.method, self.nbytes = method, 0
 
     def remote(self, chunk):
-        self.sizes.append(len(pickle.dumps(chunk)))
+        self.nbytes += len(pickle.dumps(chunk))
         return self.method.remote(chunk)
 
 

@@ -26,7 +26,6 @@ class Client(Sender):
     """
 
     _timer: threading.Timer | None = None  # from a push until the next flush
-    _stacks: tuple[int, list[str]] | None = None
 
     def __init__(self, shard: Any, form: Form, chunk: int) -> None:
         super().__init__(form)
@@ -35,9 +34,6 @@ class Client(Sender):
         self._rows: Rows = {}
         self._filled = self._size = 0
         self._in_flight: tuple[Chunk, Any] | None = None  # with the reply to come, if any
-
-    def show_stacks(self, depth: int, paddings: list[str]) -> None:
-        self._stacks = depth, paddings
 
     def _reserve(self, count: int) -> tuple[Rows, int]:
         if self._filled + count > self._size:
@@ -109,7 +105,7 @@ class Client(Sender):
         if self._filled:
             connected()
             self._wait()  # Ray's retries keep no order, so a second chunk could overtake the first
-            chunk = Chunk.of(self.form, self._rows, self._filled)._replace(stacks=self._stacks)
+            chunk = Chunk.of(self.form, self._rows, self._filled)
             self._in_flight, self._filled = (chunk, None), 0
             self._in_flight = chunk, self._write.remote(chunk)
 

@@ -170,8 +170,8 @@ class ShardedReplay(KnownAttributes):
                 "keep it outside the jitted function."
             )
         keys, values = backstage.convert_update(keys, priorities)
-        backstage.check_priority(self._traces, values, values.shape, keys != -1)
         keys, values = keys[keys != -1], values[keys != -1]
+        backstage.check_priorities(backstage.store_of(self._traces).priorities, values, None)
         if len(keys) and keys.min() < 0:
             raise KeyError(f"key {keys.min()} never named a step of these traces.")
         self._updates.append((keys, values))

@@ -57,7 +57,6 @@ class Chunk(NamedTuple):
     endings: NDArray[np.uint8]
     steps: Rows  # stream after stream
     own: Rows  # of each `next_…`, the steps that have one here. Any other's is the next step's x
-    stacks: tuple[int, list[str]] | None = None  # for `Store.show_stacks`
 
     @classmethod
     def of(cls, form: Form, rows: Rows, count: int) -> Self:
@@ -159,8 +158,8 @@ class Shard:
     def write(self, chunk: Chunk) -> None:
         """Store what is not stored yet: a chunk comes again after an error or a lost reply."""
         traces, streams = self._opened(), chunk.form.group
-        if chunk.stacks:
-            store_of(traces).show_stacks(*chunk.stacks)
+        if chunk.form.shown_stacks:
+            store_of(traces).show_stacks(*chunk.form.shown_stacks)
         if self._journal[_STAMPS + streams[0]] != chunk.stamp:
             store_rows(backstage.writer_of(traces).of(streams), chunk.rows())
             self._journal[_STAMPS + streams[0]] = chunk.stamp

@@ -31,6 +31,7 @@ class Client(Sender):
         self._state, self._next_look = self._channel.state, 0.0
 
     def show_stacks(self, depth: int, paddings: list[str]) -> None:
+        """The form stays in this process, so they go through the header."""
         self._state[STACKS] = 4 * depth + sum(PADDINGS[name] for name in paddings)
 
     def _claim(self) -> None:

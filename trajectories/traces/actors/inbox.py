@@ -73,7 +73,7 @@ class Inbox:
             )
         older = [inbox for inbox in store.inboxes if set(inbox.streams) & set(self.streams)]
         for inbox in older:
-            inbox.check_free(self.streams, GRACE, even_unused=True)
+            inbox.check_replaceable(self.streams)
         for inbox in older:  # only once none of them can refuse
             inbox.close()
         self._writer = Writer(store, form.group, self._tally, is_client=True)
@@ -89,21 +89,32 @@ class Inbox:
             self._thread.start()
             return Client(form, self._gate is not None, *map(os.dup, files), bells[1])
 
-    def check_free(self, streams: Any, grace: float = 0, even_unused: bool = False) -> None:
+    def check_free(self, streams: Any) -> None:
         """Refuse another writer of these streams, while a live process pushes through it."""
-        shared, state = set(self.streams).intersection(streams), self._state
-        deadline = time.monotonic() + grace
-        while shared and not state[CLOSED] and self._channel.wake():
-            is_mine = state[USER] == os.getpid()  # a process does not see its own mark
-            if not is_mine and self._channel.lock(os.F_TEST) and (state[USER] or not even_unused):
-                return
+        if (shared := set(self.streams).intersection(streams)) and self._is_in_use():
+            raise self._taken(min(shared))
+
+    def check_replaceable(self, streams: range) -> None:
+        """Refuse a newer client of these streams, if this one is in use or has yet to be."""
+        deadline = time.monotonic() + GRACE
+        while self._is_in_use() or (not self._state[USER] and self._is_open()):
             if time.monotonic() >= deadline:
-                raise RuntimeError(
-                    f"stream {min(shared)} belongs to client({self._form.streams}), and a stream "
-                    "has one user at a time. Use other streams, or once its process has ended, "
-                    "hand that client on or delete it."
-                )
+                raise self._taken(min(set(self.streams) & set(streams)))
             time.sleep(0.01)
+
+    def _is_open(self) -> bool:
+        return not self._state[CLOSED] and self._channel.wake()
+
+    def _is_in_use(self) -> bool:
+        is_mine = self._state[USER] == os.getpid()  # a process does not see its own mark
+        return self._is_open() and (is_mine or not self._channel.lock(os.F_TEST))
+
+    def _taken(self, stream: int) -> RuntimeError:
+        return RuntimeError(
+            f"stream {stream} belongs to client({self._form.streams}), and a stream has one user "
+            "at a time. Use other streams, or once its process has ended, hand that client on or "
+            "delete it."
+        )
 
     def catch_up(self) -> None:
         state = self._state

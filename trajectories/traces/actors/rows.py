@@ -41,6 +41,7 @@ class Form(NamedTuple):
     priorities: Priorities | None
     streams: int | range
     suspects_resets: bool
+    shown_stacks: tuple[int, list[str]] | None = None  # for `Store.show_stacks`
 
     @classmethod
     def of(cls, store: Store, streams: int | range) -> "Form":
@@ -109,7 +110,7 @@ class Sender(KnownAttributes):
 
     def show_stacks(self, depth: int, paddings: list[str]) -> None:
         """`Store.show_stacks`, once the next steps are stored."""
-        raise NotImplementedError
+        self.form = self.form._replace(shown_stacks=(depth, paddings))
 
     def _claim(self) -> None:
         """Before this process's first write."""
