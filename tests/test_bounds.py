@@ -55,5 +55,7 @@ def test_bounds_checks_catch_a_copy_that_is_one_byte_over(tmp_path):
 def test_neither_a_bundle_nor_a_kernel_takes_an_array_that_it_would_misread(wrong):
     with pytest.raises(TypeError, match="'owner' of Windows must be"):
         make_windows(4).but(owner=wrong)
-    with pytest.raises((TypeError, NumbaError)), warnings.catch_warnings(action="ignore"):
+    is_swapped = isinstance(wrong, np.ndarray) and not wrong.dtype.isnative
+    error = (TypeError, NumbaError) if is_swapped else TypeError  # numba 0.61 has its own for that
+    with pytest.raises(error), warnings.catch_warnings(action="ignore"):
         shuffle(np.zeros(1, np.uint64), wrong)

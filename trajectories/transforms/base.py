@@ -70,8 +70,9 @@ class Transform(KnownAttributes, Part):
 
     For one of your own, define `apply`, and for an augmentation set `random = True` on the class.
 
-    A bare array stands for whatever is named. An unknown name is an error, but `observation` skips
-    a trace that only batches have.
+    A bare array stands for whatever is named. An unknown name is an error for a batch.
+    `observation` skips it, as a trace that only batches have, unless it names a part of the
+    observation other than `action` or `reward`.
 
     Args:
         names: the traces to change: a name, or a list in which a tuple is a nested path. Naming
@@ -106,7 +107,11 @@ class Transform(KnownAttributes, Part):
         return self.run_in_mode(batch, TRAINING)
 
     def apply(self, array: Array) -> Array:
-        """A new array in place of each one that is named. A `Ragged` comes as its flat values."""
+        """A new array in place of one that is named. A subclass defines it.
+
+        It is called for each array on its own, so `state` and `next_state` get different random
+        draws. A `Ragged` comes as its flat values. To use a transform, call the transform itself.
+        """
         raise NotImplementedError(
             f"{type(self).__name__} has no apply(array). Define it in a transform of your own, "
             "and use any transform as transform(batch)."
