@@ -4,11 +4,9 @@ What the tensors mean is in `traces/saving/`. Reading raises ValueError for what
 """
 
 import contextlib
-import functools
 import io
 import json
 import math
-import operator
 import os
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -18,7 +16,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._util.trees import walk
+from .._util.trees import part_at, walk
 from ..errors import CheckpointError
 from ..kernels import threads
 from . import atomic
@@ -70,9 +68,9 @@ def _take_long_lists(manifest: Any) -> tuple[Any, dict[str, NDArray[Any]]]:
     return walk(take, manifest, opens=opens), lists
 
 
-def stamp_of(descriptor: int) -> tuple[int, int]:
-    """What changes when a file is written to. Its size is first."""
-    status = os.fstat(descriptor)
+def stamp_of(file: int | Path) -> tuple[int, int]:
+    """What changes when a file, open or not, is written to. Its size is first."""
+    status = os.stat(file)
     return status.st_size, status.st_mtime_ns
 
 
@@ -140,8 +138,7 @@ class _Cursors:
         self.file.seek(self._next[name])
         self._next[name] += len(data)
         if self._unsummed_bytes >= threads.WORTHWHILE * (1 if len(data) > _LARGE else 4):
-            jobs = [lambda: move(data), self._sum]
-            threads.share(lambda low, _: jobs[low](), 2, threads.WORTHWHILE)
+            threads.share_each(lambda job: job(), [lambda: move(data), self._sum])
         else:
             move(data)
         self._unsummed.append((name, data))
@@ -234,7 +231,7 @@ class FileReader(_Cursors):
         self.read(name, numbers := np.empty(self.length(name), _FLOAT))
         self.verify(name)
         *trail, key = json.loads(name.removeprefix(_LIST))
-        functools.reduce(operator.getitem, trail, self.manifest)[key] = numbers.tolist()
+        part_at(self.manifest, tuple(trail))[key] = numbers.tolist()
         return Tensor(numbers.shape, _FLOAT)
 
     def length(self, name: str) -> int:

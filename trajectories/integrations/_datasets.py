@@ -400,7 +400,7 @@ def _pieces(episode: Recording, paths: Collection[Path], size: Size) -> Iterator
             trace, count = pictures.stored(size), len(pictures.numbers[low : low + span])
             piece[path] = np.empty((count, *trace.shape), trace.dtype)
             jobs.append(partial(_decode, piece[path], frames[path], pictures))
-        backstage.share(jobs)
+        backstage.share_each(lambda job: job(), jobs)
         yield piece
 
 

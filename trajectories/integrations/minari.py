@@ -1,8 +1,6 @@
 """Reading and writing Minari datasets. It needs the `minari` extra."""
 
 import copy
-import functools
-import operator
 import shutil
 from collections.abc import Iterator
 from typing import Any
@@ -19,7 +17,7 @@ from .. import (
     to_numpy,
 )
 from .._util.extras import needs
-from .._util.trees import Path, label, leaves, map_leaves
+from .._util.trees import Path, label, leaves, map_leaves, part_at
 from ..traces import backstage
 from . import _datasets as datasets
 
@@ -121,7 +119,7 @@ def _episode(episode: minari.EpisodeData, dataset: minari.MinariDataset) -> data
     with datasets.blaming(source := f"episode {episode.id} of {dataset.id!r}"):
         for path, leaf in leaves({name: getattr(episode, x) for name, x in _FIELDS.items()}):
             if isinstance(leaf, list) and leaf and isinstance(leaf[0], str):
-                space = functools.reduce(operator.getitem, path, spaces)
+                space = part_at(spaces, path)
                 trace = Trace((), f"U{max(getattr(space, 'max_length', 0), *map(len, leaf), 1)}")
                 arrays[path] = backstage.exact_copy(leaf, trace, path, (len(leaf),))
             else:

@@ -13,7 +13,7 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 from typing import Any
 
@@ -140,3 +140,13 @@ def share(work: Callable[[int, int], None], count: int, nbytes: int) -> None:
         raise
     for job in jobs:
         job.result()
+
+
+def share_each(work: Callable[[Any], Any], items: Sequence[Any], nbytes: int = WORTHWHILE) -> None:
+    """Call `work(item)` on each, which takes as long as moving `nbytes`."""
+
+    def run(low: int, high: int) -> None:
+        for item in items[low:high]:
+            work(item)
+
+    share(run, len(items), len(items) * nbytes)

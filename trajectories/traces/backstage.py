@@ -5,15 +5,17 @@ anything else with `push`, `end_episode`, `schema` and `num_envs`.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._util.trees import Path, children, plain
+from ..checkpoints.container import stamp_of as stamp_of
 from ..errors import SchemaError
-from ..kernels import images, threads
+from ..kernels import images
+from ..kernels.threads import share_each as share_each
 from .actors.rows import Sender
 from .circular import CircularTraces
 from .circular import store_of as store_of
@@ -174,16 +176,6 @@ def _likely_bytes(leaf: Leaf) -> int:
     if leaf.trace.dtype.kind == "U":
         return 4 * math.prod(leaf.trace.shape)
     return leaf.width // 30 if leaf.compressed else leaf.width
-
-
-def share(jobs: Sequence[Callable[[], None]]) -> None:
-    """Make these long calls, on several threads."""
-
-    def work(low: int, high: int) -> None:
-        for job in jobs[low:high]:
-            job()
-
-    threads.share(work, len(jobs), len(jobs) * threads.WORTHWHILE)
 
 
 def to_planes(picture: NDArray[np.uint8], out: NDArray[np.uint8]) -> None:

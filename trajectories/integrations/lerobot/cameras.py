@@ -147,7 +147,7 @@ class Footage(backstage.External):
                 part = [number for run in runs[low : low + step] for number in run]
                 jobs.append(partial(self._decode, clip, part, places[done : done + len(part)]))
                 done += len(part)
-        backstage.share(jobs)
+        backstage.share_each(lambda job: job(), jobs)
 
     def _decode(self, clip: Clip, numbers: list[int], places: list[NDArray[Any]]) -> None:
         frames = clip.read(numbers)

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import io
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ... import SchemaError, Trace
+from ...traces.backstage import stamp_of
 from .._datasets import downloaded
 from .metadata import read_table
 
@@ -60,10 +60,10 @@ class Clip:
 
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
-        self._stamp = _stamp(self.path)
+        self._stamp = stamp_of(self.path)
 
     def check(self) -> None:
-        if _stamp(self.path) != self._stamp:
+        if stamp_of(self.path) != self._stamp:
             raise SchemaError("the file has changed since the dataset was opened. Load it again.")
 
     def runs(self, numbers: list[int]) -> list[list[int]]:
@@ -180,11 +180,6 @@ class Stills(Clip):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_cells": None}
-
-
-def _stamp(path: Path) -> tuple[int, int]:
-    status = os.stat(path)
-    return status.st_size, status.st_mtime_ns
 
 
 def _opened(path: Path) -> Any:

@@ -2,7 +2,6 @@
 
 import functools
 import struct
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -127,7 +126,7 @@ class Coded(Paged):
             codes[i] = np.frombuffer(self.compress(codes[i]), np.uint8)
 
         if not are_codes:
-            self._each(compress, len(codes))
+            threads.share_each(compress, range(len(codes)), self.leaf.width * _SLOWER)
         self.begin_write(ring, owners, sum(map(len, codes)))
         logs = self.pages.logs
         for frame, code in zip(frames, codes, strict=True):
@@ -152,8 +151,8 @@ class Coded(Paged):
             zip(self.codes_at(ring, np.array([*targets], "i8")), targets.values(), strict=True)
         )
 
-        def expand(i: int) -> None:
-            code, (frame, *copies) = work[i]
+        def expand(item: Any) -> None:
+            code, (frame, *copies) = item
             try:
                 self.expand(code.data, frame)
             except ValueError as error:
@@ -163,14 +162,7 @@ class Coded(Paged):
             for other in copies:
                 other[...] = frame
 
-        later.append(functools.partial(self._each, expand, len(work)))
-
-    def _each(self, work: Callable[[int], None], count: int) -> None:
-        def run(low: int, high: int) -> None:
-            for i in range(low, high):
-                work(i)
-
-        threads.share(run, count, count * self.leaf.width * _SLOWER)
+        later.append(functools.partial(threads.share_each, expand, work, self.leaf.width * _SLOWER))
 
     def saver(self) -> Saver:
         return functools.partial(_save, list(self.pages.logs.pages), dict(self._pushed))
