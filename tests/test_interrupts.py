@@ -171,3 +171,20 @@ def test_a_ctrl_c_in_a_first_push_or_a_compressed_clear_comes_out_as_itself(befo
         assert (traces["next_state"] == traces["state"] + 1).all()
 
     at_every_moment(make, act, check, stride=1 if before else 7)
+
+
+def test_a_signal_handler_that_pushes_loses_no_update():
+    def push():
+        traces.push(state=3, action=3, next_state=4)
+
+    def update():
+        traces.update([0, 1], action=[-1, -2])
+
+    for at in itertools.count():
+        traces = tj.CircularTraces(9)
+        traces.extend(state=[0, 1, 2], action=[0, 1, 2], next_state=[1, 2, 3])
+        traces.update([0], action=[0])  # so that nothing is left to compile
+        if not interrupted(update, at, push):
+            break
+        assert traces["action"].tolist() == [-1, -2, 2, 3], at
+    assert at > 20

@@ -202,7 +202,8 @@ class Store:
             for snapshot in tuple(self.snapshots):
                 snapshot.keep(self.ring, rows[rows >= 0])
             begin()
-            self.complete()
+            for each in finish:  # a signal handler's push may have reset `under_way`
+                each(self.ring)
         except BaseException:
             self.complete()
             raise
