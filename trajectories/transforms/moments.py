@@ -58,4 +58,4 @@ def standardized(values: NDArray[np.float32], moments: NDArray[np.float64], eps:
 
 
 def _copied(array: Array) -> NDArray[np.float64]:
-    return (array if type(array) is np.ndarray else as_numpy(array)).astype(np.float64, order="C")
+    return as_numpy(array).astype(np.float64, order="C")

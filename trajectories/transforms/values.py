@@ -126,8 +126,6 @@ def map_arrays(function: Callable[[Array], Array], tree: Any) -> Any:
     """`map_values` of the numeric arrays and tensors. Python's own values pass through."""
 
     def visit(leaf: Any) -> Any:
-        if type(leaf) is np.ndarray:
-            return function(leaf) if leaf.dtype.char in _NUMERIC else leaf
         if isinstance(leaf, (np.ndarray, np.generic)):
             array = np.asarray(leaf)
             result = function(array) if array.dtype.char in _NUMERIC else array

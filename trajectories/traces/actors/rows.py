@@ -166,9 +166,9 @@ def _ends_after(before: LastStates, steps: Steps, streams: int) -> LastStates | 
     truncated = steps.packers["truncated",].values.array
     if not (before or True in terminated.tobytes() or True in truncated.tobytes()):
         return before
-    ends, is_reset, values = dict(before), False, steps.flat()[0]
+    ends, is_reset, values = dict(before), False, dict(steps.flat()[0])
     for item in np.flatnonzero(steps.where.values.array).tolist():
-        stream, step = item % streams, indexed(dict(values), slice(item, item + 1))
+        stream, step = item % streams, indexed(values, slice(item, item + 1))
         if stream in ends:
             state, has_terminated = ends.pop(stream)
             if differs(state, step["state"]).any():
