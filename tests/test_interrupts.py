@@ -1,8 +1,10 @@
 """After a Ctrl-C at any moment, everything goes on working, with the counts right."""
 
 import itertools
+import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -173,18 +175,104 @@ def test_a_ctrl_c_in_a_first_push_or_a_compressed_clear_comes_out_as_itself(befo
     at_every_moment(make, act, check, stride=1 if before else 7)
 
 
-def test_a_signal_handler_that_pushes_loses_no_update():
-    def push():
-        traces.push(state=3, action=3, next_state=4)
+def frames(*numbers):
+    return np.array(numbers, np.uint8)[:, None, None] + np.zeros((8, 8), np.uint8)
 
-    def update():
-        traces.update([0, 1], action=[-1, -2])
 
-    for at in itertools.count():
-        traces = tj.CircularTraces(9)
-        traces.extend(state=[0, 1, 2], action=[0, 1, 2], next_state=[1, 2, 3])
-        traces.update([0], action=[0])  # so that nothing is left to compile
-        if not interrupted(update, at, push):
+def extend(traces, first, count):
+    """A step's action is the number that fills its state, and the next state has one more."""
+    numbers = np.arange(first, first + count)
+    traces.extend(state=frames(*numbers), action=numbers, next_state=frames(*numbers + 1))
+
+
+def listed(traces):
+    steps = tj.to_numpy(traces[:])
+    return {name: x.tolist() for name, x in steps.items()}
+
+
+def windows(traces):
+    batch = tj.to_numpy(tj.MultiStepSampler(n=3, batch_size=2, seed=0).sample(traces))
+    return {name: x.tolist() for name, x in batch.items()}
+
+
+def copied(traces):
+    (copy := tj.CircularTraces(None)).extend_from(traces)
+    return listed(copy)
+
+
+def copy_in(traces):
+    extend(other := tj.CircularTraces(9), 50, 2)
+    traces.extend_from(other)
+
+
+CALLS = {
+    "extend": lambda x: extend(x, 3, 1),
+    "extend far": lambda x: extend(x, 100, 90),  # which overwrites every row, or grows the ring
+    "update": lambda x: x.update([0, 1], action=[-1, -2]),
+    "drop": lambda x: x.drop([1]),
+    "clear": lambda x: x.clear(),
+    "copy in": copy_in,
+    "copy out": copied,
+    "sample": windows,
+    "sample others": lambda x: len(tj.MultiStepSampler(n=9, batch_size=2, seed=1).sample(x).key),
+    "at": lambda x: x.at([0, 1], "action").action.tolist(),
+    "at others": lambda x: x.at([2, 0], "action").action.tolist(),
+    "look": listed,
+    "eligible": lambda x: tj.BatchSampler(batch_size=1).eligible(x).tolist(),
+    "episodes": lambda x: x.episodes().steps.tolist(),
+    "pickle": lambda x: listed(pickle.loads(pickle.dumps(x))),
+}
+KINDS = {
+    "plain": lambda: tj.CircularTraces(9),
+    "growing": lambda: tj.CircularTraces(None),
+    "jpeg": lambda: tj.CircularTraces(9, compressed={"state": tj.JPEG(100)}),
+    "device": lambda: tj.CircularTraces(9, device="cpu"),
+}
+
+
+@pytest.mark.filterwarnings("ignore::trajectories.BoundaryWarning")
+@pytest.mark.parametrize(
+    ("kind", "stored", "call", "handled"),
+    [
+        ("plain", 0, "extend", "extend far"),
+        *((kind, 3, "extend", "extend far") for kind in KINDS),
+        *(("plain", 3, call, "extend far") for call in CALLS if "extend" not in call),
+        *(("device", 3, "extend", x) for x in ("update", "drop", "clear", "look", "pickle")),
+        ("plain", 3, "sample", "sample others"),
+        ("plain", 3, "at", "at others"),
+    ],
+)
+def test_a_signal_handler_comes_before_a_call_or_after_it_or_is_refused(
+    kind, stored, call, handled
+):
+    def make():
+        extend(traces := KINDS[kind](), 0, stored)
+        return traces, {}
+
+    def outer(traces, results):
+        results["outer"] = CALLS[call](traces)
+
+    def handler(traces, results):
+        try:
+            results["handler"] = CALLS[handled](traces)
+        except RuntimeError as error:
+            assert "as a signal handler does" in str(error)
+            assert handled not in ("look", "pickle")
+
+    allowed = []
+    for order in (outer, handler), (handler, outer), (outer,):
+        traces, results = make()
+        for each in order:
+            each(traces, results)
+        allowed.append((listed(traces), results))
+    moments = next(at for at in (2**i for i in range(20)) if not reaches(outer, make(), at))
+    for at in range(0, moments, max(moments // 256, 1)):
+        thing = make()
+        if not reaches(outer, thing, at, partial(handler, *thing)):
             break
-        assert traces["action"].tolist() == [-1, -2, 2, 3], at
-    assert at > 20
+        assert (listed(thing[0]), thing[1]) in allowed, at
+    assert at > 10
+
+
+def reaches(action, arguments, at, handler=lambda: None):
+    return interrupted(partial(action, *arguments), at, handler)

@@ -204,7 +204,7 @@ def test_a_signal_handler_saves_what_was_there_before_a_change_or_after(change, 
 
 def test_a_copy_that_fails_does_not_make_the_next_save_wait(tmp_path, monkeypatch):
     traces, source = filled(), filled()
-    monkeypatch.setattr("trajectories.traces.writing.writer.Writer.add", lambda *_, **__: ctrl_c())
+    monkeypatch.setattr("trajectories.traces.writing.writer.write", lambda *_: ctrl_c())
     with pytest.raises(KeyboardInterrupt):
         traces.extend_from(source)
     with ThreadPoolExecutor(1) as other, slow_disk():

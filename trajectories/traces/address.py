@@ -79,7 +79,7 @@ def update(store: Store, keys: Any, values: dict[str, Any]) -> None:
     def begin() -> None:
         store.ring.index.changes[WRITES] += 1
 
-    with store.lock:
+    with store.lock, store.alone():
         store.call_on_keys(address.rows_of_steps, flat, rows)
         stored = rows.reshape(shape) >= 0  # as in a push, what is not written may be junk
         for name, value in values.items():
@@ -108,7 +108,7 @@ def _updatable(store: Store, name: str) -> Any:
 
 def episode_table(store: Store) -> Batch:
     """An episode is a window of any length, and its return that of a discount factor of 1."""
-    with store.lock:
+    with store.lock, store.steady():
         index, keys = store.ring.index, store.episode_starts()
         count, owners = len(keys), keys % store.streams
         sums: Any = {"steps": keys} | dict.fromkeys(FLAGS, np.zeros(0, bool))
@@ -158,7 +158,7 @@ def drop(store: Store, keys: Any) -> int:
             slots = column.slots(ring)
             slots[rows] = np.zeros((), slots.dtype)
 
-    with store.lock:
+    with store.lock, store.alone():
         store.check_writable()
         firsts, lengths = episodes_holding(store, keys)
         if steps := int(lengths.sum()):

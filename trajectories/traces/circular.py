@@ -180,7 +180,7 @@ class CircularTraces(KnownAttributes):
                 return array
             return on_device(narrowed(array, store.device), store.device)
 
-        with store.lock:
+        with store.lock, store.steady():
             keys = store.keys()
             if isinstance(name, slice):
                 return read(store, keys[name].copy()) if store.schema else Batch(key=placed(keys))

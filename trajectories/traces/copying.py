@@ -15,9 +15,9 @@ from .reading.reader import read
 from .storage.column import Codes, Column
 from .storage.index import rows_at
 from .storage.schema import FLAGS, Trace, check_transitions, twin
-from .storage.store import NO_FINISH, Store
+from .storage.store import Store
 from .writing.steps import Steps
-from .writing.writer import Writer
+from .writing.writer import Writer, steps_for
 
 
 class _Episodes(NamedTuple):
@@ -35,7 +35,7 @@ def copy_steps(source: Store, writer: Writer, episodes: Any) -> None:
     if source is target:
         raise ValueError("traces cannot be extended from themselves. Copy them to others first.")
     one, other = sorted([source, target], key=id)  # so that two opposite copies cannot deadlock
-    with one.lock, other.lock:
+    with one.lock, other.lock, source.steady(), target.alone():
         if target.shifted:
             who, cure = "a copy into traces of transitions", " Build the copy with that too."
             check_transitions(source.shifted, who, cure)
@@ -47,17 +47,14 @@ def copy_steps(source: Store, writer: Writer, episodes: Any) -> None:
         most = max(source.max_priority, target.max_priority)
         target.check_free(chosen.owners)
         _check(source, target, chosen)
+        steps = steps_for(target, target.schema, target.ring.columns)
         for keys, numbers in in_pieces(source, chosen.firsts, chosen.lengths):
             owners = chosen.owners[numbers]
             endings = np.where(keys == chosen.firsts[numbers], chosen.endings[numbers], GO_ON)
-            steps, priorities = _read(source, keys, target, chosen.open_lasts)
-            to = writer.destination(owners, endings)
-            try:
-                target.under_way = NO_FINISH  # a save that begins now is not told of these rows
-                target.make_room(*np.unique(owners, return_counts=True))
-                writer.of(0).add(steps, None, priorities, True, to=to)
-            finally:
-                target.under_way = None
+            values, priorities = _read(source, keys, target, chosen.open_lasts)
+            steps.pack(values, None, priorities, keys.shape)
+            target.make_room(*np.unique(owners, return_counts=True))
+            writer.of(0).store_steps(steps, writer.destination(owners, endings))
 
         still_open = chosen.open_lasts % source.streams
         ended = np.zeros(target.streams, bool)

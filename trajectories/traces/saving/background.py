@@ -118,12 +118,12 @@ def save(
         with store.lock:
             of_store = _of_stores.setdefault(store, _Turn())
             of_path = _of_paths.setdefault(path, _Turn())
-            store.complete()
-            moment, number = Moment(store, describe()), next(_numbers)
-            store.snapshots.append(moment)
             # A change that a signal handler has interrupted would go on without telling the moment.
             # And one thread at a time drives a device.
-            must_wait = store.under_way or getattr(store.device, "type", "cpu") != "cpu"
+            must_wait = store.busy.locked() or getattr(store.device, "type", "cpu") != "cpu"
+            with store.steady():
+                moment, number = Moment(store, describe()), next(_numbers)
+                store.snapshots.append(moment)
         with of_store.lock, of_path.lock:
             of_store.wait()
             of_path.wait()

@@ -167,8 +167,7 @@ class Moment(Snapshot):
 
 
 def dumps(store: Store) -> bytes:
-    with store.lock:
-        store.complete()
+    with store.lock, store.steady():
         store.snapshots.append(moment := Moment(store, None))
     with contextlib.closing(moment):
         moment.write(file := io.BytesIO(), False)

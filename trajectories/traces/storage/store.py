@@ -1,5 +1,6 @@
 """The one owner of a buffer's rows, priorities and lock."""
 
+import contextlib
 import os
 import threading
 import weakref
@@ -29,8 +30,6 @@ from .text import Text
 #: What is left to do once the kernel of a change has run. Each cannot fail, and may run twice.
 Finish = tuple[Callable[[Ring], None], ...]
 
-#: `Store.under_way` for a change that has nothing to finish, or not yet.
-NO_FINISH: tuple[int, Finish] = -1, ()
 
 
 class Store:
@@ -39,7 +38,8 @@ class Store:
     Attributes:
         schema: empty, and so false, until it is declared or the first push fixes it.
         ring: without rows until then. Growing and clearing replace it whole.
-        mutex: what `lock` gives. Whoever touches the ring or the next four holds it.
+        mutex: what `lock` gives. Whoever touches the ring or the next five holds it.
+        busy: held during a call, inside `mutex`. That cannot keep a signal handler out.
         selectors, readers, spare_steps: what has been worked out for this schema, with its memory.
         snapshots: of the saves in progress. Each is told before rows change.
         under_way: during a change of rows, the index's count of writes before it, and its `Finish`.
@@ -81,7 +81,7 @@ class Store:
             nothing, make_index(nothing, nothing, self.streams, 0, settings), (), ()
         )
         self.mutex: Any = threading.RLock()
-        self._held = threading.Condition(self.mutex)
+        self._held, self.busy = threading.Condition(self.mutex), threading.Lock()
         self.selectors, self.readers = memory.Cache(), memory.Cache()
         self.spare_steps: dict[Any, list[Any]] = defaultdict(list)
         self.snapshots: list[Any] = []
@@ -101,6 +101,23 @@ class Store:
         for hook in self.hooks:
             hook()
         return self.mutex
+
+    def alone(self) -> Any:
+        """What a change or a batch holds inside the lock. It cannot begin within another call."""
+        if self.busy.locked():
+            raise RuntimeError(
+                "this has interrupted another call on the same traces, as a signal handler does, "
+                "so it can neither change nor sample them. Do that on a thread, or have the "
+                "handler set a flag for your loop."
+            )
+        return self.busy
+
+    def steady(self) -> Any:
+        """What a look or a save holds inside the lock, so that no change begins within it."""
+        if not self.busy.locked():
+            return self.busy
+        self.complete()
+        return contextlib.nullcontext()
 
     def check_free(self, streams: NDArray[np.int64]) -> None:
         """Refuse to write into streams that a live client has."""
@@ -202,7 +219,7 @@ class Store:
             for snapshot in tuple(self.snapshots):
                 snapshot.keep(self.ring, rows[rows >= 0])
             begin()
-            for each in finish:  # a signal handler's push may have reset `under_way`
+            for each in finish:
                 each(self.ring)
         except BaseException:
             self.complete()
@@ -212,13 +229,13 @@ class Store:
 
     def complete(self) -> None:
         """Finish the change that is under way, if its kernel has run. A signal may come between."""
-        writes, finish = self.under_way or NO_FINISH
+        writes, finish = self.under_way or (-1, ())
         if finish and self.ring.index.changes.item(WRITES) != writes:
             for each in finish:
                 each(self.ring)
 
     def clear(self) -> None:
-        with self.lock:
+        with self.lock, self.alone():
             ring = self.ring.but(index=cleared(self.ring.index))
             self.ring, self.removals = ring, self.removals + 1
             for column in self.ring.columns:
@@ -265,7 +282,7 @@ class Store:
 
     def keys(self, rule: Rule = Rule()) -> NDArray[np.int64]:  # noqa: B008 (it is a tuple)
         """Those of the starts, by default of all steps: oldest first, stream after stream."""
-        with self.lock:
+        with self.lock, self.steady():
             keys, candidates = np.empty(self.count(), np.int64), candidates_for(rule, self.streams)
             index = self.ring.index
             return keys[: select.list_eligible(index.handle, up_to_date(candidates, index), keys)]
@@ -278,7 +295,7 @@ class Store:
 
     def episode_starts(self, stack: int = 1, partial: bool = True) -> NDArray[np.int64]:
         """The first key of each episode that `EpisodesSampler` admits."""
-        with self.lock:
+        with self.lock, self.steady():
             totals = self.episode_totals(stack, partial)
             keys = np.empty(totals[-1], np.int64)
             count = episodes.list_episodes(self.ring.index.handle, stack, partial, totals, keys)

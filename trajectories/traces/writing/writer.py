@@ -1,5 +1,6 @@
 """The one way in: every step that is stored passes through a `Writer`."""
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,8 +11,9 @@ from ...errors import SchemaError, warn
 from ...kernels import write as kernels
 from ...kernels.tables import WRITES, Ring
 from ...kernels.write import END, GO_ON, JOIN, NO_ROOM, Destination, write
-from ..storage.schema import twin
-from ..storage.store import NO_FINISH, Finish, Store
+from ..storage.column import Column
+from ..storage.schema import Schema, twin
+from ..storage.store import Finish, Store
 from .device import DeviceSteps
 from .inference import first_schema
 from .steps import Steps
@@ -78,7 +80,7 @@ class Writer:
     ) -> bool:
         """A push, or with `many` an extend, all or nothing. Returns whether it cut an episode."""
         store = self.store
-        with store.lock:
+        with store.lock, store.alone():
             lead, spare = self.lead, self._spare[many]
             if where is not None and not lead:
                 raise SchemaError(NO_STREAMS)
@@ -86,7 +88,7 @@ class Writer:
                 if times is None:
                     step, times = by_time(step, store.schema, store.shifted)
                 lead = (times, *lead)
-            # While they are in use nobody else has them, not even a signal handler that pushes.
+            # A write that fails may leave them half packed, and does not hand them back.
             steps = spare.pop() if spare else self.new_steps(step, lead)
             if steps is None:
                 return False
@@ -116,9 +118,7 @@ class Writer:
                 return None
             schema = store.schema_of(inferred.traces)
             columns = store.columns_of(schema)
-        if store.device is None:
-            return Steps(schema, store.priorities, columns)
-        return DeviceSteps(schema, store.priorities, columns, store.device)
+        return steps_for(store, schema, columns)
 
     def store_steps(self, steps: Steps, to: Destination, observer: Observer | None = None) -> int:
         """Store packed steps. Returns the column that cut an episode, or a negative number."""
@@ -133,12 +133,11 @@ class Writer:
         if observer is not None:
             finish += observer.check(steps)
 
+        if store.snapshots:
+            for snapshot in tuple(store.snapshots):
+                snapshot.keep_ahead(ring, to.owners, _times(steps, to))
+        store.schema, store.ring = steps.schema, ring
         try:
-            store.under_way = NO_FINISH
-            if store.snapshots:
-                for snapshot in tuple(store.snapshots):
-                    snapshot.keep_ahead(ring, to.owners, _times(steps, to))
-            store.schema, store.ring = steps.schema, ring
             if finish:
                 store.under_way = ring.index.changes.item(WRITES), finish
             while (outcome := write(ring.handle, steps.inputs.handle, to.handle)) == NO_ROOM:
@@ -162,6 +161,12 @@ class Writer:
     def join_stacks(self, where: Any) -> None:
         """Let the next episodes' stacks reach back. Plain steps lack the last frame for that."""
         self.end_episode(where, JOIN if self.store.shifted else END)
+
+
+def steps_for(store: Store, schema: Schema, columns: Sequence[Column]) -> Steps:
+    if store.device is None:
+        return Steps(schema, store.priorities, columns)
+    return DeviceSteps(schema, store.priorities, columns, store.device)
 
 
 def chosen(where: Any, lead: Lead) -> NDArray[np.bool_]:
