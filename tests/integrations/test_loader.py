@@ -138,6 +138,19 @@ def test_a_group_of_streams_takes_each_episode_into_its_emptiest(written):
     assert episodes.steps.tolist() == [LENGTHS[i] for i in (0, 2, 1, 3)]
 
 
+def test_a_load_leaves_the_streams_of_clients_alone(written):
+    traces = tj.CircularTraces(99, {"action": tj.Trace(2)}, num_envs=2, transitions=False)
+    client = traces.client(0)
+    client.push(action=[7, 7])
+    with pytest.raises(RuntimeError, match="stream 0 belongs to client"):
+        load_dataset(written, traces.stream(range(2)))
+    load_dataset(written, traces)
+    client.push(action=[8, 8])
+    episodes = traces.episodes()
+    assert episodes.stream.tolist() == [0, 1, 1, 1, 1]
+    assert episodes.steps.tolist() == [2, *LENGTHS]
+
+
 def test_a_second_dataset_may_have_longer_tasks(written, root):
     edit_rows(root / "meta/tasks.parquet", lambda rows: rows[0].update(task="Slowly. " * 40))
     traces = load_dataset(written, tj.CircularTraces(99, transitions=False), cameras=[])

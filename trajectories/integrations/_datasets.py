@@ -292,12 +292,13 @@ def _deal(into: Any, steps: int, rows: list[int]) -> list[int]:
 
     The steps that are stored must fit too, unless the traces already overwrite their oldest.
     """
-    traces, streams = backstage.traces_of(into), []
-    given, added = backstage.rows_given(traces), np.zeros(traces.num_envs or 1, np.int64)
-    among = np.atleast_1d(range(len(added)) if backstage.owner_of(into) is into else into.index)
-    for count in rows:
-        streams.append(among.item((given + added)[among].argmin()))
-        added[streams[-1]] += count
+    traces, among = backstage.traces_of(into), None
+    if backstage.owner_of(into) is not into:
+        among = np.atleast_1d(into.index)
+    store, lengths = backstage.store_of(traces), [max(count - 1, 0) for count in rows]
+    streams = store.deal(lengths, among, roomy=not traces.full)  # so the cure below is exact
+    store.check_free(np.unique(streams))
+    given, added = backstage.rows_given(traces), np.bincount(streams, rows, store.streams)
     most = int((added if traces.full else added + given)[streams].max()) - 1  # one row is spare
     if traces.capacity is not None and most > math.ceil(traces.capacity / len(added)):
         what = f"the dataset's {steps} steps"

@@ -31,7 +31,6 @@ from .text import Text
 Finish = tuple[Callable[[Ring], None], ...]
 
 
-
 class Store:
     """What stands behind `CircularTraces`, whose arguments it takes.
 
@@ -301,11 +300,14 @@ class Store:
             count = episodes.list_episodes(self.ring.index.handle, stack, partial, totals, keys)
             return keys[:count]
 
-    def deal(self, lengths: Iterable[int] = (0,), among: Any = None) -> list[int]:
+    def deal(
+        self, lengths: Iterable[int] = (0,), among: Any = None, roomy: bool = False
+    ) -> list[int]:
         """For episodes of these lengths in turn, the emptiest stream `among` those.
 
         That has the fewest steps, or once all overwrite, has been given the fewest rows. By
-        default it is one without a client, unless all have one.
+        default it is one without a client, unless all have one. With `roomy`, it deals as if
+        there were no capacity.
         """
         with self.lock:
             if among is None:
@@ -314,7 +316,8 @@ class Store:
                 among |= not among.any()
             streams, steps = self.ring.index.streams, np.empty(self.streams, np.int64)
             select.count_steps(self.ring.index.handle, 1, steps)
-            given, size, owners = (streams["end"] - streams["start"])[among], self.size or 2**62, []
+            given, owners = (streams["end"] - streams["start"])[among], []
+        size = 2**62 if roomy or self.size is None else self.size
         fills = np.where(given < size, steps[among], size + given)
         for length in lengths:
             owners.append(owner := int(fills.argmin()))
