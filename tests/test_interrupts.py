@@ -256,8 +256,8 @@ def test_a_signal_handler_comes_before_a_call_or_after_it_or_is_refused(
         try:
             results["handler"] = CALLS[handled](traces)
         except RuntimeError as error:
-            assert "as a signal handler does" in str(error)
-            assert handled not in ("look", "pickle")
+            if handled in ("look", "pickle") or "as a signal handler does" not in str(error):
+                raise
 
     allowed = []
     for order in (outer, handler), (handler, outer), (outer,):

@@ -1,4 +1,6 @@
 import collections
+import copy
+import os
 import pickle
 import warnings
 
@@ -298,6 +300,53 @@ def test_an_autoreset_step_inside_an_extend_is_refused_and_fixes_no_schema():
 def test_a_step_that_cannot_be_an_autoreset_or_is_vouched_for_is_stored(change):
     (traces := ended()).push(**RESET | change)
     assert len(traces) == 4
+
+
+def refusals_of(writes):
+    """The autoreset rule in plain lists: whether each write is refused."""
+    ends, refusals = {}, []
+    for times, has_where in writes:
+        after, is_reset = copy.copy(ends), False
+        for stream, step in (pair for time in times for pair in enumerate(time)):
+            if after is not None and (step["where"] or not has_where):
+                if (last := after.pop(stream, None)) and last["next_state"] != step["state"]:
+                    after, is_reset = None, False
+                    continue
+                is_reset |= bool(last) and not (last["terminated"] and step["reward"])
+                if step["terminated"] or step["truncated"]:
+                    after[stream] = step
+        refusals.append(is_reset and not has_where)
+        ends = ends if refusals[-1] else after
+    return refusals
+
+
+MOSTLY_ZERO = st.sampled_from([0, 0, 0, 0, 0, 1])
+VECTOR_STEP = st.fixed_dictionaries(
+    dict.fromkeys(["where", "terminated", "truncated", "reward"], st.booleans())
+    | dict.fromkeys(["state", "next_state"], MOSTLY_ZERO)
+)
+TIMES = st.lists(st.tuples(VECTOR_STEP, VECTOR_STEP), min_size=1, max_size=3)
+CLIENT = pytest.param("client", marks=pytest.mark.skipif(os.name == "nt", reason="it has none"))
+
+
+@pytest.mark.filterwarnings("ignore::trajectories.BoundaryWarning")
+@pytest.mark.parametrize("options", [{}, {"device": "cpu"}, {"compressed": "state"}, CLIENT])
+@given(writes=st.lists(st.tuples(TIMES, st.booleans()), max_size=5))
+def test_autoreset_steps_are_refused_however_the_steps_are_split_into_writes(options, writes):
+    schema = {"state": {"same": Trace(8), "own": Trace(8)}, "reward": Trace()}
+    traces = tj.CircularTraces(99, schema, num_envs=2, **{} if options == "client" else options)
+    into, refusals = traces.client(range(2)) if options == "client" else traces, []
+    for times, has_where in writes:
+        steps = {x: np.array([[step[x] for step in time] for time in times]) for x in times[0][0]}
+        for name in "state", "next_state":
+            own = steps[name][..., None] + np.zeros(8)
+            steps[name] = {"same": np.zeros_like(own), "own": own}
+        try:
+            into.extend(**steps if has_where else steps | {"where": None})
+            refusals.append(False)
+        except tj.SchemaError as error:
+            refusals.append("autoreset" in str(error) or error)
+    assert refusals == refusals_of(writes)
 
 
 def test_a_grid_world_may_begin_where_it_ended_once_it_has_begun_elsewhere():

@@ -9,7 +9,7 @@ import numpy as np
 
 from .extending import Bundle, Bundles, load, prefetch
 from .jit import entry, kernel
-from .ring import StreamRecord, first_slot, following, key_of, mark_at, preceding, row_of
+from .ring import StreamRecord, first_slot, following, key_of, mark_at, row_of
 from .tables import (
     CLOSED,
     DROPPED,
@@ -28,13 +28,10 @@ from .tables import (
     Ring,
 )
 from .tree import mass_of, refresh
-from .values import copy, prefetch_run, read_number, same
+from .values import copy, prefetch_run, same
 
 #: What `write` returns, unless it is the column that caused the first cut.
 STORED, NO_ROOM = -1, -2
-
-#: What `after_ends` finds.
-NO_END, SAME_STATE, OTHER_STATE = range(3)
 
 #: How the episode before an item ends. With JOIN, the item's stacks reach back into it.
 GO_ON, END, JOIN = range(3)
@@ -61,8 +58,6 @@ class Inputs(Bundle):
     has_priority: bool
     count: int  # of items
     placed: Ints  # if not empty, it gets each item's key, times 2, plus 1 if it begins an episode
-    state: int  # how many columns it has, which are the very first
-    reward: int  # its column, if it is one number, or -1
 
 
 class Encoding(Bundle):
@@ -216,42 +211,3 @@ def write(ring: Ring, inputs: Inputs, to: Destination) -> int:
     to.tally[STEPS] += steps
     to.tally[EPISODES] += episodes
     return outcome
-
-
-@entry
-def after_ends(ring: Ring, inputs: Inputs, to: Destination) -> int:
-    """What comes after the flags in a write.
-
-    It is OTHER_STATE if any item begins from another state than its episode's last. Otherwise it
-    is SAME_STATE if one looks like an autoreset: after a termination, that has a reward of 0.
-    """
-    streams, where, found = len(to.owners), inputs.where.data, NO_END
-    for item in range(inputs.count):
-        if not where[item]:
-            continue
-        stream, before = ring.index.streams[to.owners[item % streams]], item - streams
-        while before >= 0 and not where[before]:
-            before -= streams
-        row, flags = row_of(stream, stream.end - 1), ring.slots[-2]
-        if before >= 0:
-            terminated = inputs.now[-2].data[before] != 0
-            if not (terminated or inputs.now[-1].data[before]):
-                continue
-        elif stream.status == FLAGGED:
-            terminated = flags.memory[preceding(stream, row) * flags.stride] != 0
-        else:
-            continue
-        for column in range(inputs.state):
-            slots = ring.slots[column]
-            width = slots.width
-            last = slots.memory if before < 0 else inputs.later[column].data
-            at = row * slots.stride if before < 0 else before * width
-            if not same(inputs.now[column].data, item * width, last, at, width, slots.dtype):
-                return OTHER_STATE
-        if not terminated:
-            found = SAME_STATE
-        elif inputs.reward >= 0:
-            slots, rewards = ring.slots[inputs.reward], inputs.now[inputs.reward].data
-            if read_number(rewards, item * slots.width, slots.dtype) == 0:
-                found = SAME_STATE
-    return found

@@ -10,24 +10,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._util.arrays import differs
 from ..._util.parts import KnownAttributes
-from ..._util.trees import Path, indexed, leaves, map_leaves, walk
+from ..._util.trees import Path, leaves, map_leaves, walk
 from ...errors import SchemaError
 from ...kernels.write import END, GO_ON
 from ..storage.index import Priorities
 from ..storage.schema import Schema, Trace, twin_path
 from ..storage.store import Store
-from ..writing.steps import Steps
+from ..writing.steps import Ends, Steps, check_resets
 from ..writing.timeline import by_time
 from ..writing.values import Lead
-from ..writing.writer import AUTORESET, NO_STREAMS, Observer, Writer, chosen
+from ..writing.writer import NO_STREAMS, Observer, Writer, chosen
 
 #: An array for each part of a step, and for the next three, with the rows on axis 0.
 Rows = dict[Path, NDArray[Any]]
-
-#: For each stream whose episode has just ended, its last state and whether it is terminated.
-LastStates = dict[int, tuple[Any, bool]]
 
 WHERE = ("where",)
 PRIORITY = ("priority",)  # NaN where none was given
@@ -75,7 +71,7 @@ class Sender(KnownAttributes):
         self._lead: Lead = (len(form.streams),) if isinstance(form.streams, range) else ()
         self._spare: list[Steps] = []  # a failed write does not hand its own back
         self._process: int | None = None
-        self._ends: LastStates | None = {} if form.suspects_resets and self._lead else None
+        self._ends: list[Ends] | None = [] if form.suspects_resets and self._lead else None
 
     @property
     def schema(self) -> dict[str, Any]:
@@ -141,7 +137,7 @@ class Sender(KnownAttributes):
         with self._lock:
             steps = self._spare.pop() if self._spare else Steps(*self.form[:2])
             steps.pack(step, where, priority, self._lead if times is None else (times, *self._lead))
-            ends = None if self._ends is None else _ends_after(self._ends, steps, self._lead[0])
+            ends = None if self._ends is None else check_resets(self._ends, steps)
             self._begin()
             count = 1 if times is None else times
             rows, first = self._reserve(count)
@@ -155,31 +151,6 @@ class Sender(KnownAttributes):
                 self._ends = ends
             steps.give_back()
             self._spare.append(steps)
-
-
-def _ends_after(before: LastStates, steps: Steps, streams: int) -> LastStates | None:
-    """Refuse an autoreset step. It gives None once an end was followed by another state.
-
-    That is the rule of `kernels.write.after_ends`, for an actor, which never waits for numba.
-    """
-    terminated = steps.packers["terminated",].values.array
-    truncated = steps.packers["truncated",].values.array
-    if not (before or True in terminated.tobytes() or True in truncated.tobytes()):
-        return before
-    ends, is_reset, values = dict(before), False, dict(steps.flat()[0])
-    for item in np.flatnonzero(steps.where.values.array).tolist():
-        stream, step = item % streams, indexed(values, slice(item, item + 1))
-        if stream in ends:
-            state, has_terminated = ends.pop(stream)
-            if differs(state, step["state"]).any():
-                return None
-            is_unrewarded = steps.inputs.reward >= 0 and step["reward"][0] == 0
-            is_reset = is_reset or is_unrewarded or not has_terminated
-        if terminated.flat[item] or truncated.flat[item]:
-            ends[stream] = map_leaves(np.copy, step["next_state"]), terminated.flat[item]
-    if is_reset and not steps.has_where:
-        raise SchemaError(AUTORESET)
-    return ends
 
 
 def store_rows(writer: Writer, rows: Rows, observer: Observer | None = None) -> None:

@@ -93,9 +93,9 @@ def rows_at(index: Index, keys: NDArray[np.int64]) -> NDArray[np.int64]:
     return rows
 
 
-def last_rows(index: Index, owners: NDArray[np.int64]) -> NDArray[np.int64]:
-    """The row after the last step of each of these streams, or -1 if it is empty."""
-    return rows_at(index, (index.streams["end"][owners] - 1) * len(index.streams) + owners)
+def last_rows(index: Index, owners: NDArray[np.int64], back: int = 0) -> NDArray[np.int64]:
+    """The row after each of these streams' last step, or so many `back`. It is -1 for none."""
+    return rows_at(index, (index.streams["end"][owners] - 1 - back) * len(index.streams) + owners)
 
 
 def take_counters(index: Index, streams: Any) -> None:

@@ -2,23 +2,40 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..._util.trees import Path, children, walk
+from ..._util.arrays import differs
+from ..._util.trees import Path, children, indexed, walk
 from ...batch import Batch
 from ...errors import SchemaError
 from ...kernels.extending import Bundles
-from ...kernels.tables import Ring
+from ...kernels.tables import FLAGGED, Ring
 from ...kernels.write import Encoding, Inputs
 from ..storage.column import Column
-from ..storage.index import Priorities
+from ..storage.index import Priorities, last_rows
 from ..storage.schema import FLAGS, Schema, Trace, check_name, check_transitions, twin_path
 from ..storage.store import Finish
 from .packers import Packer, PriorityPacker, StructurePacker, WherePacker, pack_parts
 from .values import Lead, Mask
+
+_AUTORESET = (
+    "a step starts from the last state of the episode that just ended, so nothing was stored. With "
+    "next-step autoreset, it is the reset step, which is no transition: leave those out with "
+    "where=. With same-step autoreset, that last state was already the next episode's first: push "
+    "info['final_obs'] as next_state. trajectories.integrations.gymnasium.Record handles both. If "
+    "an episode really begins where the last one ended, say so with a where= that is all True."
+)
+
+
+class Ends(NamedTuple):
+    """Episodes that a flag has ended. Each array has an entry for each."""
+
+    streams: NDArray[np.int64]  # by their places in a write
+    terminated: NDArray[np.bool_]
+    states: tuple[NDArray[Any], ...]  # the slots of each part of the last state
 
 
 class Steps:
@@ -54,8 +71,6 @@ class Steps:
             count=0,
             has_priority=False,
             placed=np.zeros(0, np.int64),
-            state=sum(leaf.path[0] == "state" and leaf.shifted for leaf in schema.leaves),
-            reward=schema.column(("reward",)) if _is_number(schema.step.get("reward")) else -1,
         )
         self.lead: Lead | None = None
 
@@ -153,6 +168,11 @@ class Steps:
             self._flat = None if self.borrowers else flat
         return flat, None if mask is None else mask.reshape(self.count)
 
+    def slots_of(self, name: str, items: NDArray[np.int64]) -> tuple[NDArray[Any], ...]:
+        """Copies of these items' slots for each part of a trace, once `encode` has run."""
+        parts = (packer for path, packer in self.slots.items() if path[0] == name)
+        return tuple(x.values.array.reshape(self.count, *x.trace.shape)[items] for x in parts)
+
     def encode(self, ring: Ring, owners: NDArray[np.int64]) -> Finish:
         """Do whatever else can fail, and change nothing that is stored."""
         for place, encoding in self._encodings:
@@ -164,5 +184,47 @@ class Steps:
             self.borrowers.pop().give_back()
 
 
-def _is_number(node: Any) -> bool:
-    return isinstance(node, Trace) and not node.shape and node.dtype.kind != "U"
+def stored_ends(ring: Ring, owners: NDArray[np.int64]) -> list[Ends]:
+    """Those of these streams that no step has followed yet."""
+    streams = (ring.index.streams["status"][owners] == FLAGGED).nonzero()[0]
+    if len(streams) == 0:
+        return []
+    rows, steps = (last_rows(ring.index, owners[streams], back) for back in (0, 1))
+    states = tuple(x.typed_slots(ring)[rows] for x in ring.columns if x.leaf.path[0] == "state")
+    return [Ends(streams, ring.columns[-2].typed_slots(ring)[steps], states)]
+
+
+def check_resets(before: list[Ends], steps: Steps) -> list[Ends] | None:
+    """Refuse an autoreset step, in a write of several streams. Returns the ends that are left.
+
+    It begins from an episode's last state, and after a termination has a reward of 0. A mistaken
+    loop errs at every end, so once an end is followed by another state, this returns None.
+    """
+    terminated = steps.packers["terminated",].values.array
+    truncated = steps.packers["truncated",].values.array
+    if not (before or True in terminated.tobytes() or True in truncated.tobytes()):
+        return before
+    count, streams, reward = steps.count, terminated.shape[-1], steps.packers.get(("reward",))
+    is_unrewarded = np.zeros(count, bool)
+    if reward is not None and not reward.trace.shape:
+        is_unrewarded = reward.values.array.ravel() == 0
+    items = np.flatnonzero(steps.where.values.array)
+    ended = items[(terminated | truncated).ravel()[items]]
+    new = Ends(ended % streams, terminated.ravel()[ended], steps.slots_of("next_state", ended))
+
+    # Stream after stream, each end comes just before its stream's next step, if there is one.
+    order = np.sort(items % streams * count + items)
+    is_reset, left = False, []
+    for ends, item in [*((x, -1) for x in before), (new, ended)]:
+        first = ends.streams * count
+        following = np.append(order, -1)[order.searchsorted(first + item, "right")] - first
+        is_followed = (following >= 0) & (following < count)
+        followed, nexts = indexed(ends, is_followed), following[is_followed]
+        if differs(followed.states, steps.slots_of("state", nexts)).any():
+            return None
+        is_reset = is_reset or (is_unrewarded[nexts] | ~followed.terminated).any()
+        if not is_followed.all():
+            left.append(indexed(ends, ~is_followed))
+    if is_reset and not steps.has_where:
+        raise SchemaError(_AUTORESET)
+    return left

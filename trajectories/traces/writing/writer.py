@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 from ..._util.trees import label
 from ...errors import SchemaError, warn
 from ...kernels import write as kernels
-from ...kernels.tables import WRITES, Ring
+from ...kernels.tables import WRITES
 from ...kernels.write import END, GO_ON, JOIN, NO_ROOM, Destination, write
 from ..storage.column import Column
 from ..storage.schema import Schema, twin
 from ..storage.store import Finish, Store
 from .device import DeviceSteps
 from .inference import first_schema
-from .steps import Steps
+from .steps import Steps, check_resets, stored_ends
 from .timeline import by_time
 from .values import Lead, parse_where
 
@@ -129,7 +129,9 @@ class Writer:
         finish = steps.encode(ring, to.owners)
         if store.inboxes and not self._is_client:
             store.check_free(to.owners[steps.where.values.array.reshape(-1, len(to.owners)).any(0)])
-        is_cleared = self.lead and store.suspects_resets and _clears_of_resets(ring, steps, to)
+        is_cleared = False
+        if self.lead and store.suspects_resets:
+            is_cleared = check_resets(stored_ends(ring, to.owners), steps) is None
         if observer is not None:
             finish += observer.check(steps)
 
@@ -179,21 +181,6 @@ def chosen(where: Any, lead: Lead) -> NDArray[np.bool_]:
 
 
 NO_STREAMS = "where= selects streams, but these traces have no num_envs."
-AUTORESET = (
-    "a step starts from the last state of the episode that just ended, so nothing was stored. With "
-    "next-step autoreset, it is the reset step, which is no transition: leave those out with "
-    "where=. With same-step autoreset, that last state was already the next episode's first: push "
-    "info['final_obs'] as next_state. trajectories.integrations.gymnasium.Record handles both. If "
-    "an episode really begins where the last one ended, say so with a where= that is all True."
-)
-
-
-def _clears_of_resets(ring: Ring, steps: Steps, to: Destination) -> bool:
-    """Refuse an autoreset step. A mistaken loop errs at every end, so one good end clears it."""
-    found = kernels.after_ends(ring.handle, steps.inputs.handle, to.handle)
-    if found == kernels.SAME_STATE and not steps.has_where:
-        raise SchemaError(AUTORESET)
-    return found == kernels.OTHER_STATE
 
 
 def _times(steps: Steps, to: Destination) -> int:
