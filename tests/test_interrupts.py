@@ -191,6 +191,8 @@ def listed(traces):
 
 
 def windows(traces):
+    if not len(traces):
+        return None
     batch = tj.to_numpy(tj.MultiStepSampler(n=3, batch_size=2, seed=0).sample(traces))
     return {name: x.tolist() for name, x in batch.items()}
 
@@ -205,13 +207,15 @@ def copy_in(traces):
     traces.extend_from(other)
 
 
-CALLS = {
+CHANGES = {
     "extend": lambda x: extend(x, 3, 1),
     "extend far": lambda x: extend(x, 100, 90),  # which overwrites every row, or grows the ring
     "update": lambda x: x.update([0, 1], action=[-1, -2]),
     "drop": lambda x: x.drop([1]),
     "clear": lambda x: x.clear(),
     "copy in": copy_in,
+}
+CALLS = CHANGES | {
     "copy out": copied,
     "sample": windows,
     "sample others": lambda x: len(tj.MultiStepSampler(n=9, batch_size=2, seed=1).sample(x).key),
@@ -238,6 +242,9 @@ KINDS = {
         *((kind, 3, "extend", "extend far") for kind in KINDS),
         *(("plain", 3, call, "extend far") for call in CALLS if "extend" not in call),
         *(("device", 3, "extend", x) for x in ("update", "drop", "clear", "look", "pickle")),
+        *((kind, 3, "extend far", "sample") for kind in KINDS),
+        *(("plain", 3, call, "sample") for call in ("update", "drop", "clear", "copy out")),
+        ("plain", 3, "update", "at"),
         ("plain", 3, "sample", "sample others"),
         ("plain", 3, "at", "at others"),
     ],
@@ -256,7 +263,7 @@ def test_a_signal_handler_comes_before_a_call_or_after_it_or_is_refused(
         try:
             results["handler"] = CALLS[handled](traces)
         except RuntimeError as error:
-            if handled in ("look", "pickle") or "as a signal handler does" not in str(error):
+            if handled not in CHANGES or "as a signal handler" not in str(error):
                 raise
 
     allowed = []
@@ -272,6 +279,18 @@ def test_a_signal_handler_comes_before_a_call_or_after_it_or_is_refused(
             break
         assert (listed(thing[0]), thing[1]) in allowed, at
     assert at > 10
+
+
+def test_a_stage_that_runs_within_a_push_may_read_the_traces():
+    def read(batch):
+        seen.append((traces.at([1], "action").action.tolist(), len(windows(traces)["key"])))
+        return batch
+
+    extend(traces := tj.CircularTraces(9), 0, 3)
+    seen, transform = [], tj.Compose(read, tj.Normalize("action"))
+    extend(tj.Trajectory(traces, tj.BatchSampler(batch_size=1), transform=transform), 3, 1)
+    assert len(traces) == 4
+    assert seen[-1] == ([1], 2)
 
 
 def reaches(action, arguments, at, handler=lambda: None):

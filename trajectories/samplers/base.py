@@ -158,7 +158,7 @@ class WindowSampler(KnownAttributes, Seeded):
     ) -> Batch:
         """Every batch of every sampler is made here."""
         store, jobs = check_traces(traces), [] if later is None else later
-        with store.lock, store.alone():
+        with store.lock, store.steady(reuses=True):
             starts = store.selectors.get(rule) or starts_of(store, rule, self)
             batch = self._read(store, starts, select(store, starts), request, jobs)
         if later is None:

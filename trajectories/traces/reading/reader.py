@@ -193,7 +193,7 @@ def read(
     """The steps at `keys`, and zeros where none is stored. With `often`, memory is kept."""
     request, count = Request(StepsPlan, names=names, weighted=False), len(keys)
     windows, later = make_windows(count), Later()
-    with store.lock, store.alone() if often else store.steady():
+    with store.lock, store.steady(reuses=often):
         store.call_on_keys(address.place_keys, keys, windows.handle)
         if often:
             reader = reader_of(store, request, rounded(count), rounded(count))

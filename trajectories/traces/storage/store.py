@@ -102,19 +102,24 @@ class Store:
         return self.mutex
 
     def alone(self) -> Any:
-        """What a change or a batch holds inside the lock. It cannot begin within another call."""
+        """What a change holds inside the lock. It cannot begin within another call."""
         if self.busy.locked():
             raise RuntimeError(
-                "this has interrupted another call on the same traces, as a signal handler does, "
-                "so it can neither change nor sample them. Do that on a thread, or have the "
-                "handler set a flag for your loop."
+                "this has interrupted another call on the same traces, as a signal handler or a "
+                "finalizer may, so it cannot change them. Do that on a thread, or set a flag for "
+                "your loop."
             )
         return self.busy
 
-    def steady(self) -> Any:
-        """What a look or a save holds inside the lock, so that no change begins within it."""
+    def steady(self, reuses: bool = False) -> Any:
+        """What a read holds inside the lock, so that no change begins within it.
+
+        One that `reuses` selectors and readers gets new ones, if another call may be using those.
+        """
         if not self.busy.locked():
             return self.busy
+        if reuses:
+            self.selectors, self.readers = memory.Cache(), memory.Cache()
         self.complete()
         return contextlib.nullcontext()
 
