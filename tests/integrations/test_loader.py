@@ -138,6 +138,14 @@ def test_a_group_of_streams_takes_each_episode_into_its_emptiest(written):
     assert episodes.steps.tolist() == [LENGTHS[i] for i in (0, 2, 1, 3)]
 
 
+def test_a_load_goes_where_rows_are_unused_and_not_where_steps_were_dropped(written):
+    traces = tj.CircularTraces(2 * (sum(LENGTHS) + 4), num_envs=2, transitions=False)
+    load_dataset(written, traces.stream(0), cameras=[])
+    traces.drop(traces["key"])
+    load_dataset(written, traces, cameras=[])
+    assert traces.episodes().stream.tolist() == [1] * len(LENGTHS)
+
+
 def test_a_load_leaves_the_streams_of_clients_alone(written):
     traces = tj.CircularTraces(99, {"action": tj.Trace(2)}, num_envs=2, transitions=False)
     client = traces.client(0)
@@ -145,6 +153,8 @@ def test_a_load_leaves_the_streams_of_clients_alone(written):
     with pytest.raises(RuntimeError, match="stream 0 belongs to client"):
         load_dataset(written, traces.stream(range(2)))
     load_dataset(written, traces)
+    with pytest.raises(ValueError, match="in 1 of the 2 streams, do not fit"):
+        load_dataset(written, traces)
     client.push(action=[8, 8])
     episodes = traces.episodes()
     assert episodes.stream.tolist() == [0, 1, 1, 1, 1]

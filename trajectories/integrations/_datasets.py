@@ -296,7 +296,7 @@ def _deal(into: Any, steps: int, rows: list[int]) -> list[int]:
     if backstage.owner_of(into) is not into:
         among = np.atleast_1d(into.index)
     store, lengths = backstage.store_of(traces), [max(count - 1, 0) for count in rows]
-    streams = store.deal(lengths, among, roomy=not traces.full)  # so the cure below is exact
+    streams = store.deal(lengths, among, by_rows=True)  # since it is rows that must fit
     store.check_free(np.unique(streams))
     given, added = backstage.rows_given(traces), np.bincount(streams, rows, store.streams)
     most = int((added if traces.full else added + given)[streams].max()) - 1  # one row is spare
@@ -304,6 +304,8 @@ def _deal(into: Any, steps: int, rows: list[int]) -> list[int]:
         what = f"the dataset's {steps} steps"
         if len(traces) and not traces.full:
             what += f" and the {len(traces)} stored ones"
+        if (used := len(set(streams))) < store.streams:
+            what += f", in {used} of the {store.streams} streams,"
         raise ValueError(
             f"{what} do not fit into traces of capacity {traces.capacity}, so nothing was stored. "
             f"A capacity of {most * len(added)} would hold them all."

@@ -306,13 +306,12 @@ class Store:
             return keys[:count]
 
     def deal(
-        self, lengths: Iterable[int] = (0,), among: Any = None, roomy: bool = False
+        self, lengths: Iterable[int] = (0,), among: Any = None, by_rows: bool = False
     ) -> list[int]:
         """For episodes of these lengths in turn, the emptiest stream `among` those.
 
-        That has the fewest steps, or once all overwrite, has been given the fewest rows. By
-        default it is one without a client, unless all have one. With `roomy`, it deals as if
-        there were no capacity.
+        That has the fewest steps. Once all overwrite, or `by_rows`, it has been given the fewest
+        rows. By default it is one without a client, unless all have one.
         """
         with self.lock:
             if among is None:
@@ -322,7 +321,7 @@ class Store:
             streams, steps = self.ring.index.streams, np.empty(self.streams, np.int64)
             select.count_steps(self.ring.index.handle, 1, steps)
             given, owners = (streams["end"] - streams["start"])[among], []
-        size = 2**62 if roomy or self.size is None else self.size
+        size = 0 if by_rows else self.size or 2**62
         fills = np.where(given < size, steps[among], size + given)
         for length in lengths:
             owners.append(owner := int(fills.argmin()))
