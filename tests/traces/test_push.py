@@ -1,4 +1,5 @@
 import collections
+import contextlib
 import copy
 import os
 import pickle
@@ -347,6 +348,15 @@ def test_autoreset_steps_are_refused_however_the_steps_are_split_into_writes(opt
         except tj.SchemaError as error:
             refusals.append("autoreset" in str(error) or error)
     assert refusals == refusals_of(writes)
+
+
+@pytest.mark.parametrize("last", [0, 1])
+def test_every_end_of_a_large_extend_counts_for_the_autoreset_rule(last):
+    state, traces = np.zeros((8, 2, 1 << 20), np.uint8), tj.CircularTraces(99, num_envs=2)
+    next_state, state[-1, 1, -1] = state.copy(), last
+    with contextlib.nullcontext() if last else pytest.raises(tj.SchemaError, match="autoreset"):
+        traces.extend(state=state, next_state=next_state, truncated=np.ones((8, 2), bool))
+    assert len(traces) == 16 * last
 
 
 def test_a_grid_world_may_begin_where_it_ended_once_it_has_begun_elsewhere():

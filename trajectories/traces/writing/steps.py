@@ -1,7 +1,7 @@
 """The steps of one write: from what users push to the inputs of the write kernel."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from ...kernels.tables import FLAGGED, Ring
 from ...kernels.write import Encoding, Inputs
 from ..storage.column import Column
 from ..storage.index import Priorities, last_rows
+from ..storage.memory import PIECE_BYTES
 from ..storage.schema import FLAGS, Schema, Trace, check_name, check_transitions, twin_path
 from ..storage.store import Finish
 from .packers import Packer, PriorityPacker, StructurePacker, WherePacker, pack_parts
@@ -208,17 +209,16 @@ def check_resets(before: list[Ends], steps: Steps) -> list[Ends] | None:
     is_unrewarded = np.zeros(count, bool)
     if reward is not None and not reward.trace.shape:
         is_unrewarded = reward.values.array.ravel() == 0
-    items = np.flatnonzero(steps.where.values.array)
-    ended = items[(terminated | truncated).ravel()[items]]
-    new = Ends(ended % streams, terminated.ravel()[ended], steps.slots_of("next_state", ended))
 
-    # Stream after stream, each end comes just before its stream's next step, if there is one.
-    order = np.sort(items % streams * count + items)
+    # For each item, and a time after the last: its stream's first step from there on, or `count`.
+    where, upcoming = steps.where.values.array.ravel(), np.full(count + streams, count)
+    upcoming[:count][where] = np.flatnonzero(where)
+    upcoming = np.minimum.accumulate(upcoming.reshape(-1, streams)[::-1])[::-1].ravel()
+
     is_reset, left = False, []
-    for ends, item in [*((x, -1) for x in before), (new, ended)]:
-        first = ends.streams * count
-        following = np.append(order, -1)[order.searchsorted(first + item, "right")] - first
-        is_followed = (following >= 0) & (following < count)
+    for ends, items in _each_end(before, steps):
+        following = upcoming[items]
+        is_followed = following < count
         followed, nexts = indexed(ends, is_followed), following[is_followed]
         if differs(followed.states, steps.slots_of("state", nexts)).any():
             return None
@@ -228,3 +228,15 @@ def check_resets(before: list[Ends], steps: Steps) -> list[Ends] | None:
     if is_reset and not steps.has_where:
         raise SchemaError(_AUTORESET)
     return left
+
+
+def _each_end(before: list[Ends], steps: Steps) -> Iterator[tuple[Ends, NDArray[np.int64]]]:
+    """Those, and then the write's own, some megabytes at a time, with the item after each."""
+    for ends in before:
+        yield ends, ends.streams
+    terminated, truncated = (steps.packers[name,].values.array for name in FLAGS)
+    ended = np.flatnonzero((terminated | truncated) & steps.where.values.array)
+    streams, nbytes = terminated.shape[-1], sum(leaf.width for leaf in steps.schema.leaves)
+    for items in np.array_split(ended, 1 + len(ended) * nbytes // PIECE_BYTES):
+        states = steps.slots_of("next_state", items)
+        yield Ends(items % streams, terminated.ravel()[items], states), items + streams
