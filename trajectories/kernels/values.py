@@ -65,10 +65,13 @@ def itemsize(dtype: int) -> int:
 @kernel
 def _bits(source: Bytes, at: int, size: int) -> int:
     """Those of a number of `size` bytes, in the highest of 64. So its sign is this one's."""
-    bits = 0
-    for byte in range(size):
-        bits |= int64(source[at + byte]) << 8 * (byte + 8 - size)
-    return bits
+    if size == 8:
+        return load(source, at, int64)
+    if size == 4:
+        return load(source, at, np.int32) << 32
+    if size == 2:
+        return load(source, at, np.int16) << 48
+    return load(source, at, np.int8) << 56
 
 
 @kernel
