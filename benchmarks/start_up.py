@@ -23,23 +23,23 @@ print(time.perf_counter() - began)
 """
 
 
-def seconds(folder: Path, runs: int) -> tuple[float, float]:
+def seconds(folder: Path) -> list[float]:
     """With an empty cache, and then with what that left there. `folder` is first on the path."""
     with tempfile.TemporaryDirectory() as cache:
         command, variables = [sys.executable, "-c", PROGRAM], {"NUMBA_CACHE_DIR": cache}
-        cold, *warm = (
+        return [
             float(subprocess.check_output(command, cwd=folder, env=os.environ | variables))
-            for _ in range(1 + runs)
-        )
-    return cold, statistics.median(warm)
+            for _ in range(2)
+        ]
 
 
 def main() -> None:
     args = timing.command_line(__doc__, baseline=True).parse_args()
     folders = {OURS: ROOT, BASELINE: checkout(args.baseline)} if args.baseline else {OURS: ROOT}
     print(tables.header(["seconds to a first batch", "with an empty cache", "afterwards"]))
-    for name, folder in folders.items():
-        cold, warm = seconds(folder, args.runs)
+    runs = [{name: seconds(folder) for name, folder in folders.items()} for _ in range(args.runs)]
+    for name in folders:
+        cold, warm = map(statistics.median, zip(*(run[name] for run in runs), strict=True))
         print(tables.line([name, f"{cold:.1f}", f"{warm:.2f}"]), flush=True)
 
 

@@ -22,7 +22,9 @@ class Timings(list[dict[str, float]]):
     """Microseconds a call by name, for each of several runs."""
 
     def time(self, name: str) -> float:
-        return statistics.median(run[name] for run in self)
+        """The first name's median, times the ratio to it. So a row's times agree with its lead."""
+        first = next(iter(self[0]))
+        return statistics.median(run[first] for run in self) * self.ratio(name, first)
 
     def get(self, name: str) -> float | None:
         return self.time(name) if name in self[0] else None
