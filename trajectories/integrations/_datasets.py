@@ -298,7 +298,7 @@ def _deal(into: Any, steps: int, rows: list[int]) -> list[int]:
     store, lengths = backstage.store_of(traces), [max(count - 1, 0) for count in rows]
     streams = store.deal(lengths, among, by_rows=True)  # since it is rows that must fit
     store.check_free(np.unique(streams))
-    given, added = backstage.rows_given(traces), np.bincount(streams, rows, store.streams)
+    given, added = store.rows_given(), np.bincount(streams, rows, store.streams)
     most = int((added if traces.full else added + given)[streams].max()) - 1  # one row is spare
     if traces.capacity is not None and most > math.ceil(traces.capacity / len(added)):
         what = f"the dataset's {steps} steps"

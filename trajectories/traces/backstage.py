@@ -155,12 +155,6 @@ def is_reserved(name: str) -> bool:
     return name in (*FLAGS, "next_state")
 
 
-def rows_given(traces: CircularTraces) -> NDArray[np.int64]:
-    """How many rows each stream has taken since it was empty, overwritten ones too."""
-    streams = store_of(traces).ring.index.streams
-    return streams["end"] - streams["start"]
-
-
 def require_memory(traces: CircularTraces, schema: Any, rows: int, purpose: str, cure: str) -> None:
     """Raise now unless they can take so many rows of their own schema, or else of this one."""
     store = store_of(traces)

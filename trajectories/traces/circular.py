@@ -155,8 +155,8 @@ class CircularTraces(KnownAttributes):
     def full(self) -> bool:
         """Whether the oldest steps have begun to go."""
         with self._store.lock:
-            streams = self._store.ring.index.streams
-            return bool((streams["end"] - streams["start"] > streams["size"]).any())
+            sizes = self._store.ring.index.streams["size"]
+            return bool((self._store.rows_given() > sizes).any())
 
     @property
     def cuts(self) -> int:

@@ -38,7 +38,7 @@ class Store:
         schema: empty, and so false, until it is declared or the first push fixes it.
         ring: without rows until then. Growing and clearing replace it whole.
         mutex: what `lock` gives. Whoever touches the ring or the next five holds it.
-        busy: held during a call, inside `mutex`. That cannot keep a signal handler out.
+        busy: held during a call, inside `mutex`, which cannot keep a signal handler out.
         selectors, readers, spare_steps: what has been worked out for this schema, with its memory.
         snapshots: of the saves in progress. Each is told before rows change.
         under_way: during a change of rows, the index's count of writes before it, and its `Finish`.
@@ -223,8 +223,7 @@ class Store:
             for snapshot in tuple(self.snapshots):
                 snapshot.keep(self.ring, rows[rows >= 0])
             begin()
-            for each in finish:
-                each(self.ring)
+            self.complete()
         except BaseException:
             self.complete()
             raise
@@ -305,6 +304,11 @@ class Store:
             count = episodes.list_episodes(self.ring.index.handle, stack, partial, totals, keys)
             return keys[:count]
 
+    def rows_given(self) -> NDArray[np.int64]:
+        """How many rows each stream has taken since it was empty, overwritten ones too."""
+        streams = self.ring.index.streams
+        return streams["end"] - streams["start"]
+
     def deal(
         self, lengths: Iterable[int] = (0,), among: Any = None, by_rows: bool = False
     ) -> list[int]:
@@ -318,9 +322,9 @@ class Store:
                 among = np.ones(self.streams, bool)
                 among[[x for inbox in self.inboxes for x in inbox.streams]] = False
                 among |= not among.any()
-            streams, steps = self.ring.index.streams, np.empty(self.streams, np.int64)
+            steps = np.empty(self.streams, np.int64)
             select.count_steps(self.ring.index.handle, 1, steps)
-            given, owners = (streams["end"] - streams["start"])[among], []
+            given, owners = self.rows_given()[among], []
         size = 0 if by_rows else self.size or 2**62
         fills = np.where(given < size, steps[among], size + given)
         for length in lengths:
